@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import comp_keras as ck
 from comp_keras.wrapper import FORMAT_VERSION
+from tests.fixtures.make_format import WEIGHTS
 from tests.helpers import (
     FIXTURES,
     NAMES,
@@ -55,18 +56,48 @@ def test_a_fresh_process_predicts_the_same_and_resumes_training(tmp_path):
         assert_allclose(found[moment], outputs, atol=1e-5, err_msg=f"{name} {moment}")
 
 
-@pytest.mark.parametrize("kind", ["compositional_net", "taught"])
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_released_formats_open_whole(kind, version):
-    folder = FIXTURES / f"format_{version}"
-    model = keras.saving.load_model(folder / f"{kind}.keras", safe_mode=True)
-    expected = dict(np.load(folder / f"{kind}.npz"))
+def released(pattern):
+    paths = sorted(FIXTURES.glob(f"format_*/{pattern}"))
+    return [pytest.param(path, id=f"{path.parent.name}-{path.name}") for path in paths]
+
+
+def assert_answers_as_recorded(model, path):
+    expected = dict(np.load(path.with_name(f"{path.name.split('.')[0]}.npz")))
     outputs = model.serve(expected.pop("images"))
     assert set(outputs) == set(expected)
     for key, values in expected.items():
-        assert_allclose(outputs[key], values, atol=1e-3)
+        assert_allclose(outputs[key], values, atol=1e-3, err_msg=key)
+
+
+def test_every_format_has_fixtures():
+    assert {path.name for path in FIXTURES.glob("format_*")} == {
+        f"format_{version}" for version in range(1, FORMAT_VERSION + 1)
+    }
+
+
+@pytest.mark.parametrize("path", released("*.keras"))
+def test_released_formats_open_whole(path, tmp_path):
+    model = keras.saving.load_model(path, safe_mode=True)
     assert model.class_names == NAMES
+    if path.stem == "not_adapted":
+        assert not model.adapted
+        model.adapt(*stripes(8), verbose=0)
+        images, labels = stripes(2, seed=1)
+        assert model.explain(images)["class_id"].tolist() == labels.tolist()
+        return
+    assert_answers_as_recorded(model, path)
+    model.save(tmp_path / "again.keras")
+    model = keras.saving.load_model(tmp_path / "again.keras")
+    assert_answers_as_recorded(model, path)
     assert int(model.optimizer.iterations) == 1
+
+
+@pytest.mark.parametrize("path", released("*.weights.h5"))
+def test_released_weights_load_into_a_new_model(path):
+    model = WEIGHTS[path.name.removesuffix(".weights.h5")]()
+    model.load_weights(path)
+    assert model.adapted
+    assert_answers_as_recorded(model, path)
 
 
 def test_a_newer_format_is_refused(tmp_path):

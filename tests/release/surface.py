@@ -1,0 +1,188 @@
+"""Describes the public surface as plain data, and finds what a later description has broken.
+
+`python -m tests.release.surface NAME` writes `tests/fixtures/surfaces/NAME.json` for a release.
+"""
+
+import argparse
+import contextlib
+import importlib
+import inspect
+import io
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+import comp_keras as ck
+from comp_keras_main import build_parser, main
+from tests import helpers
+
+RELEASES = helpers.FIXTURES / "surfaces"
+MODULES = ("comp_keras", "comp_keras.data", "comp_keras.evaluation", "comp_keras.layers")
+REQUIRED = "<required>"
+# The members of Keras subclasses that the manual offers. Their other methods serve the package.
+MODEL_METHODS = ("compile", "fit", "predict", "save", "save_weights", "serve")
+OFFERED = {
+    "CompositionalNet": (*MODEL_METHODS, "adapt", "explain", "adapted", "fitted_settings"),
+    "TaughtModel": MODEL_METHODS,
+    "CompositionalHead": ("__init__", "call", "from_arrays", "set_occlusion_prior"),
+    "MixtureLikelihood": ("__init__", "call", "set_mixtures"),
+}
+
+
+def describe():
+    """Returns one entry per promise: a dotted name, and what was promised under it."""
+    with tempfile.TemporaryDirectory() as folder:
+        return {**python_names(), **command_flags(), **outputs(Path(folder))}
+
+
+def breaks(released, current):
+    """Lists each promise of `released` that `current` does not keep."""
+    found = []
+    for name, promised in released.items():
+        if name not in current:
+            found.append(f"{name} is gone")
+        elif isinstance(promised, dict) and "arguments" in promised:
+            found += [f"{name}: {text}" for text in _argument_breaks(promised, current[name])]
+        elif isinstance(promised, dict) and "choices" in promised:
+            kept = [choice for choice in promised["choices"] if choice in current[name]["choices"]]
+            if {**current[name], "choices": kept} != promised:
+                found.append(f"{name} was {promised}, and is {current[name]}")
+        elif current[name] != promised:
+            found.append(f"{name} was {promised}, and is {current[name]}")
+    return found
+
+
+def _argument_breaks(old, new):
+    if new["positional"][: len(old["positional"])] != old["positional"]:
+        yield f"the positional arguments were {old['positional']}"
+    for name, default in old["arguments"].items():
+        if name not in new["arguments"]:
+            yield f"`{name}` is gone"
+        elif default not in (REQUIRED, new["arguments"][name]):
+            yield f"the default of `{name}` was {default}"
+    for name, default in new["arguments"].items():
+        if default == REQUIRED and name not in old["arguments"]:
+            yield f"`{name}` is new, and required"
+
+
+def signature_of(function):
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    arguments, positional = {}, []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind in stars:
+            arguments[stars[parameter.kind]] = "any"
+            continue
+        empty = parameter.default is parameter.empty
+        arguments[name] = REQUIRED if empty else repr(parameter.default)
+        if parameter.kind != parameter.KEYWORD_ONLY:
+            positional.append(name)
+    return {"arguments": arguments, "positional": positional}
+
+
+def python_names():
+    entries = {}
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            entries[path] = signature_of(value) if inspect.isfunction(value) else "exists"
+            for member in _members(value) if inspect.isclass(value) else ():
+                found = getattr(value, member)
+                is_method = inspect.isfunction(found) or inspect.ismethod(found)
+                entries[f"{path}.{member}"] = signature_of(found) if is_method else "exists"
+    return entries
+
+
+def _members(cls):
+    if issubclass(cls, keras.Layer):
+        return OFFERED.get(cls.__name__, ("__init__", "call"))
+    return ["__init__", *(name for name in dir(cls) if not name.startswith("_"))]
+
+
+def command_flags():
+    entries = {}
+    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for command, parser in commands.choices.items():
+        for place, action in enumerate(a for a in parser._actions if not a.option_strings):
+            entries[f"comp-keras {command} argument {place}"] = str(action.nargs)
+        for action in parser._actions:
+            for flag in action.option_strings:
+                entries[f"comp-keras {command} {flag}"] = {
+                    "default": str(action.default),
+                    "nargs": str(action.nargs),
+                    "repeats": isinstance(action, argparse._AppendAction),
+                    "choices": list(action.choices or ()),
+                }
+        needed = [a.option_strings[0] for a in parser._actions if a.option_strings and a.required]
+        entries[f"comp-keras {command} needs"] = needed
+    return entries
+
+
+def outputs(folder):
+    """Runs the saved models of format 1, and describes whatever comes back."""
+    entries, saved = {}, helpers.FIXTURES / "format_1"
+    images = helpers.stripes(1)[0]
+    paths = {name: saved / f"{name}.keras" for name in ("compositional_net", "multi_label")}
+    net, taught = map(keras.saving.load_model, paths.values())
+    for model, names in (
+        (net, ("recipe", "layer_names", "class_names", "backbone", "heads")),
+        (taught, ("base_model", "layer_names", "class_names")),
+    ):
+        kind = type(model).__name__
+        entries |= {f"{kind}().{name}": "exists" for name in names if hasattr(model, name)}
+        served = tf.saved_model.load(str(ck.export(model, folder / kind)))
+        for name, signature in served.signatures.items():
+            inputs = signature.structured_input_signature[1]
+            entries[f"{kind} {name} takes"] = {key: _array(spec) for key, spec in inputs.items()}
+            entries |= _arrays(f"{kind} {name} gives", signature.structured_outputs)
+    features = net.backbone(images.astype("float32"))[0]
+    head = net.heads[0]
+    log_l = head.vmf(features)
+    entries |= _arrays("explain gives", net.explain(images))
+    entries |= _arrays("CompositionalHead gives", head(features))
+    entries |= _arrays("OcclusionCompetition gives", head.competition(log_l, head.mixture(log_l)))
+    entries |= _keys("fitted_settings", net.fitted_settings)
+
+    photos = helpers.write_folder(folder / "photos", 1)
+    coco = helpers.save_coco(folder / "coco", helpers.write_coco(folder / "coco"))
+    image = photos / "blue" / "0.png"
+    for name, arguments in {
+        "predict": ["predict", paths["compositional_net"], image, "--maps", folder / "maps"],
+        "predict multi-label": ["predict", paths["multi_label"], image],
+        "evaluate": ["evaluate", paths["compositional_net"], photos, "--occlusion"],
+        "evaluate crops": ["evaluate", paths["compositional_net"], coco],
+        "evaluate multi-label": ["evaluate", paths["multi_label"], coco],
+    }.items():
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            assert main([*map(str, arguments), "--json"]) == 0
+        entries |= _keys(f"{name} --json", json.loads(printed.getvalue()))
+    return entries
+
+
+def _array(value):
+    dtype = getattr(value.dtype, "name", value.dtype)
+    return f"{dtype} {list(value.shape)}"
+
+
+def _arrays(prefix, values):
+    assert type(values) is dict, f"{prefix} a {type(values)}"
+    return {f"{prefix} {key}": _array(value) for key, value in values.items()}
+
+
+def _keys(prefix, content):
+    entries = {}
+    for key, value in content.items():
+        entries[f"{prefix} > {key}"] = "exists"
+        if isinstance(value, dict):
+            entries |= _keys(f"{prefix} > {key}", value)
+    return entries
+
+
+if __name__ == "__main__":
+    RELEASES.mkdir(exist_ok=True)
+    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in describe().items()]
+    with (RELEASES / f"{sys.argv[1]}.json").open("x") as file:
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")
