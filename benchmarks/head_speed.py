@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import comp_keras as ck
 from benchmarks import pictures, runs, timing
-from comp_keras.aliases import Array, Tensor
+from comp_keras.core.aliases import Array, Tensor
 
 BATCH, SIDE, DEPTH, CLASSES = 32, 14, 512, 12
 FORWARD_TARGET, STEP_TARGET, BROADCAST_TARGET = 1.3, 4, 35

@@ -17,9 +17,9 @@ import numpy as np
 import comp_keras as ck
 from benchmarks import runs
 from benchmarks.occlusion_systems import System, Systems
-from comp_keras.aliases import Size
 from comp_keras.backbones.resnet import RESNET18, RESNET50
-from comp_keras.compnet.store import FeatureStore
+from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.core.aliases import Size
 from comp_keras.data.folders import LabelledImages
 from comp_keras.data.presets import npz_cutouts
 from comp_keras.evaluation.occlusion import CELLS, CLEAN, DIFFUSE_CELLS, occluded_batches

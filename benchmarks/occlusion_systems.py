@@ -13,11 +13,11 @@ import tensorflow as tf
 from sklearn.linear_model import LogisticRegression
 
 import comp_keras as ck
-from comp_keras.aliases import Array, Size
-from comp_keras.compnet.store import FeatureStore
+from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.core.aliases import Array, Size
 from comp_keras.data.folders import LabelledImages
 from comp_keras.evaluation.dictionary_model import DictionaryModel, PartDictionary, unless_unsure
-from comp_keras.layers.occlusion_competition import explain_class
+from comp_keras.layers.contest import view_of_class
 from comp_keras.pixels.resizing import resize_array
 
 # Maps images and their two feature maps to each row's probabilities and occlusion maps.
@@ -87,14 +87,12 @@ class Systems:
         @tf.function(reduce_retracing=True)
         def judge(features: list[Array]) -> Any:
             outputs = model({"features": features})
-            winner, contests = tf.argmax(outputs["probabilities"], -1), outputs["contests"]
-            rows = {
-                f"{name}, Multi": (outputs["probabilities"], explain_class(contests[0], winner))
-            }
+            winner, contests = tf.argmax(outputs.probabilities, -1), outputs.contests
+            rows = {f"{name}, Multi": (outputs.probabilities, view_of_class(contests[0], winner))}
             for stride, head, contest in zip((16, 32), model.heads, contests, strict=True):
-                probabilities = tf.nn.softmax(head.temperature * contest["scores"])
-                rows[f"{name}, stride {stride}"] = (probabilities, explain_class(contest))
-            return {row: (first, details["occlusion"]) for row, (first, details) in rows.items()}
+                probabilities = tf.nn.softmax(head.temperature * contest.scores)
+                rows[f"{name}, stride {stride}"] = (probabilities, view_of_class(contest))
+            return {row: (first, details.occlusion) for row, (first, details) in rows.items()}
 
         return lambda _, features: keras.tree.map_structure(np.asarray, judge(features))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import comp_keras as ck
-from comp_keras.aliases import Array
+from comp_keras.core.aliases import Array
 from comp_keras.data.folders import LabelledImages
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 import comp_keras as ck
 from benchmarks import pictures, runs, timing
-from comp_keras.compnet import model as compnet
+from comp_keras.compnet.adaptation import algorithm
 
 CLUSTERING_SECONDS, CLUSTERING_GB = 25, 1.5
 IMAGE_COUNTS, CLASS_COUNTS = (1_000, 10_000), (10, 100)
@@ -65,16 +65,16 @@ def _cluster(data: Path | None) -> tuple[int, float]:
         preprocess="raw",
         seed=0,
     )
-    original, seconds = compnet.adapt_heads, []
+    original, moments = algorithm.extract_corpus, []
 
-    def timed(*arguments: Any) -> Any:
-        start, result = time.perf_counter(), original(*arguments)
-        seconds.append(time.perf_counter() - start)
-        return result
+    def extract_and_note_the_end(*arguments: Any) -> Any:
+        corpus = original(*arguments)
+        moments.append(time.perf_counter())
+        return corpus
 
-    with mock.patch.object(compnet, "adapt_heads", timed):
+    with mock.patch.object(algorithm, "extract_corpus", extract_and_note_the_end):
         model.adapt(train.dataset((224, 224), 16), verbose=0)
-    return len(train), seconds[0]
+    return len(train), time.perf_counter() - moments[0]
 
 
 def _adapt(count: int, recipe: str, classes: int) -> float:

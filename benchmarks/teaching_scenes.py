@@ -25,8 +25,8 @@ from comp_keras.evaluation.introspection import (
     localization_mass,
 )
 from comp_keras.evaluation.metrics import top_k_accuracy
-from comp_keras.evaluation.plots import plot_curves, plot_maps
 from comp_keras.evaluation.teaching_methods import METHODS, prepare_method
+from comp_keras.explaining.plots import plot_curves, plot_maps
 
 SETS = ("eth80-single", "eth80-multi", "mnist-single", "mnist-multi")
 MAIN_METHODS = ("COMP-FULL", "BASELINE", "BASELINE-AUG")

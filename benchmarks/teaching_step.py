@@ -11,7 +11,7 @@ import numpy as np
 import comp_keras as ck
 from benchmarks import runs, timing
 from comp_keras.backbones.graph import Graph
-from comp_keras.labels import Crossentropy
+from comp_keras.core.labels import Crossentropy
 
 TARGET, CLASSES = 2.1, 20
 

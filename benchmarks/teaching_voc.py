@@ -18,8 +18,8 @@ from comp_keras.evaluation.classifiers import class_scores
 from comp_keras.evaluation.context import context_precision
 from comp_keras.evaluation.introspection import guided_backpropagation, localization_mass
 from comp_keras.evaluation.metrics import average_precision_by_size, average_precisions
-from comp_keras.evaluation.plots import plot_maps
 from comp_keras.evaluation.teaching_methods import prepare_method
+from comp_keras.explaining.plots import plot_maps
 from comp_keras.teaching.fine_tuning import multi_label_classifier
 
 METHODS = ("COMP-FULL", "BASELINE")

@@ -14,9 +14,9 @@ from comp_keras.backbones.paper_cnns import paper_cnn
 from comp_keras.backbones.resnet import pretrained_resnet
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.compnet.net import compositional_net
-from comp_keras.compnet.recipes import Recipe
-from comp_keras.evaluation.explainer import Explainer
-from comp_keras.evaluation.plots import plot_occlusion
+from comp_keras.compnet.recipes.recipe import Recipe
+from comp_keras.explaining.explainer import Explainer
+from comp_keras.explaining.plots import plot_occlusion
 from comp_keras.serving.export import export
 from comp_keras.teaching.model import TaughtModel, teach_compositionality
 

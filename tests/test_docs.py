@@ -13,7 +13,7 @@ from keras import layers
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.cli import loading
+from comp_keras.workflows import backbone_choice
 from comp_keras_main import main
 from tests.helpers import ROOT, save_coco, stripes, write_coco, write_folder
 
@@ -34,7 +34,7 @@ def coarse_cnn(*_, top=(), **__):
 def readers_files(tmp_path, monkeypatch, adapted):
     """Makes the files that samples name, and returns the variables that they assume."""
     monkeypatch.chdir(tmp_path)
-    for module in (ck, loading):
+    for module in (ck, backbone_choice):
         monkeypatch.setattr(module, "pretrained_resnet", coarse_cnn)
     monkeypatch.setattr(keras.applications, "VGG16", coarse_cnn)
     for folder in ("photos/train", "photos/test", "photos/other_things", "textures"):

@@ -7,15 +7,16 @@ import sysconfig
 
 from tests.helpers import ROOT
 
-# A module may import from its own part, and from lower levels.
+# A module may import from its own part, from lower levels, and the type aliases.
 LEVELS = [
-    {"aliases"},
-    {"layers", "backbones", "pixels", "distribution"},
-    {"arguments", "labels"},
-    {"wrapper"},
-    {"compnet", "teaching", "classifier"},
+    {"layers"},
+    {"backbones", "pixels"},
+    {"core"},
+    {"compnet", "teaching"},
     {"data"},
-    {"evaluation", "serving"},
+    {"explaining", "serving"},
+    {"evaluation"},
+    {"workflows"},
     {"cli", "__init__"},
 ]
 
@@ -27,7 +28,7 @@ def test_imports_run_one_way():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             module = getattr(node, "module", None) or ""
             assert not module.startswith("keras.src"), path
-            if module.split(".")[0] == "comp_keras":
+            if module.split(".")[0] == "comp_keras" and module != "comp_keras.core.aliases":
                 part = module.split(".")[1] if "." in module else node.names[0].name
                 assert part == own or level_of[part] < level_of[own], f"{path} imports {module}"
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import keras
 
-from comp_keras.aliases import Shape
 from comp_keras.backbones.graph import Graph, Slot, Step
+from comp_keras.core.aliases import Shape
 
 _POOLS = (keras.layers.MaxPooling2D, keras.layers.AveragePooling2D)
 _ACTIVATIONS = (

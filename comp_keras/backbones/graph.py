@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 
-from comp_keras.aliases import Shape, Tensor
+from comp_keras.core.aliases import Shape, Tensor
 
 PROBE_SIDE = 256  # Stands in for a free height or width while tracing.
 _BORDER_LAYERS = (keras.layers.ZeroPadding2D, keras.layers.Cropping2D)

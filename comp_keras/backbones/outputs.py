@@ -3,8 +3,8 @@
 import keras
 from keras import ops
 
-from comp_keras.aliases import Tensor
 from comp_keras.backbones.graph import Graph
+from comp_keras.core.aliases import Tensor
 
 _TRANSPARENT = (keras.layers.Flatten, keras.layers.Reshape, keras.layers.Identity)
 

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from comp_keras.aliases import Shape, Tensor
+from comp_keras.core.aliases import Shape, Tensor
 
 RAW = "raw"
 

@@ -9,7 +9,7 @@ import safetensors
 import safetensors.numpy
 from keras import layers
 
-from comp_keras.aliases import Array, PathLike, Size, Tensor
+from comp_keras.core.aliases import Array, PathLike, Size, Tensor
 
 RESNET18 = "timm/resnet18.a1_in1k"
 RESNET50 = "timm/resnet50.a1_in1k"

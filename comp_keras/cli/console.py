@@ -1,13 +1,11 @@
-"""What all commands print and check."""
+"""What all commands print."""
 
-import itertools
+import contextlib
 import json
 import logging
 import math
 import sys
-import tempfile
 import warnings
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -36,23 +34,9 @@ def print_json(content: Any) -> None:
     print(json.dumps(finite), flush=True)
 
 
-def require_writable(folder: Path) -> None:
-    """Make a folder, and refuse it before any long work if it cannot be written to."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise OSError(
-            f"Cannot write to {folder} ({error.strerror}). Choose another folder."
-        ) from error
-
-
-def picture_path(folder: Path, image: Path, kind: str, taken: set[str]) -> Path:
-    """Name a picture after its image, with a number if another image of this run has that name."""
-    numbered = (f"{image.stem}_{number}" for number in itertools.count(2))
-    stem = next(s for s in itertools.chain([image.stem], numbered) if s.casefold() not in taken)
-    taken.add(stem.casefold())
-    return folder / f"{stem}_{kind}.png"
+def progress_to_stderr() -> contextlib.AbstractContextManager[Any]:
+    """Keep what Keras prints, such as its progress bars, apart from the results."""
+    return contextlib.redirect_stdout(sys.stderr)
 
 
 def progress_mode() -> int:

@@ -4,14 +4,15 @@ import argparse
 import math
 from typing import Any
 
-from comp_keras.classifier import PixelClassifier
-from comp_keras.cli.console import note, print_json, require_writable
+from comp_keras.cli.console import note, print_json
 from comp_keras.cli.loading import is_coco, load_classifier, load_coco, load_labelled_images
+from comp_keras.core.classifier import PixelClassifier
+from comp_keras.core.wrapper import Wrapper
 from comp_keras.data.folders import LabelledImages
 from comp_keras.data.images import read_images
 from comp_keras.evaluation.occlusion import evaluate_occlusion
 from comp_keras.evaluation.summaries import multi_label_summary, single_label_summary
-from comp_keras.wrapper import Wrapper
+from comp_keras.workflows.outputs import require_writable
 
 
 def run(args: argparse.Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from comp_keras.cli.loading import load_model
+from comp_keras.core.model_files import load_model
 from comp_keras.serving.export import export
 
 

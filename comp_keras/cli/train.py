@@ -1,23 +1,20 @@
 """`comp-keras train`"""
 
 import argparse
-import contextlib
-import sys
 from pathlib import Path
 
-import keras
-
-from comp_keras.cli.console import note, progress_mode
-from comp_keras.cli.loading import is_coco, load_backbone, load_coco
-from comp_keras.cli.workspace import Workspace, check_output
+from comp_keras.cli.console import note, progress_mode, progress_to_stderr
+from comp_keras.cli.loading import is_coco, load_backbone, load_coco, open_workspace
 from comp_keras.compnet.net import compositional_net
 from comp_keras.data.crops import CocoCrops
 from comp_keras.data.folders import ImageFolder, LabelledImages
 from comp_keras.data.images import list_files, read_images
+from comp_keras.workflows.outputs import check_model_path
+from comp_keras.workflows.training import train
 
 
 def run(args: argparse.Namespace) -> None:
-    check_output(args.out)
+    check_model_path(args.out)
     data, files = _training_images(args)
     if len(data.class_names) < 2:
         raise ValueError(f"{args.data} has only the class {data.class_names[0]!r}. Add another.")
@@ -35,25 +32,11 @@ def run(args: argparse.Namespace) -> None:
     )
     data.check_images()
 
-    workspace = Workspace(args, [*files, *(p for d in args.backgrounds for p in list_files(d)[0])])
-    resumed, epochs_done = workspace.resume()
-    model = resumed or model
-    adapted = keras.callbacks.LambdaCallback(
-        on_train_begin=lambda _: workspace.checkpoint(model, 0)
-    )
-    epochs = model.recipe.epochs if args.epochs is None else args.epochs
-    callbacks = [workspace.callback(model), *([adapted] if epochs and not resumed else [])]
-    with contextlib.redirect_stdout(sys.stderr):
-        model.fit(
-            data.dataset(
-                size, 16, shuffle=True, keep_aspect_ratio=model.keep_aspect_ratio, seed=args.seed
-            ),
-            backgrounds=backgrounds,
-            cache_features=workspace.folder / "features",
-            epochs=epochs,
-            initial_epoch=epochs_done,
-            callbacks=callbacks,
-            verbose=progress_mode(),
+    files = [*files, *(path for folder in args.backgrounds for path in list_files(folder)[0])]
+    workspace = open_workspace(args, files)
+    with progress_to_stderr():
+        model = train(
+            model, data, backgrounds, workspace, epochs=args.epochs, verbose=progress_mode()
         )
     for layer, settings in model.fitted_settings.items():
         values = (

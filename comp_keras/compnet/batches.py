@@ -3,17 +3,28 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.aliases import Array
-from comp_keras.arguments import check_is_data
+from comp_keras.core.aliases import Array
+from comp_keras.core.arguments import check_is_data
 
 MAX_BACKGROUNDS = 1000
-Batch = tuple[Array, Array | None, Array | None]  # Images, labels and sample weights.
+
+
+class Batch(NamedTuple):
+    """Some of the user's data, as arrays."""
+
+    images: Array  # (B, H, W, channels) float32
+    labels: Any  # (B,), (B, 1) or (B, classes); None if there are none.
+    weights: Array | None  # One per image, if any were given.
+
+    def row_weights(self) -> Array:
+        """Return the (B,) sample weights, which default to 1."""
+        return np.ones(len(self.images)) if self.weights is None else self.weights.reshape(-1)
 
 
 def is_stream(x: Any) -> bool:
@@ -25,9 +36,9 @@ def count_batches(x: Any) -> float | None:
     """Return a stream's length: a number, infinity, or None if it cannot be known."""
     if isinstance(x, tf.data.Dataset):
         count = int(x.cardinality())
-        return {tf.data.INFINITE_CARDINALITY: np.inf, tf.data.UNKNOWN_CARDINALITY: None}.get(
-            count, count
-        )
+        if count == tf.data.UNKNOWN_CARDINALITY:
+            return None
+        return np.inf if count == tf.data.INFINITE_CARDINALITY else count
     if isinstance(x, keras.utils.PyDataset):
         return np.inf if x.num_batches is None else x.num_batches
     return None
@@ -61,7 +72,7 @@ def read_batches(
             for start in range(0, len(x), size)
         )
     for images, labels, weights in itertools.islice(batches, steps):
-        yield np.asarray(images, "float32"), _array(labels), _array(weights)
+        yield Batch(np.asarray(images, "float32"), _array(labels), _array(weights))
 
 
 def read_ahead(batches: Iterable[Any]) -> Iterator[Any]:
@@ -87,7 +98,7 @@ def read_backgrounds(backgrounds: Any, channels: int) -> list[Array]:
         )
     if is_stream(backgrounds):
         batches = read_batches(backgrounds, steps=MAX_BACKGROUNDS)
-        rows = itertools.chain.from_iterable(images for images, _, _ in batches)
+        rows = itertools.chain.from_iterable(batch.images for batch in batches)
         images = list(itertools.islice(rows, MAX_BACKGROUNDS))
     else:  # Take them evenly, since a list may hold one folder after another.
         images = [np.asarray(image) for image in at_most(MAX_BACKGROUNDS, backgrounds)]
@@ -102,7 +113,7 @@ def read_backgrounds(backgrounds: Any, channels: int) -> list[Array]:
 
 
 def at_most(count: int, rows: Sequence[Any]) -> list[Any]:
-    """Take rows evenly from start to end."""
+    """Return `count` of the rows, evenly spread from first to last, or all if there are fewer."""
     count = min(count, len(rows))
     return [rows[number * len(rows) // count] for number in range(count)]
 

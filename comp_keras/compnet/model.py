@@ -1,30 +1,27 @@
 """The CompositionalNet model, after Kortylewski et al. (2020)."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from comp_keras import distribution
-from comp_keras.aliases import Array, PathLike, Shape, Size, Tensor
-from comp_keras.arguments import fit_arguments
-from comp_keras.compnet import losses
-from comp_keras.compnet.adaptation import adapt_heads, add_occluders
-from comp_keras.compnet.batches import Batch, read_backgrounds, read_batches
-from comp_keras.compnet.corpus import Corpus
-from comp_keras.compnet.extraction import unit_feature_store
-from comp_keras.compnet.fitting import FitCall
-from comp_keras.compnet.recipes import Recipe
-from comp_keras.labels import Crossentropy, check_labels, label_columns
+from comp_keras.compnet import inference, losses, training
+from comp_keras.compnet.batches import read_batches
+from comp_keras.compnet.explanation import explain_images
+from comp_keras.compnet.fit_call import FitCall
+from comp_keras.compnet.inference import Judgement
+from comp_keras.compnet.recipes.recipe import Recipe, Settings
+from comp_keras.core import distribution
+from comp_keras.core.aliases import Array, PathLike, Shape, Tensor
+from comp_keras.core.arguments import fit_arguments
+from comp_keras.core.labels import Crossentropy, check_labels, label_columns
+from comp_keras.core.progress import Progress
+from comp_keras.core.wrapper import Wrapper, policy_of
 from comp_keras.layers.compositional_head import CompositionalHead
 from comp_keras.layers.mixture_likelihood import check_head_size
-from comp_keras.layers.occlusion_competition import explain_class
-from comp_keras.wrapper import Wrapper, policy_of
 
 LOSS_NAMES = ("classification_loss", "weight_loss", "vmf_loss", "mixture_loss")
 
@@ -67,9 +64,9 @@ class CompositionalNet(Wrapper):
         for head in self.heads:
             head.mixture.trainable = self.recipe.train_mixtures
         if image_size is not None:
-            self._set_image_size((image_size[0], image_size[1]))
+            self._set_image_size(image_size)
         if grids or (image_size is not None and not self.keep_aspect_ratio):
-            self._build_heads(grids)
+            self.build_heads(grids)
         elif image_size is not None:  # The grids will be at least this large, so refuse now.
             sizes = self.recipe.head_arguments()
             for shape in self._map_shapes((*image_size, self.image_shape[2])):
@@ -137,7 +134,7 @@ class CompositionalNet(Wrapper):
         if y is not None:
             check_labels(y, self.num_classes)
         batches = read_batches(x, y, batch_size=batch_size, steps=steps)
-        self._read_corpus(batches, verbose, backgrounds, adapt=True)
+        training.adapt(self, batches, backgrounds, Progress(bool(verbose)))
 
     def fit(
         self,
@@ -155,21 +152,10 @@ class CompositionalNet(Wrapper):
                 a path, the features are kept there, and a later call takes over those of the same
                 images in the same order.
         """
-        arguments = fit_arguments(self, args, kwargs)
-        call = FitCall(arguments, self.num_classes, self.recipe.batch_size)
+        call = FitCall(fit_arguments(self, args, kwargs), self.num_classes, self.recipe.batch_size)
         restores = self.built and call.restores_backup(self.distribute_strategy)
-        adapt = not self.adapted and not restores
-        if cache_features and self.backbone.trainable_weights:
-            raise ValueError(
-                "`cache_features` needs a frozen backbone. Leave it out to train that."
-            )
-        if adapt or cache_features:
-            batches, verbose = call.training_batches(), arguments.get("verbose", "auto")
-            corpus = self._read_corpus(batches, verbose, backgrounds, adapt, cache_features)
-            if cache_features:
-                call.train_on(corpus, np.random.default_rng(self.seed))
-                if held_out := call.validation_batches():
-                    call.validate_on(self._read_corpus(held_out, verbose, None, False, True))
+        adapts = not self.adapted and not restores
+        training.prepare_fit(self, call, backgrounds, cache_features, adapts=adapts)
         call.decay_rate(self.optimizer, self.recipe.learning_rate_decay)
         self._awaits_backup = restores  # Under a strategy, Keras traces before it restores.
         try:
@@ -192,30 +178,33 @@ class CompositionalNet(Wrapper):
             that class's `occlusion` (N, h, w), positive where occluded, and winning `mixture` (N,).
         """
         self.check_ready()
-        if class_id is not None:
-            check_labels(np.reshape(class_id, -1), self.num_classes, "`class_id`")
-        if isinstance(images, np.ndarray):
-            self.check_image_shape(images.shape)
-        per_image = np.size(class_id) > 1
-        results, done = [], 0
-        for batch, _, _ in self._checked(read_batches(images, batch_size=batch_size)):
-            # Too few numbers are repeated here, and refused below.
-            rows = np.arange(done, done := done + len(batch))
-            own = None if class_id is None else np.take(class_id, rows, mode="wrap")
-            results.append(self._explain_batch(batch, own))
-        if not done or (per_image and np.size(class_id) != done):
-            raise ValueError("`explain` needs some images, and one `class_id` or one per image.")
-        return {key: np.concatenate([result[key] for result in results]) for key in results[0]}
+        return explain_images(self, images, class_id, batch_size)
 
     def serve(self, images: Tensor) -> dict[str, Tensor]:
-        outputs = self._explain_batch(images, None)
-        return {key: outputs[key] for key in ("probabilities", "occlusion")}
+        outputs = self.answer(images)
+        return {key: value for key, value in outputs.items() if key not in inference.NOT_SERVED}
 
     def forward(self, inputs: Any, training: bool | None) -> Any:
         self.check_ready()
         if not isinstance(inputs, dict):
-            return self.judge(self.features(inputs))["probabilities"]
+            return self.judge(self.features(inputs)).probabilities
         return self.judge(inputs.get("features") or self.features(inputs["images"]))
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        """Map a batch of images to one batch of (B, h, w, D) maps per tapped layer."""
+        # BatchNormalization keeps its statistics, and dropout is off, even if the backbone trains.
+        return keras.tree.flatten(self.backbone(self.prepare(images), training=False))
+
+    def judge(self, features: Sequence[Tensor]) -> Judgement:
+        return inference.judge(self.heads, features)
+
+    def answer(self, images: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
+        """Return all outputs for one batch, for the winning classes or for those given as (B,)."""
+        judgement = self.judge(self.features(ops.convert_to_tensor(images)))
+        return inference.answer(judgement, self.finest_layer(), class_id)
+
+    def finest_layer(self) -> int:
+        return inference.finest_layer(self.heads)
 
     def build(self, input_shape: Shape | None = None) -> None:
         if not self.heads[0].built:
@@ -250,21 +239,21 @@ class CompositionalNet(Wrapper):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        if not isinstance(y_pred, dict):
+        if not isinstance(y_pred, Judgement):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         labels, recipe = ops.argmax(label_columns(y, self.num_classes), axis=-1), self.recipe
         weights = (
             1.0 if sample_weight is None else ops.reshape(ops.cast(sample_weight, "float32"), (-1,))
         )
-        vmf = sum(losses.vmf_loss(contest) for contest in y_pred["contests"])
+        vmf = sum(losses.vmf_loss(contest) for contest in y_pred.contests)
         mixture = sum(
             losses.score_loss(contest, labels)
             if recipe.mixture_loss == "score"
             else losses.visible_loss(contest, labels, head.mixture.occlusion_prior)
-            for head, contest in zip(self.heads, y_pred["contests"], strict=True)
+            for head, contest in zip(self.heads, y_pred.contests, strict=True)
         )
         terms = (
-            self.compiled_loss_mean(y, y_pred["probabilities"], sample_weight),
+            self.compiled_loss_mean(y, y_pred.probabilities, sample_weight),
             sum((ops.sum(ops.square(w)) for w in self.backbone.trainable_weights), ops.zeros(())),
             distribution.replica_mean(weights * vmf),
             distribution.replica_mean(weights * mixture),
@@ -275,7 +264,7 @@ class CompositionalNet(Wrapper):
         return distribution.replica_loss(total, ops.shape(labels)[0])
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        y_pred = y_pred["probabilities"] if isinstance(y_pred, dict) else y_pred
+        y_pred = y_pred.probabilities if isinstance(y_pred, Judgement) else y_pred
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
     def get_config(self) -> dict[str, Any]:
@@ -292,93 +281,31 @@ class CompositionalNet(Wrapper):
             "chosen": [dict(settings) for settings in self._chosen],
         }
 
-    def features(self, images: Tensor) -> list[Tensor]:
-        # BatchNormalization keeps its statistics, and dropout is off, even if the backbone trains.
-        return keras.tree.flatten(self.backbone(self.prepare(images), training=False))
+    def adopt_image_size(self, sides: Sequence[int]) -> None:
+        """Give a model that has no size yet that of its first images."""
+        if self.image_size is None:
+            self._set_image_size((min(sides),) * 2 if self.keep_aspect_ratio else sides)
 
-    def judge(self, features: Sequence[Tensor]) -> dict[str, Any]:
-        contests = [head.contest(maps) for head, maps in zip(self.heads, features, strict=True)]
-        logits = sum(h.temperature * c["scores"] for h, c in zip(self.heads, contests, strict=True))
-        return {"probabilities": ops.softmax(logits), "contests": contests}
-
-    def finest_layer(self) -> int:
-        return int(np.argmax([np.prod(head.mixture.grid) for head in self.heads]))
-
-    def _explain_batch(self, images: Tensor, class_id: Array | None) -> dict[str, Tensor]:
-        outputs = self.judge(self.features(ops.convert_to_tensor(images)))
-        explained = ops.argmax(outputs["probabilities"], axis=-1)
-        if class_id is not None:
-            explained = ops.cast(class_id, explained.dtype)
-        details = explain_class(outputs["contests"][self.finest_layer()], explained)
-        return {
-            "probabilities": outputs["probabilities"],
-            "class_id": explained,
-            "occlusion": details["occlusion"],
-            "mixture": details["mixture"],
-        }
-
-    def _checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            self.check_image_shape(batch[0].shape)
-            self.check_scale(batch[0])
-            if self.image_size is None:
-                sides = batch[0].shape[1:3]
-                self._set_image_size((min(sides),) * 2 if self.keep_aspect_ratio else sides)
-            yield batch
-
-    def _read_corpus(
-        self,
-        batches: Iterator[Batch],
-        verbose: Any,
-        backgrounds: Any,
-        adapt: bool,
-        cache: bool | PathLike = False,
-    ) -> Corpus:
-        """Run the images through the backbone, and adapt the heads to them if asked."""
-        backgrounds = read_backgrounds(backgrounds, self.image_shape[2]) if adapt else []
-        keeps_file = not isinstance(cache, bool) and distribution.is_chief(self.distribute_strategy)
-        sources = [layer for layer in (self.preprocess, self.backbone) if layer is not None]
-        path = Path(cache) if keeps_file else None  # type: ignore[arg-type]
-        store = unit_feature_store(self.features, self.layer_names, sources, path)
-        corpus = Corpus(store, self.num_classes, bool(verbose))
-        paintable = self.recipe.occluded_copies if adapt else 0
-        corpus.add_images(self._checked(batches), paintable=paintable, keep_all=bool(cache))
-        if adapt:
-            self._adapt_to(corpus, backgrounds)
-        return corpus
-
-    def _adapt_to(self, corpus: Corpus, backgrounds: list[Array]) -> None:
-        found = {example.label for example in corpus.clean}
-        missing = [name for label, name in enumerate(self.class_names) if label not in found]
-        if missing or self.image_size is None:
-            raise ValueError(
-                f"There is no training image of the classes {missing}. Give every class some, and "
-                "shuffle data of which `steps` or `validation_split` takes only a part."
-            )
-        if not self.heads[0].built:
-            self._build_heads([corpus.grid(layer) for layer in range(len(self.heads))])
-        rng = np.random.default_rng(self.seed)
-        value_range = (0, 255) if self.preprocess is not None else corpus.nominal_range()
-        add_occluders(corpus, self.recipe, backgrounds, self.image_size, value_range, rng)
-        weights, self._chosen = distribution.on_one_device(
-            lambda: adapt_heads(self.heads, corpus, self.recipe, rng)
-        )
-        for head, values in zip(self.heads, weights, strict=True):
-            head.set_weights(values)
-            distribution.copy_from_chief(self.distribute_strategy, head.weights)
-        self._adapted.assign(1)
-
-    def _set_image_size(self, size: Size) -> None:
-        self.image_size = (int(size[0]), int(size[1]))
-        if not self.keep_aspect_ratio:
-            self.image_shape = (*self.image_size, self.image_shape[2])
-
-    def _build_heads(self, grids: Sequence[Sequence[int]] | None) -> None:
+    def build_heads(self, grids: Sequence[Sequence[int]] | None) -> None:
+        """Make the heads' weights, for one (height, width) per layer or else for the image size."""
         for number, shape in enumerate(self._map_shapes(self.image_shape)):
             grid = grids[number] if grids else shape[1:3]
             with self.distribute_strategy.scope():
                 self.heads[number].build((None, *grid, shape[-1]))
         self.build()
+
+    def take_adapted(self, weights: Sequence[list[Array]], chosen: list[Settings]) -> None:
+        """Take each head's weights and settings from adapting. Workers get the chief's weights."""
+        for head, values in zip(self.heads, weights, strict=True):
+            head.set_weights(values)
+            distribution.copy_from_chief(self.distribute_strategy, head.weights)
+        self._chosen = chosen
+        self._adapted.assign(1)
+
+    def _set_image_size(self, size: Sequence[int]) -> None:
+        self.image_size = (int(size[0]), int(size[1]))
+        if not self.keep_aspect_ratio:
+            self.image_shape = (*self.image_size, self.image_shape[2])
 
     def _map_shapes(self, image_shape: Shape) -> list[Shape]:
         images = keras.Input(image_shape)
@@ -387,6 +314,7 @@ class CompositionalNet(Wrapper):
 
 
 def _with_details(data: Any) -> Any:
+    """Put a step's images in a dict, which makes `call` return a whole `Judgement`."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     if y is None:
         raise ValueError("Labels are missing: pass `y`, or yield `(images, labels)` batches.")

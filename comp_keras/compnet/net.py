@@ -5,8 +5,6 @@ from typing import Any
 
 import keras
 
-from comp_keras.aliases import Size
-from comp_keras.arguments import checked_size
 from comp_keras.backbones.features import (
     copy_layer,
     copy_up_to,
@@ -18,9 +16,11 @@ from comp_keras.backbones.features import (
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.compnet.model import CompositionalNet
-from comp_keras.compnet.recipes import make_recipe
+from comp_keras.compnet.recipes.presets import make_recipe
+from comp_keras.core.aliases import Size
+from comp_keras.core.arguments import checked_size
+from comp_keras.core.wrapper import check_base
 from comp_keras.layers.base import check_count
-from comp_keras.wrapper import check_base
 
 
 def compositional_net(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.aliases import Array
+from comp_keras.core.aliases import Array
 from comp_keras.layers.base import check_between, check_count
 from comp_keras.pixels.occluders import Occluders, cut_out
 

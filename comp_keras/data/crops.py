@@ -5,7 +5,7 @@ from PIL import Image, ImageDraw
 from pycocotools import mask as mask_tools
 from scipy.spatial import ConvexHull
 
-from comp_keras.aliases import Array
+from comp_keras.core.aliases import Array
 from comp_keras.data.coco import CocoInstances, Record, decode_mask
 from comp_keras.data.folders import LabelledImages
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.aliases import Array, PathLike, Size
-from comp_keras.arguments import as_size
+from comp_keras.core.aliases import Array, PathLike, Size
+from comp_keras.core.arguments import as_size
 from comp_keras.data.images import is_clutter, list_files, read_image
 from comp_keras.pixels.resizing import resize
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from comp_keras.aliases import Array, PathLike
+from comp_keras.core.aliases import Array, PathLike
 
 MAX_PIXELS = 170_000_000  # Just under the size at which Pillow itself refuses a file.
 _SUFFIXES = {

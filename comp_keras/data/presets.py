@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from comp_keras.aliases import Array, PathLike
+from comp_keras.core.aliases import Array, PathLike
 from comp_keras.data.scenes import Cutouts, Scenes, compose_scenes
 
 OBJECTS_PER_SCENE = {"single": 1, "multi": 2}

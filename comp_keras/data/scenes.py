@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from comp_keras.aliases import Array
+from comp_keras.core.aliases import Array
 
 MIN_VISIBLE = 0.5  # The share of each object that later ones are asked to leave visible.
 _PLACEMENT_TRIES = 20

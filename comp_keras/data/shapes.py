@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from comp_keras.aliases import Array
+from comp_keras.core.aliases import Array
 from comp_keras.data.scenes import Cutouts, Scenes, compose_scenes
 from comp_keras.pixels.clutter import clutter_image
 

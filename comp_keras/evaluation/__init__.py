@@ -12,7 +12,7 @@ from comp_keras.evaluation.metrics import (
     top_k_accuracy,
 )
 from comp_keras.evaluation.occlusion import OcclusionReport, evaluate_occlusion
-from comp_keras.evaluation.plots import plot_maps
+from comp_keras.explaining.plots import plot_maps
 
 __all__ = [
     "OcclusionReport",

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from comp_keras.aliases import Array
+from comp_keras.core.aliases import Array
 
 
 def class_scores(model: keras.Model, images: Array, batch_size: int = 32) -> Array:

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from comp_keras.aliases import Array
+from comp_keras.core.aliases import Array
 from comp_keras.data.scenes import Scenes
 from comp_keras.evaluation.classifiers import class_scores
 from comp_keras.evaluation.metrics import ranking_precision

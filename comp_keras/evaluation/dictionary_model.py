@@ -4,9 +4,14 @@ import numpy as np
 import scipy.special
 from sklearn.preprocessing import normalize
 
-from comp_keras.aliases import Array
-from comp_keras.compnet.viewpoints import code_distances, split_viewpoints
-from comp_keras.compnet.vmf_mixture import directions, fit_vmf_mixture, kernel_cosines, seed_centers
+from comp_keras.compnet.clustering.viewpoints import code_distances, split_viewpoints
+from comp_keras.compnet.clustering.vmf_mixture import (
+    directions,
+    fit_vmf_mixture,
+    kernel_cosines,
+    seed_centers,
+)
+from comp_keras.core.aliases import Array
 
 _SAMPLES = 20_000
 _PSEUDO_IMAGES = 5  # How many images' worth of the class's mean each coefficient starts with.

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.aliases import Array, Tensor
 from comp_keras.backbones.features import find_slots, topmost_outputs
 from comp_keras.backbones.graph import Graph, Step
+from comp_keras.core.aliases import Array, Tensor
 from comp_keras.data.scenes import Scenes
 from comp_keras.layers.mask_reapply import shrink_mask
 from comp_keras.teaching.model import TaughtModel

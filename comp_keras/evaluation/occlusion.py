@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from sklearn.metrics import auc, roc_curve
 from tqdm import tqdm
 
-from comp_keras.aliases import Array, Size
-from comp_keras.classifier import PixelClassifier
+from comp_keras.core.aliases import Array, Size
+from comp_keras.core.classifier import PixelClassifier
 from comp_keras.data.folders import LabelledImages, check_labelled
 from comp_keras.evaluation.metrics import calibration_error
-from comp_keras.evaluation.plots import plot_curves
+from comp_keras.explaining.plots import plot_curves
 from comp_keras.pixels.occluders import DIFFUSE, KINDS, LEVELS, Occluders
 from comp_keras.pixels.resizing import resize_array
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from comp_keras.aliases import Array
-from comp_keras.classifier import PixelClassifier
+from comp_keras.core.aliases import Array
+from comp_keras.core.classifier import PixelClassifier
 from comp_keras.data.coco import CocoInstances
 from comp_keras.data.crops import CocoCrops
 from comp_keras.data.folders import LabelledImages

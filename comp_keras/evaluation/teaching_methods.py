@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from comp_keras.aliases import Tensor
-from comp_keras.labels import Crossentropy
+from comp_keras.core.aliases import Tensor
+from comp_keras.core.labels import Crossentropy
 from comp_keras.teaching.model import teach_compositionality
 from comp_keras.teaching.objects import choose_objects
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from comp_keras.aliases import Shape
+from comp_keras.core.aliases import Shape
 
 
 class HeadLayer(keras.layers.Layer):

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from comp_keras.aliases import Array, Shape, Tensor
+from comp_keras.core.aliases import Array, Shape, Tensor
 from comp_keras.layers.base import HeadLayer, check_between, check_choice
+from comp_keras.layers.contest import Contest, view_of_class
 from comp_keras.layers.mixture_likelihood import MixtureLikelihood
-from comp_keras.layers.occlusion_competition import OcclusionCompetition, explain_class
+from comp_keras.layers.occlusion_competition import OcclusionCompetition
 from comp_keras.layers.vmf_activation import VMFActivation
 
 # How each recipe's head differs from the defaults, which are the paper's.
@@ -102,19 +103,19 @@ class CompositionalHead(HeadLayer):
 
     def call(self, features: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
         contest = self.contest(features)
-        details = explain_class(contest, class_id)
+        view = view_of_class(contest, class_id)
         return {
-            "scores": contest["scores"],
-            "probabilities": ops.softmax(self.temperature * contest["scores"]),
-            "occlusion": details["occlusion"],
-            "mixture": details["mixture"],
+            "scores": contest.scores,
+            "probabilities": ops.softmax(self.temperature * contest.scores),
+            "occlusion": view.occlusion,
+            "mixture": view.mixture,
         }
 
-    def contest(self, features: Tensor, alpha: Tensor = None) -> dict[str, Tensor]:
-        """Return the `scores`, with the cosines and likelihoods that losses and maps need."""
+    def contest(self, features: Tensor, alpha: Tensor = None) -> Contest:
+        """Score (B, h, w, D) features. `alpha` stands in for the mixtures' weight."""
         likelihoods, nearest = self.vmf.likelihoods(features)
         contest = self.competition.compete(self.mixture.weigh(likelihoods, alpha), likelihoods)
-        return {**contest, "nearest_cosine": nearest}
+        return contest._replace(nearest_cosine=nearest)
 
     def set_occlusion_prior(self, prior: float) -> None:
         self.mixture.occlusion_prior.assign(prior)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from comp_keras.aliases import Array, Shape, Tensor
+from comp_keras.core.aliases import Array, Shape, Tensor
 from comp_keras.layers.base import HeadLayer, check_between, check_count
 from comp_keras.layers.numerics import Likelihoods, fit_to_grid
 

@@ -4,7 +4,7 @@ import math
 
 from keras import ops
 
-from comp_keras.aliases import Shape, Tensor
+from comp_keras.core.aliases import Shape, Tensor
 
 EPSILON = 1e-10  # Added to every likelihood before its logarithm, as in the authors' code.
 LOG_FLOOR = -1e4  # Stands for log 0.

@@ -5,8 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from comp_keras.aliases import Shape, Tensor
+from comp_keras.core.aliases import Shape, Tensor
 from comp_keras.layers.base import HeadLayer, check_between, check_choice, check_count
+from comp_keras.layers.contest import Contest, view_of_class
 from comp_keras.layers.numerics import Likelihoods
 
 OCCLUDER_CHOICES = ("per_position", "per_image")
@@ -61,25 +62,17 @@ class OcclusionCompetition(HeadLayer):
             log_likelihoods, mixture_likelihoods = log_likelihoods
         likelihoods = Likelihoods.from_logarithms(log_likelihoods)
         contest = self.compete(ops.cast(mixture_likelihoods, "float32"), likelihoods)
-        details = explain_class(contest, class_id)
-        return {
-            "scores": contest["scores"],
-            **{key: details[key] for key in ("occlusion", "mixture")},
-        }
+        view = view_of_class(contest, class_id)
+        return {"scores": contest.scores, "occlusion": view.occlusion, "mixture": view.mixture}
 
-    def compete(self, objects: Tensor, likelihoods: Likelihoods) -> dict[str, Tensor]:
-        """Score all classes, from their mixture likelihoods."""
+    def compete(self, objects: Tensor, likelihoods: Likelihoods) -> Contest:
+        """Score all classes, from their (B, h, w, classes, mixtures) log likelihoods."""
         occluders = likelihoods.log_mixture(ops.clip(self.occluders, 0, 1), self.occlusion_prior)
         if self.occluder_choice == "per_position":
             occluders = ops.max(occluders, axis=-1, keepdims=True)
         winners = ops.maximum(objects[..., None], occluders[:, :, :, None, None])
         pair_scores = ops.mean(winners, axis=(1, 2))  # (B, classes, mixtures, occluders)
-        return {
-            "scores": _first_max(_first_max(pair_scores)),
-            "pair_scores": pair_scores,
-            "objects": objects,
-            "occluders": occluders,
-        }
+        return Contest(_first_max(_first_max(pair_scores)), pair_scores, objects, occluders)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -88,30 +81,6 @@ class OcclusionCompetition(HeadLayer):
             "occlusion_prior": self.initial_prior,
             "occluder_choice": self.occluder_choice,
         }
-
-
-def explain_class(contest: dict[str, Tensor], class_id: Tensor = None) -> dict[str, Tensor]:
-    """Return a class's winning `mixture`, its log `likelihood` and its `occlusion` per position."""
-    scores = contest["scores"]
-    if class_id is None:
-        class_id = ops.argmax(scores, axis=-1)
-    class_id = ops.zeros_like(scores[:, 0], "int32") + ops.cast(
-        ops.reshape(class_id, (-1,)), "int32"
-    )
-    pairs = _pick(contest["pair_scores"], class_id, axis=1)
-    mixture = ops.argmax(ops.max(pairs, axis=-1), axis=-1)
-    occluder = ops.argmax(_pick(pairs, mixture, axis=1), axis=-1)
-    likelihood = _pick(_pick(contest["objects"], class_id, axis=3), mixture, axis=3)
-    occlusion = _pick(contest["occluders"], occluder, axis=3) - likelihood
-    return {"mixture": mixture, "likelihood": likelihood, "occlusion": occlusion}
-
-
-def _pick(tensor: Tensor, index: Tensor, axis: int) -> Tensor:
-    """Take one entry of an axis per image."""
-    shape = [-1] + [1] * (len(tensor.shape) - 1)
-    shape[axis] = tensor.shape[axis]
-    chosen = ops.reshape(ops.one_hot(index, shape[axis], dtype=tensor.dtype), shape)
-    return ops.sum(tensor * chosen, axis=axis)
 
 
 def _first_max(tensor: Tensor) -> Tensor:

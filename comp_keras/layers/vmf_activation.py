@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from comp_keras.aliases import Shape, Tensor
+from comp_keras.core.aliases import Shape, Tensor
 from comp_keras.layers.base import HeadLayer, check_between, check_count
 from comp_keras.layers.numerics import LOG_FLOOR, Likelihoods, safe_shift, unit_length
 

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from comp_keras.aliases import Array, Size
+from comp_keras.core.aliases import Array, Size
 from comp_keras.pixels.resizing import resize_array
 
 

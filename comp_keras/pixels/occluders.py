@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from comp_keras.aliases import Array, Size
+from comp_keras.core.aliases import Array, Size
 from comp_keras.pixels.clutter import blob_mask, clutter_image, smooth_noise, stripes
 from comp_keras.pixels.resizing import resize_array
 

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from comp_keras.aliases import Array, Size, Tensor
+from comp_keras.core.aliases import Array, Size, Tensor
 
 MAX_ASPECT_RATIO = 3  # Longer images are squashed to this, which bounds the mixtures' size.
 

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.aliases import Array, PathLike, Size
-from comp_keras.classifier import PixelClassifier
+from comp_keras.core.aliases import Array, PathLike, Size
+from comp_keras.core.classifier import PixelClassifier
 from comp_keras.layers.base import check_count
 from comp_keras.pixels.clutter import clutter_image
 from comp_keras.serving.signatures import build_signatures

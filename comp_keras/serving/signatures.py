@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from comp_keras.aliases import Tensor
-from comp_keras.classifier import PixelClassifier
+from comp_keras.core.aliases import Tensor
+from comp_keras.core.classifier import PixelClassifier
 
 
 def build_signatures(classifier: PixelClassifier) -> dict[str, Any]:
@@ -56,7 +56,8 @@ def _one_by_one(classifier: PixelClassifier, files: Tensor) -> dict[str, Tensor]
 
     def classify(file: Tensor) -> dict[str, Tensor]:
         outputs = classifier(classifier.resize(decode(file))[None])
-        stretched = tf.image.resize(outputs["occlusion"][0, ..., None], specs["occlusion"].shape)
-        return {"probabilities": outputs["probabilities"][0], "occlusion": stretched[..., 0]}
+        row = {key: batch[0] for key, batch in outputs.items()}
+        stretched = tf.image.resize(row["occlusion"][..., None], specs["occlusion"].shape)
+        return {**row, "occlusion": stretched[..., 0]}
 
     return tf.map_fn(classify, files, fn_output_signature=specs)

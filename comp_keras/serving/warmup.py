@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from comp_keras.aliases import Tensor
+from comp_keras.core.aliases import Tensor
 
 WARMUP_FILE = Path("assets.extra", "tf_serving_warmup_requests")
 

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 from sklearn.linear_model import LogisticRegression
 
-from comp_keras.aliases import Size
 from comp_keras.backbones.features import copy_up_to, feature_layers, find_slots
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.preprocessing import preprocessing_layer
+from comp_keras.core.aliases import Size
 
 _PROBE_BATCHES = 200
 _CERTAIN = 6.0  # The logit of a class that all probed images have, or minus it if none does.

@@ -2,8 +2,8 @@
 
 from keras import ops
 
-from comp_keras.aliases import Tensor
-from comp_keras.distribution import batch_mean
+from comp_keras.core.aliases import Tensor
+from comp_keras.core.distribution import batch_mean
 from comp_keras.layers.mask_reapply import shrink_mask
 
 AUTO = "auto"

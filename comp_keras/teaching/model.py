@@ -8,19 +8,19 @@ import keras
 import numpy as np
 from keras import ops
 
-from comp_keras import distribution
-from comp_keras.aliases import Shape, Tensor
-from comp_keras.arguments import check_is_data, checked_size
 from comp_keras.backbones.features import find_slots, layer_list, topmost_outputs
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.outputs import output_activation, to_probabilities
 from comp_keras.backbones.preprocessing import preprocessing_layer
-from comp_keras.labels import Crossentropy, check_labels, has_class_columns
+from comp_keras.core import distribution
+from comp_keras.core.aliases import Shape, Tensor
+from comp_keras.core.arguments import check_is_data, checked_size
+from comp_keras.core.labels import Crossentropy, check_labels, has_class_columns
+from comp_keras.core.wrapper import Wrapper, check_base, policy_of
 from comp_keras.layers.mask_reapply import MaskReapply
 from comp_keras.teaching.losses import AUTO, compositional_loss
 from comp_keras.teaching.objects import Objects, check_arrays, choose_objects
 from comp_keras.teaching.streams import refuse_geometric_layers, run_masked
-from comp_keras.wrapper import Wrapper, check_base, policy_of
 
 VARIANTS = ("full", "object_only", "no_mask")
 LOSS_NAMES = ("discriminative_loss", "compositional_loss", "masked_loss", "unmasked_loss")

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from comp_keras.aliases import Tensor
-from comp_keras.distribution import batch_uniform
-from comp_keras.labels import assert_in_range, has_class_columns
+from comp_keras.core.aliases import Tensor
+from comp_keras.core.distribution import batch_uniform
+from comp_keras.core.labels import assert_in_range, has_class_columns
 
 KEYS = ("images", "masks", "object_labels")
 

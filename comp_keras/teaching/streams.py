@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from comp_keras.aliases import Tensor
 from comp_keras.backbones.graph import Graph, Slot, Step, Values
+from comp_keras.core.aliases import Tensor
 from comp_keras.layers.mask_reapply import MaskReapply
 
 _GEOMETRIC_LAYERS = (

@@ -4,11 +4,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import normalize
 
-from comp_keras.compnet import mixtures, viewpoints
-from comp_keras.compnet.recipes import make_recipe
-from comp_keras.compnet.search import PUBLISHED, fit_temperatures, search
-from comp_keras.compnet.store import FeatureStore
-from comp_keras.compnet.vmf_mixture import fit_vmf_mixture, seed_centers
+from comp_keras.compnet.adaptation.calibrate import fit_temperatures
+from comp_keras.compnet.adaptation.search import PUBLISHED, search
+from comp_keras.compnet.clustering import mixtures, viewpoints
+from comp_keras.compnet.clustering.vmf_mixture import fit_vmf_mixture, seed_centers
+from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.recipes.presets import make_recipe
 
 
 def test_em_matches_the_authors_code(reference):

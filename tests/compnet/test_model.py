@@ -7,7 +7,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
-from comp_keras.compnet import initialization
+from comp_keras.compnet.adaptation import classes
 from tests.helpers import NAMES, small_cnn, small_net, stripes
 
 IMAGES, LABELS = stripes(8)
@@ -342,7 +342,7 @@ def test_a_list_of_images_and_a_readers_dataset_train_as_arrays_do():
 
 def test_classes_beyond_the_clustered_sample_count_in_full(monkeypatch):
     expected = ready(num_mixtures=1, spatial_smoothing=0.5)
-    monkeypatch.setattr(initialization, "CLUSTERED_IMAGES", 3)
+    monkeypatch.setattr(classes, "CLUSTERED_IMAGES", 3)
     assert_same_weights(ready(num_mixtures=1, spatial_smoothing=0.5), expected, atol=1e-5)
     assert accuracy(ready(occlusion_prior=0.1)) == 1
 

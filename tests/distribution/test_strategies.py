@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.distribution import program
-from tests.helpers import ROOT, stripes
+from tests.helpers import ROOT, run_python, stripes
 
 # TensorFlow's workers listen on every interface, so they get a network without any but loopback.
 ISOLATED = ["unshare", "--net", "--map-root-user"]
@@ -50,6 +50,29 @@ def test_two_devices_match_one(single, tmp_path):
     assert (tmp_path / "exported" / "1" / "saved_model.pb").is_file()
     assert "same `with strategy.scope():`" in (tmp_path / "refusal.txt").read_text()
     assert json.loads((tmp_path / "boolean.json").read_text())["compositional_loss"][0] > 0
+
+
+STOCK_FIT = """
+import keras, numpy as np, tensorflow as tf
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+for rows in (4, 5):
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    try:
+        model.fit(np.ones((rows, 3)), np.ones(rows), verbose=0)
+        print("trains")
+    except (ValueError, tf.errors.OpError):
+        print("fails")
+"""
+
+
+def test_keras_still_needs_the_mended_strategy():
+    even, uneven = run_python(STOCK_FIT).split()
+    assert even == "trains"
+    assert uneven == "fails", "If stock workers train too, delete core/mended_strategy.py."
 
 
 def test_two_workers_match_one_device_and_resume_after_one_is_killed(single, tmp_path):

@@ -164,7 +164,7 @@ def test_training_equals_clipping_raw_coefficients_in_each_call(reference):
         optimizer = keras.optimizers.Adam(0.02)
         for step in range(5):
             with tf.GradientTape() as tape:
-                loss = head.contest(features, alpha and alpha())["scores"] * (-1) ** step
+                loss = head.contest(features, alpha and alpha()).scores * (-1) ** step
             optimizer.apply(tape.gradient(loss, [weight]), [weight])
     assert np.mean(raw < -1e-3) > 0.01
     assert_allclose(head.mixture.mixtures, np.clip(raw, 0, 1), atol=1e-5)

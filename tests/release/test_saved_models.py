@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import comp_keras as ck
-from comp_keras.wrapper import FORMAT_VERSION
+from comp_keras.core.wrapper import FORMAT_VERSION
 from tests.fixtures.make_format import WEIGHTS
 from tests.helpers import (
     FIXTURES,

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.classifier import PixelClassifier
+from comp_keras.core.classifier import PixelClassifier
 from comp_keras.serving import export as export_module
 from comp_keras.serving.export import ServingWarning
 from tests.helpers import NAMES, run_python, small_classifier, small_cnn, small_net, stripes

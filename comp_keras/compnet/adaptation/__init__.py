@@ -1,0 +1,1 @@
+"""What `adapt` does, one file per step. Start reading at `algorithm.py`."""

@@ -1,0 +1,56 @@
+"""The data that the steps of adapting hand on: examples, and where their features are."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.core.aliases import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """A training image, or a painted copy of one."""
+
+    row: int  # In the feature store.
+    label: int
+    held_out: bool  # A copy is held out if its image is.
+    masks: Sequence[Array] = ()  # For a copy, per layer (h, w): the hidden share of each cell.
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Everything that adapting looks at. Numbers are rows of the `store`."""
+
+    store: FeatureStore  # Unit features, one column per layer.
+    clean: list[Example]
+    copies: list[Example]
+    backgrounds: list[int]
+    white_and_noise: list[list[int]]  # The rows of each of the two.
+
+    @property
+    def examples(self) -> list[Example]:
+        return self.clean + self.copies
+
+
+class ExampleBatch(NamedTuple):
+    """Examples of one shape, as one layer sees them."""
+
+    features: Array  # (B, h, w, D) float16
+    labels: Array  # (B,) int32
+    hidden: Array  # (B, h, w) float32: the share of each cell under an occluder.
+
+
+def example_batches(
+    store: FeatureStore, examples: Sequence[Example], layer: int, size: int = 32
+) -> Iterator[ExampleBatch]:
+    """Read examples from the store. Those of one shape stay in their order."""
+    by_row = {example.row: example for example in examples}
+    for rows in store.batches([example.row for example in examples], size):
+        features, batch = store.stack(rows, layer), [by_row[row] for row in rows]
+        clear = np.zeros(features.shape[1:3], "float32")
+        hidden = np.stack([example.masks[layer] if example.masks else clear for example in batch])
+        labels = np.array([example.label for example in batch], "int32")
+        yield ExampleBatch(features, labels, hidden)

@@ -1,0 +1,31 @@
+"""Parting the examples that a trial learns from and those that judge it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from comp_keras.compnet.adaptation.corpus import Corpus, Example
+from comp_keras.compnet.recipes.recipe import Recipe
+
+_MOST_VALIDATION_EXAMPLES = 1000
+
+
+class Split(NamedTuple):
+    """A corpus in two parts, which share no image."""
+
+    training: list[Example]  # Images and copies.
+    clean_training: list[Example]  # The images alone.
+    validation: list[Example]  # Empty if nothing is held out, or nothing is to be fitted.
+    held_out_images: int  # How many distinct images the validation rests on.
+
+
+def hold_out(corpus: Corpus, recipe: Recipe, rng: np.random.Generator) -> Split:
+    """Split by the marks that sampling made. At most 1,000 examples validate."""
+    held_out = [e for e in corpus.examples if e.held_out] if recipe.open_settings else []
+    kept = np.sort(rng.permutation(len(held_out))[:_MOST_VALIDATION_EXAMPLES])
+    return Split(
+        training=[example for example in corpus.examples if not example.held_out],
+        clean_training=[example for example in corpus.clean if not example.held_out],
+        validation=[held_out[index] for index in kept],
+        held_out_images=sum(example.held_out for example in corpus.clean),
+    )

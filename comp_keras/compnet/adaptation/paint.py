@@ -1,0 +1,108 @@
+"""Painting what the training data lacks: scenes without the classes, and occluded copies.
+
+Each function is a generator, so that no more than a batch of pictures is in memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from comp_keras.compnet.adaptation.corpus import Example
+from comp_keras.compnet.adaptation.sample import HELD_OUT_EVERY, Sample
+from comp_keras.compnet.recipes.recipe import Recipe
+from comp_keras.core.aliases import Array
+from comp_keras.core.progress import Progress
+from comp_keras.pixels.occluders import Occluders
+
+MAX_COPIES_PER_IMAGE = 16
+_MOST_SCENES, _FEWEST_GENERATED_SCENES = 200, 16
+_NOISE_IMAGES = 4
+
+
+class Canvas(NamedTuple):
+    """What the model's images are like."""
+
+    shape: tuple[int, int, int]  # Height, width and channels.
+    value_range: tuple[float, float]  # Black and white.
+
+
+class Copy(NamedTuple):
+    """A training image with an occluder on it."""
+
+    source: Example
+    image: Array  # (H, W, channels)
+    mask: Array  # (H, W), true on the occluder.
+
+
+def paint_backgrounds(
+    backgrounds: Sequence[Array],
+    canvas: Canvas,
+    num_images: int,
+    recipe: Recipe,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> Iterator[Array]:
+    """Yield scenes without the classes: the user's backgrounds, or else generated clutter.
+
+    Kernels that are clustered from them must know all occluders, so then those are pasted on.
+    """
+    painter, pasted = _painter(backgrounds, canvas), recipe.background_kernels > 0
+    photos = [painter.textures[i] for i in rng.permutation(len(painter.textures))[:_MOST_SCENES]]
+    if photos:
+        count = _MOST_SCENES if pasted else len(photos)
+    else:
+        count = min(_MOST_SCENES, max(_FEWEST_GENERATED_SCENES, num_images))
+    for number in progress(range(count), "Backgrounds"):
+        photo = [photos[number % len(photos)]] if photos else []
+        scene = Occluders(photo, canvas.value_range).fill("texture", canvas.shape, rng)
+        if pasted:
+            scene, _ = painter.cut_paste(scene, rng)
+        elif painter.cutouts and number % 2:
+            scene, _ = painter.paint(scene, "object", "L2", rng)
+        yield scene
+
+
+def paint_plain(canvas: Canvas, rng: np.random.Generator) -> Iterator[list[Array]]:
+    """Yield two groups of images: a white one, and some of noise."""
+    painter = Occluders(value_range=canvas.value_range)
+    yield [painter.fill("white", canvas.shape, rng)]
+    yield [painter.fill("noise", canvas.shape, rng) for _ in range(_NOISE_IMAGES)]
+
+
+def paint_copies(
+    sample: Sample,
+    backgrounds: Sequence[Array],
+    canvas: Canvas,
+    recipe: Recipe,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> Iterator[Copy]:
+    """Yield the recipe's occluded copies. The images take turns, in a random order."""
+    if not recipe.occluded_copies:
+        return
+    usual, unseen = _two_painters(_painter(backgrounds, canvas))
+    order = rng.permutation(len(sample.paintable))
+    count = min(recipe.occluded_copies, MAX_COPIES_PER_IMAGE * len(order))
+    for number in progress(range(count), "Occluded copies"):
+        row = order[number % len(order)]
+        source, image = sample.paintable[row], sample.pixels.read(row, 0).astype("float32")
+        painter = unseen if source.held_out else usual
+        yield Copy(source, *painter.cut_paste(image, rng))
+
+
+def _painter(backgrounds: Sequence[Array], canvas: Canvas) -> Occluders:
+    if canvas.shape[2] == 4:  # Then a fourth channel is no alpha, and must not be taken for one.
+        backgrounds = [image[..., :3] for image in backgrounds]
+    return Occluders(backgrounds, canvas.value_range)
+
+
+def _two_painters(everything: Occluders) -> tuple[Occluders, Occluders]:
+    """Keep a fifth of the occluders for held-out images, so that settings suit unseen ones."""
+    usual: list[Array] = []
+    unseen: list[Array] = []
+    for group in (everything.textures, everything.cutouts):
+        usual += [image for number, image in enumerate(group, 1) if number % HELD_OUT_EVERY]
+        unseen += group[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY] or group
+    value_range = everything.value_range
+    return Occluders(usual, value_range), Occluders(unseen, value_range, clutter_set=1)

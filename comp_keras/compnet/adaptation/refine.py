@@ -1,0 +1,125 @@
+"""Training a head to name what each position shows: the image's class, or an occluder.
+
+Painted copies come with their masks, so every position gives a training signal of its own.
+"""
+
+import math
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from comp_keras.compnet.adaptation.corpus import Example, example_batches
+from comp_keras.compnet.clustering.mixtures import normalized
+from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.core.aliases import Tensor
+from comp_keras.core.progress import Progress
+from comp_keras.layers.compositional_head import CompositionalHead
+
+BATCH_SIZE = 32
+POSITION_WEIGHT = 6.0  # Of the loss per position, against the loss per image.
+FEATURE_DROPOUT = 0.2
+_KERNEL_RATE, _OFFSET_RATE, _SCALAR_RATE = 5e-3, 5e-2, 2e-2
+_FIRST_TEMPERATURE = 4.0
+
+
+def refine(
+    head: CompositionalHead,
+    store: FeatureStore,
+    layer: int,
+    examples: Sequence[Example],
+    epochs: int,
+    fit_prior: bool,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> None:
+    """Train an initialised head's kernels and alpha, and its prior if `fit_prior`, in place."""
+    if not epochs:
+        return
+    steps = epochs * len(store.batches([example.row for example in examples], BATCH_SIZE))
+    trainer = _Trainer(head, steps, fit_prior, int(rng.integers(2**31)))
+    features = store.spec(layer)
+    labels, hidden = tf.TensorSpec((None,), "int32"), tf.TensorSpec(features.shape[:3])
+    step = tf.function(trainer.step, input_signature=[features, labels, hidden])
+    with progress(None, "Refining", total=steps, leave=False) as bar:
+        for _ in range(epochs):
+            shuffled = [examples[index] for index in rng.permutation(len(examples))]
+            for batch in example_batches(store, shuffled, layer, BATCH_SIZE):
+                step(*batch)
+                bar.update()
+    trainer.write_back()
+
+
+class _Trainer:
+    """The variables that refining moves, and their optimizers.
+
+    Alpha moves by one factor per kernel and mixture, shared by all positions: few weights suit
+    small data sets.
+    """
+
+    def __init__(self, head: CompositionalHead, steps: int, fit_prior: bool, seed: int) -> None:
+        self.head, self.fit_prior = head, fit_prior
+        alpha = head.mixture.mixtures.numpy()
+        self.used_mixtures = max(1, np.count_nonzero(alpha.any(axis=(0, 1, 2, 4))))
+        self.first_alpha = keras.Variable(alpha[:, :, :, : self.used_mixtures], trainable=False)
+        self.log_factors = keras.Variable(np.zeros(self.first_alpha.shape[2:], "float32"))
+        self.odds_shift = keras.Variable(0.0)  # Added to the log odds of the prior.
+        self.log_temperature = keras.Variable(math.log(_FIRST_TEMPERATURE))
+        scalars = [self.log_temperature, self.odds_shift] if fit_prior else [self.log_temperature]
+        self.groups = [[head.vmf.kernels], [self.log_factors], scalars]
+        self.optimizers = [
+            keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps))
+            for rate in (_KERNEL_RATE, _OFFSET_RATE, _SCALAR_RATE)
+        ]
+        for optimizer, variables in zip(self.optimizers, self.groups, strict=True):
+            optimizer.build(variables)
+        self.seed = keras.random.SeedGenerator(seed)
+
+    def step(self, features: Tensor, labels: Tensor, hidden: Tensor) -> None:
+        """Train on one `ExampleBatch`."""
+        # Dropping whole channels regularises as dropping single values does, at less cost.
+        batch, depth = ops.shape(features)[0], features.shape[-1]
+        kept = keras.random.uniform((batch, 1, 1, depth), seed=self.seed) >= FEATURE_DROPOUT
+        features = ops.cast(features, "float32") * ops.cast(kept, "float32")
+        with tf.GradientTape() as tape:
+            contest = self.head.contest(features, self.first_alpha * ops.exp(self.log_factors))
+            occluder = ops.max(contest.occluders, axis=-1)[..., None, None] + self.odds_shift
+            loss = _loss(contest.objects - occluder, labels, hidden, ops.exp(self.log_temperature))
+        gradients = tape.gradient(loss, self.groups)
+        for optimizer, own, variables in zip(self.optimizers, gradients, self.groups, strict=True):
+            optimizer.apply(own, variables)
+
+    def write_back(self) -> None:
+        """Fold the factors into the head's alpha, and the shift into its prior."""
+        alpha = self.head.mixture.mixtures.numpy()
+        moved = self.first_alpha.numpy() * np.exp(self.log_factors.numpy())
+        alpha[:, :, :, : self.used_mixtures] = normalized(moved)
+        self.head.mixture.mixtures.assign(alpha)
+        if self.fit_prior:
+            prior = self.head.mixture.occlusion_prior
+            log_odds = ops.log(prior / (1 - prior)) + self.odds_shift
+            self.head.set_occlusion_prior(ops.sigmoid(log_odds))
+
+
+def _loss(margins: Tensor, labels: Tensor, hidden: Tensor, temperature: Tensor) -> Tensor:
+    """Return the cross-entropy per image, plus that per position.
+
+    Args:
+        margins: (B, h, w, classes, mixtures) log odds of object against occluder.
+        labels: (B,)
+        hidden: (B, h, w) shares. A position's target is the occluder by that share, and the image's
+            class by the rest.
+        temperature: Multiplies the scores of images.
+    """
+    scores = ops.mean(ops.relu(margins), axis=(1, 2))  # The head's, less a term common to all.
+    best_mixture = ops.one_hot(ops.argmax(scores, axis=-1), scores.shape[-1])
+    per_image = ops.sparse_categorical_crossentropy(
+        labels, temperature * ops.sum(scores * best_mixture, axis=-1), from_logits=True
+    )
+    odds = ops.sum(margins * best_mixture[:, None, None], axis=-1)
+    own = ops.sum(odds * ops.one_hot(labels, odds.shape[-1])[:, None, None], axis=-1)
+    # The occluder's own logit is 0, so softplus gives the log of the softmax's denominator.
+    per_position = ops.softplus(ops.logsumexp(odds, axis=-1)) - (1 - hidden) * own
+    return ops.mean(per_image) + POSITION_WEIGHT * ops.mean(per_position)

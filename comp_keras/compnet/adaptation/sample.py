@@ -1,0 +1,76 @@
+"""Choosing, in one pass over the training data, the images that adapting learns from."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from comp_keras.compnet.adaptation.corpus import Example
+from comp_keras.compnet.batches import Batch
+from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.core.labels import class_numbers
+
+MAX_IMAGES_PER_CLASS = 1000
+HELD_OUT_EVERY = 5
+_FIRST_HELD_OUT = 2  # The third image of a class, so that a class of two keeps both.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """The first images of each class."""
+
+    store: FeatureStore  # Their features.
+    examples: list[Example]
+    paintable: list[Example]  # Those that kept their pixels; the n-th is row n of `pixels`.
+    pixels: FeatureStore
+    channels: int
+    black_and_white: tuple[float, float]  # Their values, as far as the images show them.
+
+
+def sample_images(
+    batches: Iterable[Batch],
+    store: FeatureStore,
+    num_classes: int,
+    copies: int,
+    *,
+    store_all: bool = False,
+) -> Sample:
+    """Take the first 1,000 images of each class that have any weight, and hold out every fifth.
+
+    Args:
+        batches: The labelled training data.
+        store: Gets the features of the images taken.
+        num_classes: Tells one-hot labels from numbers.
+        copies: How many copies will be painted. At most about as many images keep their pixels,
+            the same number of each class.
+        store_all: Whether the other images go into the store too, for training on them later.
+    """
+    examples, paintable, pixels = [], [], FeatureStore(lambda images: [images], 1)
+    seen: Counter[int] = Counter()
+    channels, darkest, brightest = 0, math.inf, -math.inf
+    for batch in batches:
+        labels = class_numbers(batch.labels, num_classes).tolist()
+        rank_in_class = {}  # For each image that is taken, by its index in the batch.
+        for index, weight in enumerate(batch.row_weights()):
+            if weight and seen[labels[index]] < MAX_IMAGES_PER_CLASS:
+                rank_in_class[index] = seen[labels[index]]
+                seen[labels[index]] += 1
+        stored = list(range(len(labels)) if store_all else rank_in_class)
+        row_of = dict(zip(stored, store.extend(batch.images[stored]), strict=True))
+        for index, rank in rank_in_class.items():
+            held_out = rank % HELD_OUT_EVERY == _FIRST_HELD_OUT
+            examples.append(Example(row_of[index], labels[index], held_out))
+            if rank < copies / num_classes:
+                paintable.append(examples[-1])
+                pixels.extend(batch.images[index][None])
+        channels = batch.images.shape[-1]
+        darkest = min(darkest, float(batch.images.min()))
+        brightest = max(brightest, float(batch.images.max()))
+    return Sample(store, examples, paintable, pixels, channels, _usual_range(darkest, brightest))
+
+
+def _usual_range(darkest: float, brightest: float) -> tuple[float, float]:
+    """Widen the pixels' range to 0-1 or 0-255, unless it leaves those, as standardised ones do."""
+    if darkest < 0 or brightest > 255:
+        return darkest, brightest
+    return 0, 1 if brightest <= 1 else 255

@@ -1,0 +1,1 @@
+"""The clustering that adapting rests on, in NumPy: kernels, viewpoints and mixtures."""

@@ -1,0 +1,1 @@
+"""Running the backbone once per image, and keeping what it gave on disk."""

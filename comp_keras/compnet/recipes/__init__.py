@@ -1,0 +1,1 @@
+"""The settings of a CompositionalNet: their fields, their checks and the named presets."""

@@ -1,0 +1,117 @@
+"""The settings of a CompositionalNet."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from comp_keras.compnet.recipes.checks import checked_setting
+from comp_keras.compnet.recipes.optimizers import make_optimizer
+
+MAX_FITTED_MIXTURES = 4
+FITTED = (
+    "centered",
+    "concentration",
+    "num_mixtures",
+    "spatial_smoothing",
+    "class_smoothing",
+    "occlusion_prior",
+    "temperature",
+)
+Settings = dict[str, Any]  # A value for each of `FITTED`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Every setting that `compositional_net` takes by keyword. The defaults are the paper's.
+
+    None means that `adapt` fits the value on a held-out fifth of the training images.
+
+    Attributes:
+        num_kernels: vMF kernels clustered from the training images, per layer.
+        background_kernels: Further ones from backgrounds and occluders, so that object parts need
+            not explain those.
+        centered: Whether the mean unit feature is subtracted before the cosines are taken.
+        concentration: Kappa.
+        num_mixtures: Viewpoints per class. A class of few images may use fewer.
+        spatial_smoothing: How far alpha is moved toward its 3 x 3 neighbourhood.
+        class_smoothing: How far it is then moved toward the class's mean.
+        num_occluders: Occluder models clustered from the backgrounds.
+        white_and_noise: Whether to add one occluder model for white and one for noise.
+        occlusion_prior: The prior probability that a position is occluded.
+        occluder_choice: `"per_position"` or `"per_image"`.
+        temperature: Multiplies the scores before the softmax. If fitted, each layer gets its own.
+        keep_aspect_ratio: Whether only the short side of files is resized, and batches may differ
+            in shape. It has no effect on a base with a fixed size.
+        occluded_copies: How many training images `adapt` paints occluders on, in all, to fit
+            settings and to refine the head.
+        refinement_epochs: Passes in which `adapt` trains the head on clean and painted images.
+        train_mixtures: Whether `fit` trains alpha besides the kernels. It has very many weights.
+        weight_decay: g1, on the squared trainable weights of the backbone.
+        vmf_weight: g2, on L_vmf.
+        mixture_weight: g3, on L_mix.
+        mixture_loss: L_mix over `"visible"` positions as in the paper, or minus the `"score"` as
+            in the authors' code.
+        optimizer: `"sgd"` (momentum 0.9), `"adagrad"` (with PyTorch's defaults) or `"adam"`.
+        learning_rate: The optimizer's.
+        learning_rate_decay: Multiplies that rate after each epoch.
+        backbone_learning_rate: The backbone's own, constant rate. At 0 the backbone is frozen.
+        batch_size: What `fit` uses for arrays, unless told otherwise.
+        epochs: What `comp-keras train` runs after adapting, unless told otherwise.
+    """
+
+    num_kernels: int = 512
+    background_kernels: int = 0
+    centered: bool | None = False
+    concentration: float | None = 30.0
+    num_mixtures: int | None = 4
+    spatial_smoothing: float | None = 0.0
+    class_smoothing: float | None = 0.0
+    num_occluders: int = 5
+    white_and_noise: bool = False
+    occlusion_prior: float | None = 0.6
+    occluder_choice: str = "per_position"
+    temperature: float | None = 2.0
+    keep_aspect_ratio: bool = False
+    occluded_copies: int = 0
+    refinement_epochs: int = 0
+    train_mixtures: bool = True
+    weight_decay: float = 0.1
+    vmf_weight: float = 5.0
+    mixture_weight: float = 1.0
+    mixture_loss: str = "visible"
+    optimizer: str = "sgd"
+    learning_rate: float = 0.01
+    learning_rate_decay: float = 1.0
+    backbone_learning_rate: float = 0.0
+    batch_size: int = 32
+    epochs: int = 60
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.name not in FITTED:
+                object.__setattr__(self, field.name, checked_setting(field.name, value))
+
+    @property
+    def open_settings(self) -> list[str]:
+        """Name the settings that `adapt` fits."""
+        return [name for name in FITTED if getattr(self, name) is None]
+
+    def head_arguments(self) -> dict[str, Any]:
+        """Return the arguments of a `CompositionalHead` with room for any fitted value."""
+        numbers = {
+            name: getattr(self, name)
+            for name in ("concentration", "occlusion_prior", "temperature")
+        }
+        return {
+            "num_kernels": self.num_kernels + self.background_kernels,
+            "num_mixtures": self.num_mixtures or MAX_FITTED_MIXTURES,
+            "num_occluders": self.num_occluders + 2 * self.white_and_noise,
+            "occluder_choice": self.occluder_choice,
+            "centered": self.centered is not False,
+            **{name: value for name, value in numbers.items() if value is not None},
+        }
+
+    def make_optimizer(self) -> keras.Optimizer:
+        return make_optimizer(self.optimizer, self.learning_rate)

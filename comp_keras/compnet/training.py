@@ -1,0 +1,141 @@
+"""What a CompositionalNet's `adapt` and `fit` do: read the user's data, and adapt or cache it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from comp_keras.compnet.adaptation.algorithm import adapt_heads
+from comp_keras.compnet.adaptation.paint import Canvas
+from comp_keras.compnet.adaptation.sample import Sample, sample_images
+from comp_keras.compnet.batches import Batch, read_ahead, read_backgrounds
+from comp_keras.compnet.features.cached_data import CachedData
+from comp_keras.compnet.features.extraction import unit_feature_store
+from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.fit_call import FitCall
+from comp_keras.core import distribution
+from comp_keras.core.aliases import Array, PathLike
+from comp_keras.core.labels import check_labels
+from comp_keras.core.progress import Progress
+from comp_keras.layers.compositional_head import CompositionalHead
+
+if TYPE_CHECKING:
+    from comp_keras.compnet.model import CompositionalNet
+
+
+def adapt(
+    model: "CompositionalNet", batches: Iterator[Batch], backgrounds: Any, progress: Progress
+) -> None:
+    """Adapt a model to labelled batches."""
+    backgrounds = read_backgrounds(backgrounds, model.image_shape[2])
+    sample = _sample(model, _checked(model, batches, progress), _feature_store(model))
+    _adapt_to(model, sample, backgrounds, progress)
+
+
+def prepare_fit(
+    model: "CompositionalNet",
+    call: FitCall,
+    backgrounds: Any,
+    cache: bool | PathLike,
+    *,
+    adapts: bool,
+) -> None:
+    """Do what precedes Keras's `fit`: adapt, and replace the call's images with their features.
+
+    Args:
+        model: The model to train.
+        call: The arguments for Keras, which are changed in place.
+        backgrounds: As for `CompositionalNet.adapt`.
+        cache: The `cache_features` argument.
+        adapts: Whether to adapt on the training rows. With a cache, one pass serves both ends.
+    """
+    progress = Progress(bool(call.arguments.get("verbose", "auto")))
+    if not cache:
+        if adapts:
+            adapt(model, call.training_batches(), backgrounds, progress)
+        return
+    if model.backbone.trainable_weights:
+        raise ValueError("`cache_features` needs a frozen backbone. Leave it out to train that.")
+    batches = _checked(model, call.training_batches(), progress)
+    training = CachedData(_feature_store(model, None if cache is True else Path(cache)))
+    if adapts:
+        backgrounds = read_backgrounds(backgrounds, model.image_shape[2])
+        sample = _sample(model, training.note_labels(batches), training.store, store_all=True)
+        _adapt_to(model, sample, backgrounds, progress)
+    else:
+        training.add(batches)
+    call.train_on(training, np.random.default_rng(model.seed))
+    if validation_batches := call.validation_batches():
+        validation = CachedData(_feature_store(model))
+        validation.add(_checked(model, validation_batches, progress))
+        call.validate_on(validation)
+
+
+def _checked(
+    model: "CompositionalNet", batches: Iterator[Batch], progress: Progress
+) -> Iterator[Batch]:
+    """Yield the batches, read ahead of the backbone, and refuse any that cannot be trained on."""
+    for batch in progress(read_ahead(batches), "Features", unit=" batches"):
+        model.check_images(batch.images)
+        model.adopt_image_size(batch.images.shape[1:3])
+        if batch.labels is None:
+            raise ValueError("Labels are missing: pass `y`, or yield `(images, labels)` batches.")
+        check_labels(batch.labels, model.num_classes)
+        if not np.isfinite(batch.images).all():
+            raise ValueError("Some images hold NaN or infinity. Check how they are scaled.")
+        yield batch
+
+
+def _feature_store(model: "CompositionalNet", path: Path | None = None) -> FeatureStore:
+    if not distribution.is_chief(model.distribute_strategy):
+        path = None  # Workers may share a file system, so only one keeps its features.
+    sources = [layer for layer in (model.preprocess, model.backbone) if layer is not None]
+    return unit_feature_store(model.features, model.layer_names, sources, path)
+
+
+def _sample(
+    model: "CompositionalNet",
+    batches: Iterator[Batch],
+    store: FeatureStore,
+    store_all: bool = False,
+) -> Sample:
+    sample = sample_images(
+        batches, store, model.num_classes, model.recipe.occluded_copies, store_all=store_all
+    )
+    found = {example.label for example in sample.examples}
+    if missing := [name for label, name in enumerate(model.class_names) if label not in found]:
+        raise ValueError(
+            f"There is no training image of the classes {missing}. Give every class some, and "
+            "shuffle data of which `steps` or `validation_split` takes only a part."
+        )
+    return sample
+
+
+def _adapt_to(
+    model: "CompositionalNet", sample: Sample, backgrounds: Sequence[Array], progress: Progress
+) -> None:
+    """Adapt copies of the heads on one device, and hand their weights to the model.
+
+    So the model's own heads may be distributed, and an interruption harms none of them.
+    """
+    if not model.heads[0].built:
+        rows = [example.row for example in sample.examples]
+        model.build_heads([sample.store.grid(rows, layer) for layer in range(len(model.heads))])
+    assert model.image_size is not None  # The first batch has set it, if nothing else had.
+    value_range = (0, 255) if model.preprocess is not None else sample.black_and_white
+    canvas = Canvas((*model.image_size, sample.channels), value_range)
+    rng = np.random.default_rng(model.seed)
+
+    def work() -> tuple[list[list[Array]], list[dict[str, Any]]]:
+        heads = [_blank_copy(head) for head in model.heads]
+        chosen = adapt_heads(heads, sample, backgrounds, canvas, model.recipe, rng, progress)
+        return [head.get_weights() for head in heads], chosen
+
+    model.take_adapted(*distribution.on_one_device(work))
+
+
+def _blank_copy(head: CompositionalHead) -> CompositionalHead:
+    blank = CompositionalHead.from_config({**head.get_config(), "trainable": True})
+    blank.build((None, *head.mixture.grid, head.vmf.kernels.shape[-1]))
+    return blank

@@ -1,0 +1,1 @@
+"""What both methods share: the base model and its format, labels, checks and replicas."""

@@ -1,0 +1,14 @@
+"""Type aliases shared by the whole package."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+Tensor: TypeAlias = Any  # Eager, graph or symbolic; Keras has no common type for them.
+Shape: TypeAlias = tuple[Any, ...]
+Size: TypeAlias = tuple[int, int]  # Height, width.
+PathLike: TypeAlias = str | os.PathLike[str]
+Note: TypeAlias = Callable[[str], None]  # Tells the user of progress.

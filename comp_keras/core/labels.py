@@ -1,0 +1,97 @@
+"""Integer, one-hot and multi-hot labels: checking them, and a loss that takes them all."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from comp_keras.core.aliases import Array, Shape, Tensor
+
+
+def has_class_columns(labels: Tensor, num_outputs: int) -> bool:
+    """Tell one-hot or multi-hot labels from class numbers."""
+    return len(labels.shape) == 2 and labels.shape[-1] == num_outputs
+
+
+def class_numbers(labels: Array, num_outputs: int) -> Array:
+    """Return an array of checked labels, in any of their forms, as (N,) class numbers."""
+    numbers = labels.argmax(axis=1) if has_class_columns(labels, num_outputs) else labels
+    return numbers.reshape(-1).astype(int)
+
+
+def label_columns(labels: Tensor, num_outputs: int) -> Tensor:
+    """Return labels with one float32 column per output."""
+    if has_class_columns(labels, num_outputs):
+        return ops.cast(labels, "float32")
+    _check_label_shape(labels.shape, num_outputs)
+    if num_outputs == 1:
+        return ops.cast(ops.reshape(labels, (-1, 1)), "float32")
+    numbers = ops.cast(ops.reshape(labels, (-1,)), "int32")
+    assert_in_range(numbers, 0, num_outputs, "Labels")
+    return ops.one_hot(numbers, num_outputs, dtype="float32")
+
+
+def assert_in_range(numbers: Tensor, start: int, stop: int, what: str) -> None:
+    """Stop a running graph at a number out of range. XLA drops this check."""
+    inside = ops.all((numbers >= start) & (numbers < stop))
+    found = ["but range from", ops.min(numbers), "to", ops.max(numbers)]
+    tf.debugging.Assert(
+        inside, [f"{what} must be class numbers from {start} to {stop - 1}", *found]
+    )
+
+
+def check_labels(labels: Any, num_outputs: int, what: str = "Label") -> None:
+    """Refuse an array of labels that does not fit the classes."""
+    labels = np.asarray(labels)
+    if labels.dtype.kind not in "biuf":
+        raise ValueError(
+            f"{what} must be a class number or a one-hot row, but has dtype {labels.dtype}. "
+            "Number the classes from 0, and pass their names as `class_names`."
+        )
+    if has_class_columns(labels, num_outputs):
+        return
+    _check_label_shape(labels.shape, num_outputs)
+    last = max(num_outputs, 2) - 1
+    wrong = labels[(labels < 0) | (labels > last) | (labels % 1 != 0)]
+    if wrong.size:
+        raise ValueError(
+            f"{what} {wrong[0]} is out of range: it must be a class number from 0 to {last}. "
+            "Number the classes from 0, or raise `num_classes`."
+        )
+
+
+def _check_label_shape(shape: Shape, num_outputs: int) -> None:
+    if len(shape) != 1 and tuple(shape[1:]) != (1,):
+        raise ValueError(
+            f"Labels must have shape (batch,) or (batch, {num_outputs}), but got {tuple(shape)}. "
+            "Check that the labels and the model have the same number of classes."
+        )
+
+
+@keras.saving.register_keras_serializable("comp_keras")
+class Crossentropy(keras.losses.Loss):
+    """Softmax or sigmoid cross-entropy for integer, one-hot and multi-hot labels alike.
+
+    Under softmax, an image with several classes gets the mean of their losses.
+    """
+
+    def __init__(self, from_logits: bool = False, sigmoid: bool = False, **kwargs: Any) -> None:
+        super().__init__(**{"name": "crossentropy", **kwargs})
+        self.from_logits = from_logits
+        self.sigmoid = sigmoid
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        columns = label_columns(y_true, y_pred.shape[-1])
+        if self.sigmoid:
+            return ops.mean(ops.binary_crossentropy(columns, y_pred, self.from_logits), axis=-1)
+        # TensorFlow's gradient is only right for rows that sum to 1; others make training diverge.
+        counts = ops.sum(columns, axis=-1)
+        shares = ops.divide_no_nan(columns, counts[:, None])
+        return ops.minimum(counts, 1) * ops.categorical_crossentropy(
+            shares, y_pred, self.from_logits
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "from_logits": self.from_logits, "sigmoid": self.sigmoid}

@@ -1,0 +1,1 @@
+"""Pictures for people: occlusion maps, parts, viewpoints and curves."""

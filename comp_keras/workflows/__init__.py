@@ -1,0 +1,1 @@
+"""What the commands do, with plain arguments: the package's parts put together for one job."""

@@ -1,0 +1,90 @@
+"""Both methods from start to finish, on drawn pictures. Each function yields its tables."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from comp_keras.backbones.paper_cnns import paper_cnn
+from comp_keras.compnet.net import compositional_net
+from comp_keras.core.aliases import Note
+from comp_keras.data.folders import ImageArrays
+from comp_keras.data.shapes import CLASS_NAMES, toy_scenes
+from comp_keras.evaluation.classifiers import class_scores
+from comp_keras.evaluation.introspection import guided_backpropagation, localization_mass
+from comp_keras.evaluation.metrics import top_k_accuracy
+from comp_keras.evaluation.occlusion import evaluate_occlusion
+from comp_keras.evaluation.teaching_methods import prepare_method
+from comp_keras.explaining.explainer import Explainer
+from comp_keras.explaining.plots import plot_maps, plot_occlusion
+from comp_keras.pixels.occluders import KINDS, Occluders
+from comp_keras.serving.export import export
+
+
+def show_compositional_net(out: Path, note: Note) -> Iterator[str]:
+    train, test = (
+        toy_scenes(n, seed=seed, image_size=64, object_scale=(0.9, 1))
+        for seed, n in enumerate((320, 64))
+    )
+    labels = train.object_labels[:, 0]
+    note("Training a small CNN with a dense head, on unoccluded pictures.")
+    keras.utils.set_random_seed(0)
+    cnn = paper_cnn("mnist", len(CLASS_NAMES), scale=0.5, image_size=64, max_convolutions=1)
+    cnn.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    cnn.fit(train.images, labels, epochs=8, verbose=0)
+
+    note("Wrapping it as a CompositionalNet.")
+    model = compositional_net(
+        cnn,
+        len(CLASS_NAMES),
+        layers="block3_pool",
+        preprocess="raw",
+        class_names=CLASS_NAMES,
+        seed=0,
+        num_kernels=96,
+        background_kernels=48,
+        occluded_copies=2000,
+    )
+    model.adapt(train.images, labels, verbose=0)
+    data = ImageArrays(test.images, test.object_labels[:, 0], CLASS_NAMES, test.masks)
+    for name, classifier in (("Dense head", cnn), ("CompositionalNet", model)):
+        yield f"\n{name}\n{evaluate_occlusion(classifier, data, preprocess='raw', verbose=False)}"
+
+    rng = np.random.default_rng(0)
+    for image, mask, kind in zip(test.images, test.masks, KINDS, strict=False):
+        occluded, _ = Occluders().paint(image, kind, "L1", rng, mask)
+        result = model.explain(occluded[None])
+        title = f"{CLASS_NAMES[result['class_id'][0]]} {result['probabilities'].max():.0%}"
+        plot_occlusion(occluded, result["occlusion"][0], title).savefig(
+            out / f"occlusion_{kind}.png"
+        )
+    explainer = Explainer(model, ImageArrays(train.images, labels, CLASS_NAMES), verbose=False)
+    explainer.plot_prediction(occluded).savefig(out / "parts.png")
+    model.save(out / "compositional_net.keras")
+    note(f"Exported {export(model, out / 'saved_models' / 'compositional_net')}.")
+
+
+def show_teaching(out: Path, note: Note) -> Iterator[str]:
+    train, test = (
+        toy_scenes(n, seed=seed, image_size=32, objects=2) for seed, n in enumerate((320, 200))
+    )
+    yield f"\n{'Two objects per scene':<24}{'top-2 accuracy':>16}{'back-trace on the object':>26}"
+    traces = {}
+    for title, method in (("Plain CNN", "BASELINE"), ("Taught with masks", "COMP-FULL")):
+        model, batches = prepare_method(
+            method,
+            lambda _: paper_cnn(
+                "mnist", len(CLASS_NAMES), scale=0.5, image_size=32, max_convolutions=2
+            ),
+            train.dataset(16, shuffle=True, seed=0),
+            preprocess="raw",
+            class_names=CLASS_NAMES,
+        )
+        model.fit(batches, epochs=20, shuffle=False, verbose=0)
+        accuracy = top_k_accuracy(test.labels, class_scores(model, test.images))
+        yield f"{title:<24}{accuracy:>16.1%}{localization_mass(model, test):>26.1%}"
+        traces[title] = guided_backpropagation(model, test.images[:8], test.object_labels[:8, 0])
+    plot_maps(test.images[:8], traces).savefig(out / "back_traces.png")
+    model.save(out / "taught.keras")
+    note(f"Exported {export(model, out / 'saved_models' / 'taught')}.")

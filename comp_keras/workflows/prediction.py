@@ -1,0 +1,58 @@
+"""Classifying image files, one record for each."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from comp_keras.core.aliases import Array
+from comp_keras.core.classifier import PixelClassifier
+from comp_keras.data.images import list_files, read_image
+from comp_keras.explaining.plots import plot_occlusion
+from comp_keras.workflows.outputs import picture_path
+
+PRESENT = 0.5  # A multi-label model's classes are listed from this probability up.
+
+Record = dict[str, Any]  # As `predict --json` prints it.
+
+
+def predict_files(
+    classifier: PixelClassifier, inputs: Sequence[Path], maps: Path | None = None
+) -> Iterator[Record | Exception]:
+    """Yield a record for each image in the files and folders, or the error that it gave.
+
+    With `maps`, each image's occlusion map is drawn into that folder.
+    """
+    taken: set[str] = set()
+    # List all files first, so that maps written into an input folder are not taken for input.
+    listed = [(given, list_files(given)[0] if given.is_dir() else [given]) for given in inputs]
+    for given, paths in listed:
+        if not paths:
+            yield ValueError(f"{given} holds no images. Check the path.")
+        for path in paths:
+            try:
+                image = read_image(path)
+            except (ValueError, OSError) as error:
+                yield error
+                continue
+            outputs = {key: rows[0] for key, rows in classifier.classify([image]).items()}
+            record = _describe(path, outputs, classifier)
+            if maps:
+                record["map"] = str(picture_path(maps, path, "occlusion", taken))
+                plot_occlusion(image, outputs["occlusion"], verdict(record)).savefig(record["map"])
+            yield record
+
+
+def verdict(record: Record) -> str:
+    """Say in a few words what a record holds."""
+    shown = record.get("classes") or {record["class_name"]: record["probability"]}
+    return ", ".join(f"{name} {share:.1%}" for name, share in shown.items())
+
+
+def _describe(path: Path, outputs: dict[str, Array], classifier: PixelClassifier) -> Record:
+    probabilities = outputs["probabilities"]
+    order = (-probabilities).argsort(kind="stable")
+    ranked = [(classifier.class_names[number], float(probabilities[number])) for number in order]
+    record: Record = {"file": str(path), "class_name": ranked[0][0], "probability": ranked[0][1]}
+    if classifier.multi_label:
+        record["classes"] = {name: share for name, share in ranked if share >= PRESENT}
+    return record | {key: float(value) for key, value in outputs.items() if value.ndim == 0}
