@@ -86,8 +86,13 @@ def build_parser() -> argparse.ArgumentParser:
     predict = add_command("predict", "classify images")
     predict.add_argument("model", type=Path, metavar="MODEL.keras")
     predict.add_argument("inputs", type=Path, nargs="+", metavar="IMAGE_OR_DIR")
-    predict.add_argument("--maps", type=Path, metavar="DIR", help="write occlusion maps there")
-    predict.add_argument("--json", action="store_true", help="print one JSON object per line")
+    predict.add_argument(
+        "--maps", type=Path, metavar="DIR", help="draw what is hidden in each image there"
+    )
+    predict.add_argument("--top", type=_count(1), metavar="K", help="list the K likeliest classes")
+    form = predict.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print one JSON object per line")
+    form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
 
     evaluate = add_command("evaluate", "measure a model on labelled images")
     evaluate.add_argument("model", type=Path, metavar="MODEL.keras")
@@ -143,8 +148,9 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         "--backbone",
         default=DEFAULT_BACKBONE,
         metavar="NAME",
-        help=f"{DEFAULT_BACKBONE} (default), timm/resnet50.a1_in1k, a folder with either's "
-        "model.safetensors, a keras.applications name such as VGG16, or a .keras file",
+        help=f"{DEFAULT_BACKBONE} (default), facebook/dinov2-small (for train: more accurate, and "
+        "slower), facebook/dinov2-base, timm/resnet50.a1_in1k, a folder with the files of one of "
+        "them, a keras.applications name such as VGG16, or a .keras file",
     )
     command.add_argument(
         "--preprocess",

@@ -1,214 +1,263 @@
 """The systems that the occlusion benchmark compares, all on one backbone."""
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from sklearn.linear_model import LogisticRegression
 
 import comp_keras as ck
+from benchmarks import tdapnet
+from benchmarks.feature_cache import FeatureCache
+from benchmarks.linear_probe import LinearProbe, Pooled, join, pool, tuned_probe
+from benchmarks.occlusion_scenarios import Scenario
+from comp_keras.compnet import inference
+from comp_keras.compnet.adaptation.corpus import Example
+from comp_keras.compnet.adaptation.paint import Canvas, paint_copies
+from comp_keras.compnet.adaptation.sample import Sample, sample_images
+from comp_keras.compnet.batches import read_ahead, read_batches
+from comp_keras.compnet.clustering.vmf_mixture import directions, fit_vmf_mixture, seed_centers
 from comp_keras.compnet.features.store import FeatureStore
-from comp_keras.core.aliases import Array, Size
-from comp_keras.data.folders import LabelledImages
+from comp_keras.core.aliases import Array
+from comp_keras.core.progress import Progress
 from comp_keras.evaluation.dictionary_model import DictionaryModel, PartDictionary, unless_unsure
 from comp_keras.layers.contest import view_of_class
+from comp_keras.layers.tokens_to_map import TokensToMap
+from comp_keras.pixels.occluders import cut_out
 from comp_keras.pixels.resizing import resize_array
 
-# Maps images and their two feature maps to each row's probabilities and occlusion maps.
-System = Callable[[Array, list[Array]], dict[str, tuple[Array, Array | None]]]
+# Maps images to each row's outputs: `probabilities`, and whatever else `explain` would give.
+System = Callable[[Array], dict[str, dict[str, Array]]]
 
-PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # Logistic regression's C.
-FINE_TUNING_EPOCHS, FINE_TUNING_RATE = 4, 1e-4
-
-
-@dataclasses.dataclass(frozen=True)
-class Features:
-    """Stored features, their labels, and which of them show the held-out fifth of the images."""
-
-    store: FeatureStore
-    labels: Array
-    held_out: Array
-
-    def maps(self, layer: int, rows: Array) -> Array:
-        return self.store.stack(np.flatnonzero(rows), layer)
-
-    @functools.cached_property
-    def pooled(self) -> Array:
-        rows = range(len(self.store))
-        return np.stack(
-            [self.store.read(row, 1).mean(axis=(0, 1), dtype="float32") for row in rows]
-        )
+CLEAN, CUT_PASTE, CUT_OUT = "clean", "cut_paste", "cut_out"  # The kinds of training pictures.
+FINE_TUNING_RATE, BATCH_SIZE = 1e-4, 16
 
 
 class Systems:
-    """Trains each system. Baselines get the same occluders, and as many augmented copies."""
+    """Trains each system. CutPaste gives a baseline the very copies that `"auto"` paints."""
 
-    def __init__(
-        self,
-        backbone: str,
-        size: Size,
-        train: LabelledImages,
-        occluders: Sequence[Array],
-        out: Path,
-    ) -> None:
-        self.size, self.train, self.occluders, self.out = size, train, occluders, out
-        self.base = ck.pretrained_resnet(backbone, image_size=size)
-        self.taps = self._net("auto").backbone
-        self.copies = min(self._net("auto").recipe.occluded_copies, 16 * len(train))
-
-    def extract(self, images: Any) -> list[Array]:
-        return self.taps.predict_on_batch(np.asarray(images, "float32"))
+    def __init__(self, backbone: str, scenario: Scenario, out: Path, cache: Path) -> None:
+        self.scenario, self.out = scenario, out
+        self.base = ck.pretrained(backbone, image_size=scenario.size)
+        taps = self._net("auto").backbone
+        is_transformer = len(taps.outputs) == 1
+        if is_transformer:  # Its class token is the probe's second choice.
+            maps = taps.outputs[0]
+            class_token = TokensToMap(1, 1)(taps.layers[-1].input)
+            taps = keras.Model(taps.inputs[0], [maps, class_token])
+        self.features = FeatureCache(taps, cache, xla=is_transformer)
 
     def compositional(
         self, name: str, recipe: str, backgrounds: bool = True, epochs: int | None = None
     ) -> System:
-        """Give three rows: CompNet-Multi, and each of its two heads alone."""
+        """Give the model's row. The published recipes add one for each of their heads alone."""
         path = self.out / f"{recipe}{'' if backgrounds else '-no-backgrounds'}.keras"
         if not path.exists():
             model = self._net(recipe)
-            model.fit(
-                self.train.dataset(self.size, 16, shuffle=True, seed=0),
-                backgrounds=self.occluders if backgrounds else None,
-                cache_features=True,
-                epochs=epochs or model.recipe.epochs,
-                verbose=2,
-            )
-            model.save(path.with_name("draft.keras"))
-            path.with_name("draft.keras").replace(path)
-        model = keras.saving.load_model(path)
+            with self.features.serving_adapt():
+                model.fit(
+                    self._dataset(),
+                    backgrounds=self.scenario.backgrounds if backgrounds else None,
+                    cache_features=True,
+                    epochs=epochs or model.recipe.epochs,
+                    verbose=2,
+                )
+            model.save(path.with_suffix(".draft.keras"))
+            path.with_suffix(".draft.keras").replace(path)
+        return self.saved(name, keras.saving.load_model(path), heads_alone=recipe != "auto")
+
+    def saved(self, name: str, model: ck.CompositionalNet, heads_alone: bool = False) -> System:
         print(name, model.fitted_settings, flush=True)
+        mend = tf.function(model.mend, reduce_retracing=True)
 
         @tf.function(reduce_retracing=True)
-        def judge(features: list[Array]) -> Any:
-            outputs = model({"features": features})
-            winner, contests = tf.argmax(outputs.probabilities, -1), outputs.contests
-            rows = {f"{name}, Multi": (outputs.probabilities, view_of_class(contests[0], winner))}
-            for stride, head, contest in zip((16, 32), model.heads, contests, strict=True):
-                probabilities = tf.nn.softmax(head.temperature * contest.scores)
-                rows[f"{name}, stride {stride}"] = (probabilities, view_of_class(contest))
-            return {row: (first, details.occlusion) for row, (first, details) in rows.items()}
+        def answer(features: list[Array], thin: Any) -> Any:
+            rows = {name: inference.answer(model.parts, features, thin)}
+            heads = zip((16, 32), model.heads, features, strict=True) if heads_alone else ()
+            for stride, head, maps in heads:
+                contest = head.contest(maps)
+                rows[f"{name}, stride {stride}"] = {
+                    "probabilities": tf.nn.softmax(head.temperature * contest.scores),
+                    "occlusion": view_of_class(contest).occlusion,
+                }
+            return rows
 
-        return lambda _, features: keras.tree.map_structure(np.asarray, judge(features))
+        def system(images: Array) -> Any:
+            images, thin = mend(images)
+            features = self.features(images)[: len(model.heads)]
+            return keras.tree.map_structure(np.asarray, answer(features, thin))
 
-    def dense(self, name: str, augmentation: str | None = None) -> System:
-        head = self._dense_head(augmentation)
-        return lambda _, features: {name: (head.predict_proba(_pool(features)), None)}
+        return system
+
+    def probe(self, name: str, augmentation: str = CLEAN) -> System:
+        probe = self._probe(augmentation)
+        print(f"{name}: columns {probe.columns}, penalty {probe.penalty}", flush=True)
+        return lambda images: {name: {"probabilities": probe(pool(self.features(images)))}}
 
     def fine_tuned(self, name: str) -> System:
-        """Train all convolutions under CutPaste, from the dense head that was fitted with it."""
+        """Train all convolutions for one pass over images and copies, from a probe on those."""
         keras.utils.set_random_seed(0)
-        head, dense = self._dense_head("cut_paste"), keras.layers.Dense(len(self.train.class_names))
+        data = join([self._pooled(CLEAN), self._pooled(CUT_PASTE)])
+        probe, dense = LinearProbe(data, [1], 0.01), keras.layers.Dense(data.labels.max() + 1)
         base = keras.models.clone_model(self.base)
         base.set_weights(self.base.get_weights())
         for layer in base.layers:  # Batches of 16 painted images give poor statistics.
             layer.trainable = not isinstance(layer, keras.layers.BatchNormalization)
         model = keras.Sequential([base, keras.layers.GlobalAveragePooling2D(), dense])
-        dense.set_weights([head.coef_.T, head.intercept_])
-        batches = self.train.dataset(self.size, 16, shuffle=True, seed=0)
-        rate = keras.optimizers.schedules.CosineDecay(
-            FINE_TUNING_RATE, FINE_TUNING_EPOCHS * len(batches)
-        )
+        kernel = probe.regression.coef_.T / probe.spreads[0]
+        dense.set_weights([kernel, probe.regression.intercept_ - probe.centers[0] @ kernel])
+        steps = -(-len(data.labels) // BATCH_SIZE)
+        rate = keras.optimizers.schedules.CosineDecay(FINE_TUNING_RATE, steps)
         model.compile(keras.optimizers.Adam(rate), keras.losses.SparseCategoricalCrossentropy(True))
-        painted = ck.data.with_cut_paste(batches, self.occluders, seed=0)
-        model.fit(painted, epochs=FINE_TUNING_EPOCHS, shuffle=False, verbose=2)
-        return lambda images, _: {
-            name: (tf.nn.softmax(model.predict_on_batch(images)).numpy(), None)
+        streams = [self._batches(kind) for kind in (CLEAN, CUT_PASTE)]
+        is_copy = np.arange(steps) >= len(self.scenario.train) / BATCH_SIZE
+        for stream in np.random.default_rng(0).permutation(is_copy.astype(int)):
+            model.train_on_batch(*next(streams[stream])[:2])
+        return lambda images: {
+            name: {"probabilities": tf.nn.softmax(model.predict_on_batch(images)).numpy()}
         }
 
     def dictionary(self, name: str) -> System:
-        """Give CoD and dense+CoD, with layer, threshold, viewpoints and switch from validation."""
-        rng, clean, painted = (
-            np.random.default_rng(0),
-            self._features(None),
-            self._features("cut_paste"),
+        """Give CoD and probe+CoD, with layer, threshold, viewpoints and switch from validation."""
+        rng, clean, painted = np.random.default_rng(0), self._pooled(CLEAN), self._pooled(CUT_PASTE)
+        photos = [image for image in self.scenario.backgrounds if image.shape[-1] == 3]
+        backgrounds = self.features(
+            [resize_array(image, self.scenario.size) for image in photos[:: 1 + len(photos) // 64]]
         )
-        textures = [
-            resize_array(image, self.size) for image in self.occluders if image.shape[-1] == 3
-        ]
-        backgrounds = self.extract(textures[:: 1 + len(textures) // 64])
         checked = painted.held_out & (np.cumsum(painted.held_out) <= 500)
         truth, fit, trials = painted.labels[checked], ~clean.held_out, []
         for layer in (0, 1):
-            maps = clean.maps(layer, np.ones_like(fit))
+            maps = self._maps(CLEAN, layer, np.ones_like(fit))
             parts = PartDictionary(maps, 256, rng)
-            cosines = [
-                parts.cosines(x) for x in (maps, backgrounds[layer], painted.maps(layer, checked))
-            ]
+            groups = maps, backgrounds[layer], self._maps(CUT_PASTE, layer, checked)
+            cosines = [parts.cosines(group) for group in groups]
             for threshold, count in itertools.product((0.3, 0.45, 0.6), (1, 4)):
                 own, other, held_out = (values > threshold for values in cosines)
-                probabilities, _ = DictionaryModel(own[fit], clean.labels[fit], other, count, rng)(
-                    held_out
-                )
-                trials.append((probabilities, layer, parts, threshold, own, other, count))
+                trial = DictionaryModel(own[fit], clean.labels[fit], other, count, rng)
+                trials.append((trial(held_out)[0], layer, parts, threshold, own, other, count))
         probabilities, layer, parts, threshold, own, other, count = max(
             trials, key=lambda trial: np.mean(trial[0].argmax(axis=1) == truth)
         )
-        model, head = DictionaryModel(own, clean.labels, other, count, rng), self._dense_head(None)
-        trial_head = _logistic(head.C, clean.pooled[fit], clean.labels[fit])
-        dense = trial_head.predict_proba(painted.pooled[checked])
+        model, probe = DictionaryModel(own, clean.labels, other, count, rng), self._probe(CLEAN)
+        trial_probe = LinearProbe(clean.where(fit), probe.columns, probe.penalty)
+        linear = trial_probe(painted.where(checked).means)
         switch = max(
             np.linspace(0, 1, 21),
             key=lambda value: np.mean(
-                unless_unsure(dense, probabilities, value).argmax(axis=1) == truth
+                unless_unsure(linear, probabilities, value).argmax(axis=1) == truth
             ),
         )
         print(f"{name}: {layer=}, {threshold=}, {count=}, {switch=}", flush=True)
 
-        def judge(_: Array, features: list[Array]) -> Any:
+        def system(images: Array) -> Any:
+            features = self.features(images)
             alone, maps = model(parts.cosines(features[layer]) > threshold)
-            both = unless_unsure(head.predict_proba(_pool(features)), alone, switch)
-            return {name: (alone, maps), f"Dense head + {name}": (both, None)}
+            both = unless_unsure(probe(pool(features)), alone, switch)
+            return {
+                name: {"probabilities": alone, "occlusion": maps},
+                f"Probe + {name}": {"probabilities": both},
+            }
 
-        return judge
+        return system
+
+    def tdapnet(self, name: str) -> System:
+        """Give TDAPNet on a ResNet, trained on clean images as published, and with CutPaste."""
+        keras.utils.set_random_seed(0)
+        rng, stem = np.random.default_rng(0), self.base.get_layer("relu1").output
+        taps = [self.base.get_layer(layer).output for layer in self._net("auto").layer_names]
+        first_stage, later_layers = keras.Model(self.base.input, stem), keras.Model(stem, taps)
+        maps = self._maps(CLEAN, 0, np.ones(len(self.scenario.train), bool))
+        vectors = directions(rng.choice(maps.reshape(-1, maps.shape[-1]), 20_000), np.float32(0))
+        kernels = fit_vmf_mixture(vectors, seed_centers(vectors, 512, rng), 30).centers
+
+        @tf.function(reduce_retracing=True)
+        def second_pass(images: Array, first: Array) -> Any:
+            return tdapnet.look_twice(first_stage(images), first, later_layers, kernels)
+
+        def look(images: Array) -> Any:
+            return second_pass(images, self.features(images)[0])
+
+        heads, seen = {}, []
+        for row, kind in ((name, CLEAN), (f"{name}, CutPaste", CUT_PASTE)):
+            seen += [(*look(images), labels) for images, labels, _ in self._batches(kind)]
+            heads[row] = tdapnet.fit_prototype_head(*map(np.concatenate, zip(*seen, strict=True)))
+
+        def system(images: Array) -> Any:
+            looked = look(images)
+            return {
+                row: {"probabilities": tf.nn.softmax(head(looked)).numpy()}
+                for row, head in heads.items()
+            }
+
+        return system
 
     def _net(self, recipe: str) -> ck.CompositionalNet:
-        names = self.train.class_names
+        names = self.scenario.train.class_names
         return ck.compositional_net(
             self.base, len(names), recipe=recipe, preprocess="raw", class_names=names, seed=0
         )
 
-    def _dense_head(self, augmentation: str | None) -> LogisticRegression:
-        """Fit pooling and one dense layer, with the penalty that is best on occluded validation."""
-        parts = [self._features(kind) for kind in dict.fromkeys((None, augmentation))]
-        x, y, held_out = (
-            np.concatenate([getattr(p, key) for p in parts])
-            for key in ("pooled", "labels", "held_out")
-        )
-        painted = self._features("cut_paste")
-        validation = painted.pooled[painted.held_out], painted.labels[painted.held_out]
-        best = max(
-            PENALTIES, key=lambda c: _logistic(c, x[~held_out], y[~held_out]).score(*validation)
-        )
-        return _logistic(best, x, y)
+    def _dataset(self) -> tf.data.Dataset:
+        tf.random.set_seed(None)  # So that the order is that of `comp-keras train`.
+        return self.scenario.train.dataset(self.scenario.size, BATCH_SIZE, shuffle=True, seed=0)
 
     @functools.cache  # noqa: B019
-    def _features(self, augmentation: str | None) -> Features:
-        batches = self.train.dataset(self.size, 16)
-        count = len(batches) * (-(-self.copies // len(self.train)) if augmentation else 1)
-        if augmentation == "cut_out":
-            batches = ck.data.with_cut_out(batches.repeat(), 70 * self.size[0] // 224, seed=0)
-        elif augmentation == "cut_paste":
-            batches = ck.data.with_cut_paste(
-                batches.repeat(), self.occluders, probability=1, seed=0
+    def _probe(self, augmentation: str) -> LinearProbe:
+        """Tune a probe on the held-out images and their CutPaste copies, as `"auto"` is tuned."""
+        validation = join([self._pooled(CLEAN), self._pooled(CUT_PASTE)])
+        data = join([self._pooled(kind) for kind in dict.fromkeys((CLEAN, augmentation))])
+        return tuned_probe(data, validation.where(validation.held_out))
+
+    @functools.cache  # noqa: B019
+    def _pooled(self, kind: str) -> Pooled:
+        batches = self._batches(kind)
+        return join([Pooled(pool(self.features(images)), *rest) for images, *rest in batches])
+
+    def _maps(self, kind: str, layer: int, chosen: Array) -> Array:
+        """Return one layer's maps of those training pictures that (N,) booleans mark."""
+        marks = np.split(chosen, range(BATCH_SIZE, len(chosen), BATCH_SIZE))
+        pairs = zip(self._batches(kind), marks, strict=True)
+        return np.concatenate([self.features(batch[0])[layer][rows] for batch, rows in pairs])
+
+    def _batches(self, kind: str) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield one kind of training pictures, their labels, and which of them are held out."""
+
+        def batches() -> Iterator[tuple[Array, Array, Array]]:
+            pictures = self._pictures(kind)
+            while batch := list(itertools.islice(pictures, BATCH_SIZE)):
+                rows = [(image, source.label, source.held_out) for image, source in batch]
+                yield tuple(map(np.array, zip(*rows, strict=True)))
+
+        return read_ahead(batches())
+
+    def _pictures(self, kind: str) -> Iterator[tuple[Array, Example]]:
+        sample, recipe, rng = self._sample, self._net("auto").recipe, np.random.default_rng(0)
+        size = self.scenario.size
+        if kind == CLEAN:
+            images = (image for batch, _ in self._dataset() for image in batch.numpy())
+            return zip(images, sample.examples, strict=True)
+        if kind == CUT_OUT:
+            side, rows = 70 * size[0] // 224, np.arange(recipe.occluded_copies) % len(sample.pixels)
+            return (
+                (
+                    cut_out(sample.pixels.read(row, 0), rng.integers(size), side),
+                    sample.paintable[row],
+                )
+                for row in rows
             )
-        store = FeatureStore(
-            self.extract, 2, self.out / f"train-{augmentation or 'clean'}.features"
+        canvas = Canvas((*size, 3), (0, 255))
+        copies = paint_copies(sample, self.scenario.backgrounds, canvas, recipe, rng, Progress())
+        return ((copy.image, copy.source) for copy in copies)
+
+    @functools.cached_property
+    def _sample(self) -> Sample:
+        no_features = FeatureStore(lambda images: [images[:, :1, :1]], 1)
+        classes, copies = (
+            len(self.scenario.train.class_names),
+            self._net("auto").recipe.occluded_copies,
         )
-        for images, _ in batches.take(count):
-            store.extend(images.numpy())
-        rows = np.arange(len(store)) % len(self.train)
-        return Features(store, self.train.labels[rows], rows % 5 == 0)
-
-
-def _pool(features: list[Array]) -> Array:
-    return features[1].mean(axis=(1, 2), dtype="float32")
-
-
-def _logistic(penalty: float, x: Array, y: Array) -> LogisticRegression:
-    return LogisticRegression(C=penalty, max_iter=1000).fit(x, y)
+        return sample_images(read_batches(self._dataset()), no_features, classes, copies)

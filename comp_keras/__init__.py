@@ -11,6 +11,7 @@ if keras.backend.backend() != "tensorflow":
 from comp_keras import data, evaluation, layers
 from comp_keras.backbones.features import feature_layers
 from comp_keras.backbones.paper_cnns import paper_cnn
+from comp_keras.backbones.pretrained import pretrained
 from comp_keras.backbones.resnet import pretrained_resnet
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.compnet.net import compositional_net
@@ -33,6 +34,7 @@ __all__ = [
     "layers",
     "paper_cnn",
     "plot_occlusion",
+    "pretrained",
     "pretrained_resnet",
     "teach_compositionality",
 ]

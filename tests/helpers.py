@@ -33,6 +33,15 @@ def stripes(per_class, size=(32, 32), seed=0):
     return images.astype("uint8"), labels
 
 
+def blobs(per_class, side=96, seed=0):
+    """Smooth images of three classes, which differ in colour."""
+    rng, labels = np.random.default_rng(seed), np.tile(np.arange(3), per_class)
+    coarse = rng.uniform(0, 120, (len(labels), 5, 5, 3))
+    coarse += 120 * np.eye(3)[2 - labels, None, None]
+    images = [Image.fromarray(image.astype("uint8")).resize((side, side)) for image in coarse]
+    return np.stack(images), labels
+
+
 def small_cnn(size=(32, 32), top=None):
     stack = [keras.Input((*size, 3)), layers.Rescaling(1 / 128, -1)]
     for number, filters in ((1, 12), (2, 16)):
@@ -54,6 +63,21 @@ def small_cnn(size=(32, 32), top=None):
 
 def small_classifier(activation="softmax", classes=3):
     return small_cnn(top=[layers.GlobalAveragePooling2D(), layers.Dense(classes, activation)])
+
+
+def small_vit(size=(32, 32), leading=1, patching="convolution"):
+    """One attention block on patches of 8 px, after `leading` further tokens, with a classifier."""
+    images = keras.Input((*size, 3))
+    x, rows, columns = layers.Rescaling(1 / 128, -1)(images), size[0] // 8, size[1] // 8
+    if patching == "convolution":
+        x = layers.Reshape((rows * columns, 16))(layers.Conv2D(16, 8, 8)(x))
+    else:
+        x = layers.Permute((1, 3, 2, 4))(layers.Reshape((rows, 8, columns, 24))(x))
+        x = layers.Dense(16)(layers.Reshape((rows * columns, 192))(x))
+    x = layers.ZeroPadding1D((leading, 0))(x) if leading else x
+    x = layers.Add(name="block")([x, layers.MultiHeadAttention(2, 8)(x, x)])
+    x = layers.LayerNormalization(name="final")(x)
+    return keras.Model(images, layers.Dense(3, "softmax")(layers.GlobalAveragePooling1D()(x)))
 
 
 def small_net(recipe="paper", base=None, **settings):

@@ -34,8 +34,12 @@ def coarse_cnn(*_, top=(), **__):
 def readers_files(tmp_path, monkeypatch, adapted):
     """Makes the files that samples name, and returns the variables that they assume."""
     monkeypatch.chdir(tmp_path)
-    for module in (ck, backbone_choice):
-        monkeypatch.setattr(module, "pretrained_resnet", coarse_cnn)
+    for module, name in (
+        (ck, "pretrained_resnet"),
+        (ck, "pretrained"),
+        (backbone_choice, "pretrained"),
+    ):
+        monkeypatch.setattr(module, name, coarse_cnn)
     monkeypatch.setattr(keras.applications, "VGG16", coarse_cnn)
     for folder in ("photos/train", "photos/test", "photos/other_things", "textures"):
         write_folder(tmp_path / folder, 1)

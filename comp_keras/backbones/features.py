@@ -1,12 +1,19 @@
 """Finding, choosing and copying the feature maps of a model."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
 from comp_keras.backbones.graph import Graph, Slot, Step
+from comp_keras.backbones.tokens import (
+    TokenGrid,
+    is_transformer,
+    last_tokens,
+    token_grids,
+    unknown_grid,
+)
 from comp_keras.core.aliases import Shape
 
 _POOLS = (keras.layers.MaxPooling2D, keras.layers.AveragePooling2D)
@@ -26,21 +33,27 @@ _NOISE = (keras.layers.Dropout, keras.layers.GaussianNoise, keras.layers.Gaussia
 
 
 class FeatureLayer(NamedTuple):
-    """A layer whose output is a feature map."""
+    """A layer whose output is a feature map, or tokens that lie on a grid."""
 
     name: str
     stride: float
     channels: int
 
 
-def feature_layers(model: keras.Model) -> list[FeatureLayer]:
+def feature_layers(model: keras.Model, *, token_grid: Any = None) -> list[FeatureLayer]:
     """List the layers that can be named in `layers=`, nested ones too, in running order.
+
+    `token_grid` is as for `compositional_net`.
 
     >>> model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(4, 2, 2, name="a")])
     >>> feature_layers(model)
     [FeatureLayer(name='a', stride=2, channels=4)]
     """
-    return _describe(Graph(model))
+    graph = Graph(model)
+    grids = token_grids(graph, token_grid)
+    if is_transformer(graph) and last_tokens(graph).outputs[0] not in grids:
+        raise unknown_grid(last_tokens(graph), token_grid)
+    return _describe(graph, grids)
 
 
 def layer_list(layers: Any) -> list[str]:
@@ -50,10 +63,15 @@ def layer_list(layers: Any) -> list[str]:
     )
 
 
-def find_slots(graph: Graph, layers: str | Sequence[str]) -> list[Slot]:
-    """Return the outputs of the named layers. A wrong name is refused with the good ones."""
-    known = {name: slot for name, slot in graph.nested_outputs.items() if slot.stride}
-    for step in _map_steps(graph):
+def find_slots(
+    graph: Graph, layers: str | Sequence[str], grids: Mapping[Slot, TokenGrid] = {}
+) -> list[Slot]:
+    """Return the outputs of the named layers: feature maps, or tokens that have one of the `grids`.
+
+    A wrong name is refused with the good ones.
+    """
+    known = {n: slot for n, slot in graph.nested_outputs.items() if slot.stride or slot in grids}
+    for step in _map_steps(graph, grids):
         known[step.path] = known[step.name] = step.outputs[0]
     names = layer_list(layers)
     wrong = [name for name in names if name not in known]
@@ -61,7 +79,7 @@ def find_slots(graph: Graph, layers: str | Sequence[str]) -> list[Slot]:
         problem = f"{wrong[0]!r} is not one" if wrong else f"got {names}"
         choices = "\n".join(
             f"  {layer.name}  (stride {layer.stride:g}, {layer.channels} channels)"
-            for layer in _describe(graph)
+            for layer in _describe(graph, grids)
         )
         raise ValueError(
             f"`layers` must name distinct feature maps of the model, but {problem}. "
@@ -104,8 +122,13 @@ def topmost_outputs(graph: Graph) -> list[str]:
     return [step.name for step in (*ends, trunk[-1])][-2:]
 
 
-def copy_up_to(graph: Graph, slots: Sequence[Slot], shape: Shape) -> keras.Model:
-    """Copy the layers and weights that lead to the slots into one flat model."""
+def copy_up_to(
+    graph: Graph, slots: Sequence[Slot], shape: Shape, after: Mapping[Slot, keras.Layer] = {}
+) -> keras.Model:
+    """Copy the layers and weights that lead to the slots into one flat model.
+
+    A slot that is in `after` goes through that layer on its way out.
+    """
     copies: dict[int, Any] = {}
 
     def call_copy(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -122,7 +145,8 @@ def copy_up_to(graph: Graph, slots: Sequence[Slot], shape: Shape) -> keras.Model
 
     images = keras.Input(shape, name="backbone_images")
     values = graph.run(images, slots, call_copy)
-    return keras.Model(images, [values[slot] for slot in slots], name="backbone")
+    outputs = [after[slot](values[slot]) if slot in after else values[slot] for slot in slots]
+    return keras.Model(images, outputs, name="backbone")
 
 
 def copy_layer(layer: keras.Layer, name: str) -> keras.Layer:
@@ -139,21 +163,25 @@ def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
         target.finalize_state()  # It computes with a copy of its weights.
 
 
-def _map_steps(graph: Graph) -> list[Step]:
-    steps = [step for step in graph.steps if len(step.outputs) == 1 and step.outputs[0].stride]
+def _map_steps(graph: Graph, grids: Mapping[Slot, TokenGrid] = {}) -> list[Step]:
+    single = (step for step in graph.steps if len(step.outputs) == 1)
+    steps = [step for step in single if step.outputs[0].stride or step.outputs[0] in grids]
     if not steps:
         raise ValueError(
             "The model has no layer whose output is a (batch, height, width, channels) feature "
-            "map. Use a convolutional model, with its layers in a Sequential or Functional model."
+            "map or (batch, tokens, width) tokens. Use a CNN or a vision transformer, with its "
+            "layers in a Sequential or Functional model."
         )
     return steps
 
 
-def _describe(graph: Graph) -> list[FeatureLayer]:
-    return [
-        FeatureLayer(step.name, step.outputs[0].stride or 0, step.outputs[0].shape[-1])
-        for step in _map_steps(graph)
-    ]
+def _describe(graph: Graph, grids: Mapping[Slot, TokenGrid]) -> list[FeatureLayer]:
+    layers = []
+    for step in _map_steps(graph, grids):
+        (slot,) = step.outputs
+        stride = slot.stride or graph.input.shape[1] // grids[slot].height
+        layers.append(FeatureLayer(step.name, stride, slot.shape[-1]))
+    return layers
 
 
 def _trunk(graph: Graph) -> list[Step]:

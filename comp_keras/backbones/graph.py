@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 
-from comp_keras.core.aliases import Shape, Tensor
+from comp_keras.core.aliases import Shape, Size, Tensor
 
 PROBE_SIDE = 256  # Stands in for a free height or width while tracing.
 _BORDER_LAYERS = (keras.layers.ZeroPadding2D, keras.layers.Cropping2D)
@@ -48,16 +48,19 @@ StepCall = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Graph:
-    """The steps of a model that takes one batch of images, in running order."""
+    """The steps of a model that takes one batch of images, in running order.
 
-    def __init__(self, model: keras.Model) -> None:
+    A model of free size is traced at `size`, if that is given.
+    """
+
+    def __init__(self, model: keras.Model, size: Size | None = None) -> None:
         self.steps: list[Step] = []
         self.nested_outputs: dict[str, Slot] = {}
         self.input_shape = image_shape(model)
         self.stable_names = True  # A subclassed model names its layers anew when it is loaded.
         self._slots: dict[int, tuple[Tensor, Slot]] = {}  # Holds tensors so that ids stay unique.
 
-        shape = tuple(side or PROBE_SIDE for side in self.input_shape[:2])
+        shape = size or tuple(side or PROBE_SIDE for side in self.input_shape[:2])
         images = keras.Input((*shape, self.input_shape[2]))
         self.input = self._add_slot(images, stride=1)
         try:

@@ -2,20 +2,16 @@
 
 from pathlib import Path
 
-import huggingface_hub
 import keras
-import numpy as np
 import safetensors
 import safetensors.numpy
 from keras import layers
 
+from comp_keras.backbones.hub import WEIGHTS_FILE, download, imagenet_scaling
 from comp_keras.core.aliases import Array, PathLike, Size, Tensor
 
 RESNET18 = "timm/resnet18.a1_in1k"
 RESNET50 = "timm/resnet50.a1_in1k"
-WEIGHTS_FILE = "model.safetensors"
-_MEAN = 255 * np.array([0.485, 0.456, 0.406])
-_STD = 255 * np.array([0.229, 0.224, 0.225])
 
 
 def pretrained_resnet(
@@ -48,13 +44,7 @@ def _weights_path(source: PathLike) -> Path:
         raise ValueError(
             f"{str(source)!r} is not {RESNET18}, {RESNET50} or a folder with a {WEIGHTS_FILE}."
         )
-    try:
-        return Path(huggingface_hub.hf_hub_download(str(source), WEIGHTS_FILE))
-    except Exception as error:  # The hub's HTTP client has its own, changing error types.
-        raise OSError(
-            f"Could not download {source} ({type(error).__name__}). Check the connection, or save "
-            f"https://huggingface.co/{source}/resolve/main/{WEIGHTS_FILE} in a folder and pass it."
-        ) from error
+    return download(source, WEIGHTS_FILE)
 
 
 class _Builder:
@@ -65,7 +55,7 @@ class _Builder:
 
     def model(self, image_size: Size | None, include_top: bool) -> keras.Model:
         images = keras.Input((*(image_size or (None, None)), 3), name="images")
-        x = layers.Rescaling((1 / _STD).tolist(), (-_MEAN / _STD).tolist(), name="scale")(images)
+        x = imagenet_scaling()(images)
         x = layers.ReLU(name="relu1")(self.convolve(x, "conv1", "bn1", stride=2))
         x = layers.ZeroPadding2D(1, name="pool_pad")(x)  # Zeros never win after a ReLU.
         x = layers.MaxPooling2D(3, 2, name="pool")(x)

@@ -2,6 +2,8 @@
 
 import argparse
 
+from comp_keras.backbones.graph import Graph
+from comp_keras.backbones.tokens import refuse_transformer
 from comp_keras.cli.console import progress_mode, progress_to_stderr
 from comp_keras.cli.loading import load_backbone, load_coco, open_workspace
 from comp_keras.workflows.outputs import check_model_path
@@ -14,6 +16,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--learning-rate must be positive, but is {args.learning_rate}.")
     coco = load_coco(args, args.classes)
     backbone = load_backbone(args)
+    refuse_transformer(Graph(backbone.model))
     coco.check_images()
     workspace = open_workspace(args, (record.path for record in coco.records))
     with progress_to_stderr():

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from comp_keras.compnet.batches import read_batches
+from comp_keras.compnet.inference import GAUGED
 from comp_keras.core.aliases import Array
 from comp_keras.core.labels import check_labels
 
@@ -30,7 +31,8 @@ def explain_images(
         done += len(batch.images)
     if not done or (class_ids is not None and len(class_ids) not in (1, done)):
         raise ValueError(_MISMATCH)
-    return {key: np.concatenate([answer[key] for answer in answers]) for key in answers[0]}
+    joined = {key: np.concatenate([answer[key] for answer in answers]) for key in answers[0]}
+    return joined | {key: np.full(done, np.nan, "float32") for key in GAUGED if key not in joined}
 
 
 def _for_rows(class_ids: Array | None, start: int, count: int) -> Array | None:

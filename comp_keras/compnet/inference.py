@@ -7,46 +7,84 @@ exports, all come through `judge`. An output that `answer` returns reaches them 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 from keras import ops
 
+from comp_keras.compnet.parts import Parts
 from comp_keras.core.aliases import Tensor
-from comp_keras.layers.compositional_head import CompositionalHead
 from comp_keras.layers.contest import Contest, view_of_class
+from comp_keras.layers.mask_reapply import shrink_mask
+from comp_keras.layers.sighting import Sighting, sight
 
 NOT_SERVED = ("class_id", "mixture")  # Exports name the class themselves, for any kind of model.
+GAUGED = ("hidden_share", "familiarity")  # The outputs that need a calibrated model.
 
 
 class Judgement(NamedTuple):
-    """What the heads make of a batch."""
+    """What the model makes of a batch."""
 
     probabilities: Tensor  # (B, classes)
     contests: list[Contest]  # One per tapped layer.
+    head_logits: Tensor  # (B, classes): the heads' scores times their temperatures, summed.
 
 
-def judge(heads: Sequence[CompositionalHead], features: Sequence[Tensor]) -> Judgement:
+def judge(parts: Parts, features: Sequence[Tensor]) -> Judgement:
     """Classify from one batch of (B, h, w, D) maps per head."""
-    contests = [head.contest(maps) for head, maps in zip(heads, features, strict=True)]
-    logits = sum(
-        head.temperature * contest.scores for head, contest in zip(heads, contests, strict=True)
+    contests = [head.contest(maps) for head, maps in zip(parts.heads, features, strict=True)]
+    logits = head_logits = sum(
+        head.temperature * contest.scores
+        for head, contest in zip(parts.heads, contests, strict=True)
     )
-    return Judgement(ops.softmax(logits), contests)
+    if parts.linear_term is not None and parts.gauges is not None:
+        leader = sighting_of(parts, features, contests, ops.argmax(head_logits, axis=-1))
+        logits = parts.linear_term(head_logits, leader.pooled, parts.gauges.hidden_share(leader))
+    return Judgement(ops.softmax(logits), contests, head_logits)
 
 
-def finest_layer(heads: Sequence[CompositionalHead]) -> int:
-    """Return the number of the head with the most positions, whose map is the one shown."""
-    return int(np.argmax([np.prod(head.mixture.grid) for head in heads]))
+def answer(
+    parts: Parts, features: Sequence[Tensor], thin: Tensor = None, class_id: Tensor = None
+) -> dict[str, Tensor]:
+    """Return the outputs that `CompositionalNet.explain` describes, as far as the model has them.
 
-
-def answer(judgement: Judgement, layer: int, class_id: Tensor = None) -> dict[str, Tensor]:
-    """Return the outputs that `CompositionalNet.explain` describes, with the maps of one layer."""
+    Args:
+        parts: The model's.
+        features: One batch of (B, h, w, D) maps per head.
+        thin: (B, H, W), where the thin filter has painted an occluder out.
+        class_id: (B,) classes to explain, instead of the winners.
+    """
+    judgement, finest = judge(parts, features), parts.finest_first[0]
     explained = ops.argmax(judgement.probabilities, axis=-1)
     if class_id is not None:
         explained = ops.cast(class_id, explained.dtype)
-    view = view_of_class(judgement.contests[layer], explained)
-    return {
+    view = view_of_class(judgement.contests[finest], explained)
+    outputs = {
         "probabilities": judgement.probabilities,
         "class_id": explained,
         "occlusion": view.occlusion,
         "mixture": view.mixture,
     }
+    thin_share = 0.0
+    if thin is not None:
+        thin_cells = shrink_mask(thin, features[finest])[..., 0]
+        outputs["occlusion"] = _either(view.occlusion, thin_cells)
+        thin_share = ops.mean(thin_cells, axis=(1, 2))
+    if parts.gauges is not None and parts.gauges.calibrated:
+        sighting = sighting_of(parts, features, judgement.contests, explained)
+        outputs["hidden_share"] = hidden = parts.gauges.hidden_share(sighting, thin_share)
+        outputs["familiarity"] = parts.gauges.familiarity(sighting, hidden)
+    return outputs
+
+
+def sighting_of(
+    parts: Parts, features: Sequence[Tensor], contests: Sequence[Contest], class_id: Tensor
+) -> Sighting:
+    """Sum up what the heads see of one class per image."""
+    layers = parts.finest_first
+    occlusions = [view_of_class(contests[layer], class_id).occlusion for layer in layers]
+    return sight(class_id, occlusions, features[layers[-1]])
+
+
+def _either(occlusion: Tensor, thin_cells: Tensor) -> Tensor:
+    """Turn a cell's log odds of a solid occluder into those of a solid or a thin one."""
+    share = ops.clip(thin_cells, 1e-12, 0.999)
+    both = ops.logaddexp(occlusion, ops.log(share)) - ops.log1p(-share)
+    return ops.where(thin_cells > 0, both, occlusion)

@@ -13,6 +13,7 @@ from comp_keras.compnet.batches import read_batches
 from comp_keras.compnet.explanation import explain_images
 from comp_keras.compnet.fit_call import FitCall
 from comp_keras.compnet.inference import Judgement
+from comp_keras.compnet.parts import Parts, make_parts
 from comp_keras.compnet.recipes.recipe import Recipe, Settings
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike, Shape, Tensor
@@ -21,7 +22,10 @@ from comp_keras.core.labels import Crossentropy, check_labels, label_columns
 from comp_keras.core.progress import Progress
 from comp_keras.core.wrapper import Wrapper, policy_of
 from comp_keras.layers.compositional_head import CompositionalHead
+from comp_keras.layers.gauges import Gauges
+from comp_keras.layers.linear_term import LinearTerm
 from comp_keras.layers.mixture_likelihood import check_head_size
+from comp_keras.layers.thin_filter import ThinFilter
 
 LOSS_NAMES = ("classification_loss", "weight_loss", "vmf_loss", "mixture_loss")
 
@@ -30,7 +34,8 @@ LOSS_NAMES = ("classification_loss", "weight_loss", "vmf_loss", "mixture_loss")
 class CompositionalNet(Wrapper):
     """What `compositional_net` returns: a `backbone`, and one of the `heads` per tapped layer.
 
-    The probabilities are the softmax of the heads' scores, each times its own temperature.
+    The probabilities are the softmax of the heads' scores, each times its own temperature. The
+    default recipe blends a linear term in, and paints thin occluders out before the backbone.
     """
 
     def __init__(
@@ -61,12 +66,15 @@ class CompositionalNet(Wrapper):
             CompositionalHead(num_classes, name=f"head_{number}", **self.recipe.head_arguments())
             for number in range(len(self.layer_names))
         ]
+        self.thin_filter: ThinFilter | None = None
+        self.linear_term: LinearTerm | None = None
+        self.gauges: Gauges | None = None
         for head in self.heads:
             head.mixture.trainable = self.recipe.train_mixtures
         if image_size is not None:
             self._set_image_size(image_size)
         if grids or (image_size is not None and not self.keep_aspect_ratio):
-            self.build_heads(grids)
+            self.build_parts(grids)
         elif image_size is not None:  # The grids will be at least this large, so refuse now.
             sizes = self.recipe.head_arguments()
             for shape in self._map_shapes((*image_size, self.image_shape[2])):
@@ -79,6 +87,15 @@ class CompositionalNet(Wrapper):
         """Whether the model was adapted, or got the weights of one that was."""
         with tf.init_scope():
             return bool(self._adapted.numpy())
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the model gives `hidden_share` and `familiarity`."""
+        return self.gauges is not None and self.gauges.calibrated
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(list(self.heads), self.thin_filter, self.linear_term, self.gauges)
 
     @property
     def fitted_settings(self) -> dict[str, dict[str, Any]]:
@@ -174,8 +191,12 @@ class CompositionalNet(Wrapper):
             batch_size: For arrays.
 
         Returns:
-            `probabilities` (N, classes); the explained `class_id` (N,); and from the finest layer
-            that class's `occlusion` (N, h, w), positive where occluded, and winning `mixture` (N,).
+            `probabilities` (N, classes), the explained `class_id` (N,), and for that class:
+            `occlusion` (N, h, w), positive where occluded, and the winning `mixture` (N,), both
+            from the finest layer; `hidden_share` (N,), the share of the object that is hidden; and
+            `familiarity` (N,), the share of known images that are less typical of their class. The
+            last two are NaN unless the model is `calibrated`, as `adapt` leaves a new model of the
+            default recipe.
         """
         self.check_ready()
         return explain_images(self, images, class_id, batch_size)
@@ -192,19 +213,26 @@ class CompositionalNet(Wrapper):
 
     def features(self, images: Tensor) -> list[Tensor]:
         """Map a batch of images to one batch of (B, h, w, D) maps per tapped layer."""
+        return self.backbone_features(self.mend(images)[0])
+
+    def mend(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Paint thin occluders out. Returns the images, and (B, H, W) where that was, or None."""
+        if self.thin_filter is None:
+            return images, None
+        return self.thin_filter(self.checked(images))
+
+    def backbone_features(self, images: Tensor) -> list[Tensor]:
+        """As `features`, for the images as they are."""
         # BatchNormalization keeps its statistics, and dropout is off, even if the backbone trains.
         return keras.tree.flatten(self.backbone(self.prepare(images), training=False))
 
     def judge(self, features: Sequence[Tensor]) -> Judgement:
-        return inference.judge(self.heads, features)
+        return inference.judge(self.parts, features)
 
     def answer(self, images: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
         """Return all outputs for one batch, for the winning classes or for those given as (B,)."""
-        judgement = self.judge(self.features(ops.convert_to_tensor(images)))
-        return inference.answer(judgement, self.finest_layer(), class_id)
-
-    def finest_layer(self) -> int:
-        return inference.finest_layer(self.heads)
+        images, thin = self.mend(ops.convert_to_tensor(images))
+        return inference.answer(self.parts, self.backbone_features(images), thin, class_id)
 
     def build(self, input_shape: Shape | None = None) -> None:
         if not self.heads[0].built:
@@ -286,19 +314,23 @@ class CompositionalNet(Wrapper):
         if self.image_size is None:
             self._set_image_size((min(sides),) * 2 if self.keep_aspect_ratio else sides)
 
-    def build_heads(self, grids: Sequence[Sequence[int]] | None) -> None:
-        """Make the heads' weights, for one (height, width) per layer or else for the image size."""
+    def build_parts(self, grids: Sequence[Sequence[int]] | None) -> None:
+        """Make the parts' weights, for one (height, width) per layer or else for the image size."""
         for number, shape in enumerate(self._map_shapes(self.image_shape)):
             grid = grids[number] if grids else shape[1:3]
             with self.distribute_strategy.scope():
                 self.heads[number].build((None, *grid, shape[-1]))
+        assert self.image_size is not None
+        with self.distribute_strategy.scope():
+            parts = make_parts(list(self.heads), self.recipe, self.image_size, self.image_shape[2])
+        _, self.thin_filter, self.linear_term, self.gauges = parts
         self.build()
 
     def take_adapted(self, weights: Sequence[list[Array]], chosen: list[Settings]) -> None:
-        """Take each head's weights and settings from adapting. Workers get the chief's weights."""
-        for head, values in zip(self.heads, weights, strict=True):
-            head.set_weights(values)
-            distribution.copy_from_chief(self.distribute_strategy, head.weights)
+        """Take each part's weights, and the settings, from adapting. Workers get the chief's."""
+        for layer, values in zip(self.parts.layers, weights, strict=True):
+            layer.set_weights(values)
+            distribution.copy_from_chief(self.distribute_strategy, layer.weights)
         self._chosen = chosen
         self._adapted.assign(1)
 

@@ -5,19 +5,13 @@ from typing import Any
 
 import keras
 
-from comp_keras.backbones.features import (
-    copy_layer,
-    copy_up_to,
-    copy_weights,
-    find_slots,
-    layer_list,
-    stage_outputs,
-)
-from comp_keras.backbones.graph import Graph
+from comp_keras.backbones.features import copy_layer, copy_weights
+from comp_keras.backbones.graph import image_shape
 from comp_keras.backbones.preprocessing import preprocessing_layer
+from comp_keras.backbones.tapping import tap
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.compnet.recipes.presets import make_recipe
-from comp_keras.core.aliases import Size
+from comp_keras.core.aliases import Shape, Size
 from comp_keras.core.arguments import checked_size
 from comp_keras.core.wrapper import check_base
 from comp_keras.layers.base import check_count
@@ -33,21 +27,24 @@ def compositional_net(
     image_size: int | Size | None = None,
     class_names: Sequence[str] | None = None,
     seed: int | None = None,
+    token_grid: int | Size | None = None,
     **settings: Any,
 ) -> CompositionalNet:
-    """Put a compositional head on a copy of a CNN's feature layers, and compile the result.
+    """Put a compositional head on a copy of a model's feature layers, and compile the result.
 
     Args:
-        base: A convolutional model, with or without its top. It is not changed.
+        base: A CNN or a vision transformer, with or without its top. It is not changed.
         num_classes: Number of classes.
         layers: One name or several (CompNet-Multi); see `feature_layers`. Defaults to the last
-            pooling or block outputs at strides 16 and 32.
+            pooling or block outputs at strides 16 and 32, or to a transformer's last tokens.
         recipe: `"auto"`, `"paper"`, or `"reference"` for the authors' code.
         preprocess: A `keras.applications` family, a layer or `"raw"`. With it the model takes RGB
             pixels from 0 to 255, and without it whatever `base` takes.
         image_size: Only for a base without a fixed size. Defaults to that of the first images.
         class_names: Saved and exported with the model.
         seed: Makes adapting repeatable.
+        token_grid: A transformer's rows and columns of patches, if they cannot be told from the
+            model. The patches are then its last tokens, in row order.
         **settings: Replace fields of the `Recipe`.
 
     >>> base = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Conv2D(8, 3, 4)])
@@ -59,18 +56,17 @@ def compositional_net(
     """
     check_base(base)
     chosen = make_recipe(recipe, **settings)
-    graph = Graph(base)
-    names = stage_outputs(graph) if layers is None else layer_list(layers)
-    slots = find_slots(graph, names)
-    backbone = copy_up_to(graph, slots, graph.input_shape)
+    shape = image_shape(base)
+    size = checked_size(image_size, shape)
+    backbone, names = tap(base, layers, size, token_grid)
     backbone.trainable = chosen.backbone_learning_rate > 0
     model = CompositionalNet(
         backbone,
         check_count("num_classes", num_classes, least=2),
         layer_names=names,
         recipe=chosen,
-        image_size=checked_size(image_size, graph.input_shape),
-        preprocess=_own_preprocessing(preprocess, graph),
+        image_size=size,
+        preprocess=_own_preprocessing(preprocess, shape),
         class_names=class_names,
         seed=seed,
     )
@@ -78,12 +74,12 @@ def compositional_net(
     return model
 
 
-def _own_preprocessing(preprocess: str | keras.Layer | None, graph: Graph) -> keras.Layer | None:
+def _own_preprocessing(preprocess: str | keras.Layer | None, shape: Shape) -> keras.Layer | None:
     original = preprocessing_layer(preprocess)
     if original is None:
         return None
     layer = copy_layer(original, original.name)
-    layer(keras.Input(graph.input_shape))
+    layer(keras.Input(shape))
     if original.built:
         copy_weights(original, layer)
     layer.trainable = False

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from comp_keras.compnet.adaptation.algorithm import adapt_heads
+from comp_keras.compnet.adaptation.algorithm import adapt_parts
 from comp_keras.compnet.adaptation.paint import Canvas
 from comp_keras.compnet.adaptation.sample import Sample, sample_images
 from comp_keras.compnet.batches import Batch, read_ahead, read_backgrounds
@@ -14,11 +14,11 @@ from comp_keras.compnet.features.cached_data import CachedData
 from comp_keras.compnet.features.extraction import unit_feature_store
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.compnet.fit_call import FitCall
+from comp_keras.compnet.parts import copy_head, make_parts
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike
 from comp_keras.core.labels import check_labels
 from comp_keras.core.progress import Progress
-from comp_keras.layers.compositional_head import CompositionalHead
 
 if TYPE_CHECKING:
     from comp_keras.compnet.model import CompositionalNet
@@ -67,7 +67,7 @@ def prepare_fit(
         training.add(batches)
     call.train_on(training, np.random.default_rng(model.seed))
     if validation_batches := call.validation_batches():
-        validation = CachedData(_feature_store(model))
+        validation = CachedData(unit_feature_store(model.features, model.layer_names, (), None))
         validation.add(_checked(model, validation_batches, progress))
         call.validate_on(validation)
 
@@ -88,10 +88,11 @@ def _checked(
 
 
 def _feature_store(model: "CompositionalNet", path: Path | None = None) -> FeatureStore:
+    """Return a store for training images. They skip the thin filter, which learns from them."""
     if not distribution.is_chief(model.distribute_strategy):
         path = None  # Workers may share a file system, so only one keeps its features.
     sources = [layer for layer in (model.preprocess, model.backbone) if layer is not None]
-    return unit_feature_store(model.features, model.layer_names, sources, path)
+    return unit_feature_store(model.backbone_features, model.layer_names, sources, path)
 
 
 def _sample(
@@ -115,27 +116,22 @@ def _sample(
 def _adapt_to(
     model: "CompositionalNet", sample: Sample, backgrounds: Sequence[Array], progress: Progress
 ) -> None:
-    """Adapt copies of the heads on one device, and hand their weights to the model.
+    """Adapt copies of the parts on one device, and hand their weights to the model.
 
-    So the model's own heads may be distributed, and an interruption harms none of them.
+    So the model's own parts may be distributed, and an interruption harms none of them.
     """
     if not model.heads[0].built:
         rows = [example.row for example in sample.examples]
-        model.build_heads([sample.store.grid(rows, layer) for layer in range(len(model.heads))])
+        model.build_parts([sample.store.grid(rows, layer) for layer in range(len(model.heads))])
     assert model.image_size is not None  # The first batch has set it, if nothing else had.
     value_range = (0, 255) if model.preprocess is not None else sample.black_and_white
     canvas = Canvas((*model.image_size, sample.channels), value_range)
     rng = np.random.default_rng(model.seed)
 
     def work() -> tuple[list[list[Array]], list[dict[str, Any]]]:
-        heads = [_blank_copy(head) for head in model.heads]
-        chosen = adapt_heads(heads, sample, backgrounds, canvas, model.recipe, rng, progress)
-        return [head.get_weights() for head in heads], chosen
+        heads = [copy_head(head, blank=True) for head in model.heads]
+        parts = make_parts(heads, model.recipe, canvas.shape[:2], sample.channels)
+        chosen = adapt_parts(parts, sample, backgrounds, canvas, model.recipe, rng, progress)
+        return [layer.get_weights() for layer in parts.layers], chosen
 
     model.take_adapted(*distribution.on_one_device(work))
-
-
-def _blank_copy(head: CompositionalHead) -> CompositionalHead:
-    blank = CompositionalHead.from_config({**head.get_config(), "trainable": True})
-    blank.build((None, *head.mixture.grid, head.vmf.kernels.shape[-1]))
-    return blank

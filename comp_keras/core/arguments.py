@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from comp_keras.core.aliases import Shape, Size
-from comp_keras.layers.base import check_count
+from comp_keras.layers.base import as_size
 
 
 def fit_arguments(model: keras.Model, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -45,14 +44,6 @@ def checked_class_names(class_names: Sequence[str] | None, num_classes: int) -> 
             f"`class_names` must list {num_classes} names, one per class, but got {class_names!r}."
         )
     return [str(name) for name in class_names]
-
-
-def as_size(image_size: Any) -> Size:
-    """Return a side, or a pair of them, as (height, width)."""
-    sides = [image_size] * 2 if np.ndim(image_size) == 0 else list(image_size)
-    if len(sides) != 2:
-        raise ValueError(f"`image_size` must be a side or (height, width), but got {image_size!r}.")
-    return check_count("image_size", sides[0]), check_count("image_size", sides[1])
 
 
 def checked_size(image_size: Any, shape: Shape) -> Size | None:

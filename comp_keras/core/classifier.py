@@ -81,7 +81,7 @@ class PixelClassifier:
         return images if self.preprocess is None else self.preprocess(images, training=False)
 
     def __call__(self, resized: Tensor) -> dict[str, Tensor]:
-        """Return `probabilities` and, for a CompositionalNet, `occlusion`, for one RGB batch."""
+        """Return `probabilities`, and whatever else the model serves, for one RGB batch."""
         return self._run(self.prepare(resized))
 
     def classify(self, images: Sequence[Array] | Array, batch_size: int = 16) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from comp_keras.core.aliases import Shape, Size, Tensor
 from comp_keras.core.arguments import callbacks_of, checked_class_names, fit_arguments
 from comp_keras.core.mended_strategy import mended
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _BATCH_THEM = (
     "Give a single image a batch axis with `image[None]`, and a dataset with `.batch(32)`."
 )
@@ -61,10 +61,14 @@ class Wrapper(keras.Model):
 
     def prepare(self, images: Tensor, training: bool | None = False) -> Tensor:
         """Check a batch of images, and turn it into what the backbone takes."""
+        images = self.checked(images)
+        return images if self.preprocess is None else self.preprocess(images, training=training)
+
+    def checked(self, images: Tensor) -> Tensor:
+        """Return a batch of images as float32, or refuse its shape."""
         self.check_image_shape(images.shape)
         # A function that Keras has traced for several shapes knows none of them until it runs.
-        images = tf.ensure_shape(ops.cast(images, "float32"), (None, *self.image_shape))
-        return images if self.preprocess is None else self.preprocess(images, training=training)
+        return tf.ensure_shape(ops.cast(images, "float32"), (None, *self.image_shape))
 
     def check_image_shape(self, shape: Shape) -> None:
         expected = self.image_shape

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, PathLike, Size
-from comp_keras.core.arguments import as_size
 from comp_keras.data.images import is_clutter, list_files, read_image
+from comp_keras.layers.base import as_size
 from comp_keras.pixels.resizing import resize
 
 

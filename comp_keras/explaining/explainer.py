@@ -10,7 +10,6 @@ import tensorflow as tf
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from comp_keras.compnet import inference
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.classifier import PixelClassifier
@@ -61,7 +60,7 @@ class Explainer:
             )
         check_labelled(data, model.class_names)
         self._classifier = PixelClassifier(model, preprocess=preprocess)
-        self._model, self._data, self._layer = model, data, model.finest_layer()
+        self._model, self._data, self._layer = model, data, model.parts.finest_first[0]
         if layer is not None:
             names = tuple(model.layer_names)
             self._layer = names.index(check_choice("layer", layer, names))
@@ -114,26 +113,28 @@ class Explainer:
         return plot_support(resized, found["occlusion"], parts, verdict)
 
     def _inspect_batch(self, images: Tensor, labels: Tensor = None) -> dict[str, Tensor]:
-        """Return the model's answers for resized images, and for each position three more.
+        """Return this layer's answers for resized images, and for each position three more.
 
         Those are `log_l` (B, h, w, K), the class's `lead` over the runner-up (B, h, w), and the
         `kernel` (B, h, w) that explains the position best for that class.
         """
         features = self._model.features(self._classifier.prepare(tf.cast(images, "float32")))
         judgement, log_l = self._model.judge(features), self._head.vmf(features[self._layer])
-        answer = inference.answer(judgement, self._layer, labels)
-        own_class = tf.one_hot(answer["class_id"], self._model.num_classes)
+        class_id = tf.argmax(judgement.probabilities, -1) if labels is None else labels
+        own = view_of_class(judgement.contests[self._layer], class_id)
+        own_class = tf.one_hot(class_id, self._model.num_classes)
         runner_up = tf.argmax(judgement.probabilities - 2 * own_class, -1)
         rival = view_of_class(judgement.contests[self._layer], runner_up)
         # A position adds to a class's score what the class explains there beyond the occluders.
-        lead = tf.nn.relu(-answer["occlusion"]) - tf.nn.relu(-rival.occlusion)
-        alpha = tf.gather(self._head.mixture.mixtures, answer["class_id"], axis=2)
-        alpha = tf.gather(
-            tf.transpose(alpha, (2, 0, 1, 3, 4)), answer["mixture"], axis=3, batch_dims=1
-        )
+        lead = tf.nn.relu(-own.occlusion) - tf.nn.relu(-rival.occlusion)
+        alpha = tf.gather(self._head.mixture.mixtures, class_id, axis=2)
+        alpha = tf.gather(tf.transpose(alpha, (2, 0, 1, 3, 4)), own.mixture, axis=3, batch_dims=1)
         alpha = fit_to_grid(alpha, keras.ops.shape(log_l)[1:3], first_axis=1)
         return {
-            **answer,
+            "probabilities": judgement.probabilities,
+            "class_id": class_id,
+            "occlusion": own.occlusion,
+            "mixture": own.mixture,
             "log_l": log_l,
             "lead": tf.nn.relu(lead),
             "kernel": tf.argmax(log_l + tf.math.log(tf.maximum(alpha, 1e-30)), -1),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import scipy.ndimage
+import scipy.special
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
@@ -15,6 +16,16 @@ from comp_keras.core.aliases import Array
 _OVERLAY = LinearSegmentedColormap.from_list(
     "occlusion", [(0, (1, 0.8, 0, 0)), (0.3, (1, 0.55, 0, 0.6)), (1, (0.85, 0, 0.1, 0.85))]
 )
+_VEIL = LinearSegmentedColormap.from_list(
+    "hidden",
+    [
+        (0, (1, 0.6, 0, 0)),
+        (0.2, (1, 0.6, 0, 0)),
+        (0.5, (1, 0.4, 0, 0.35)),
+        (1, (0.9, 0, 0.1, 0.55)),
+    ],
+)
+_PHOTO_INCHES, _TITLE_INCHES, _LEAST_WIDTH = 6.4, 0.6, 3.2
 _FULL_COLOUR = 4  # The least score at the top of the scale, so that a faint map looks faint.
 
 
@@ -36,6 +47,21 @@ def plot_occlusion(image: Array, occlusion: Array, title: str = "") -> Figure:
     draw_image(plain, image)
     figure.colorbar(draw_occlusion(covered, image, occlusion), label="occlusion score")
     figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def plot_hidden(image: Array, occlusion: Array, title: str) -> Figure:
+    """Draw a photo in its own proportions, veiled where it is hidden, under two lines of title."""
+    step = 1 + max(image.shape[:2]) // 2000
+    height, width = _PHOTO_INCHES * np.divide(image.shape[:2], max(image.shape[:2]))
+    figure = Figure(figsize=(max(width, _LEAST_WIDTH), height + _TITLE_INCHES))
+    top = height / (height + _TITLE_INCHES)
+    axes, extent = figure.add_axes((0, 0, 1, top)), (0, width, height, 0)
+    axes.imshow(displayable(image[::step, ::step]), extent=extent)
+    hidden = scipy.special.expit(median_filter(occlusion))
+    axes.imshow(hidden, cmap=_VEIL, vmin=0, vmax=1, extent=extent, interpolation="bicubic")
+    axes.set_axis_off()
+    figure.text(0.5, (1 + top) / 2, title, ha="center", va="center", size=12, parse_math=False)
     return figure
 
 

@@ -4,8 +4,9 @@ import numbers
 from typing import Any
 
 import keras
+import numpy as np
 
-from comp_keras.core.aliases import Shape
+from comp_keras.core.aliases import Shape, Size
 
 
 class HeadLayer(keras.layers.Layer):
@@ -35,6 +36,14 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"`{name}` must be a whole number from {least} up, but got {value!r}.")
     return int(value)
+
+
+def as_size(value: Any, name: str = "image_size") -> Size:
+    """Return a side, or a pair of them, as (height, width)."""
+    sides = [value] * 2 if np.ndim(value) == 0 else list(value)
+    if len(sides) != 2:
+        raise ValueError(f"`{name}` must be a side or (height, width), but got {value!r}.")
+    return check_count(name, sides[0]), check_count(name, sides[1])
 
 
 def check_between(name: str, value: Any, low: float, high: float, *, closed: bool = False) -> float:

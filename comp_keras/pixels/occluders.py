@@ -103,7 +103,7 @@ class Occluders:
         else:
             pixels = _clutter(self.clutter_set, int(rng.integers(_CLUTTER_SET_SIZE)))
             texture = black + (white - black) / 255 * pixels.astype("float32")
-        return _with_channels(resize_array(texture, (shape[0], shape[1])), shape[2])
+        return with_channels(resize_array(texture, (shape[0], shape[1])), shape[2])
 
     def _add_pieces(
         self,
@@ -138,10 +138,12 @@ class Occluders:
         if kind == "object" and self.cutouts:
             cutout = self.cutouts[rng.integers(len(self.cutouts))]
             proportions = np.divide(cutout.shape[:2], max(cutout.shape[:2]))
-            cutout = resize_array(cutout, _whole(room * proportions * rng.uniform(*CUTOUT_SIDES)))
+            cutout = resize_array(
+                cutout, whole_size(room * proportions * rng.uniform(*CUTOUT_SIDES))
+            )
             alpha = cutout[..., 3]
-            return alpha > alpha.max() / 2, _with_channels(cutout[..., :3], channels)
-        size = _whole(room * rng.uniform(*(CUTOUT_SIDES if kind == "object" else BOX_SIDES), 2))
+            return alpha > alpha.max() / 2, with_channels(cutout[..., :3], channels)
+        size = whole_size(room * rng.uniform(*(CUTOUT_SIDES if kind == "object" else BOX_SIDES), 2))
         shape = blob_mask(size, rng) if kind == "object" else np.ones(size, bool)
         return shape, self.fill(kind, (*size, channels), rng)
 
@@ -171,11 +173,11 @@ def _diffuse_field(size: tuple[int, ...], rng: np.random.Generator) -> Array:
     return field + 1e-4 * rng.random(grid)  # Breaks ties, so that any share can be met.
 
 
-def _whole(sides: Array) -> Size:
+def whole_size(sides: Array) -> Size:
     return max(1, round(sides[0])), max(1, round(sides[1]))
 
 
-def _with_channels(pixels: Array, channels: int) -> Array:
+def with_channels(pixels: Array, channels: int) -> Array:
     if pixels.shape[-1] == channels:
         return pixels
     return np.repeat(pixels.mean(axis=-1, keepdims=True), channels, axis=-1)

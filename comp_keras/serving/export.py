@@ -38,7 +38,8 @@ def export(
 
     The folder appears whole, and only after it was reloaded and compared with the Keras model.
     Signature `serving_default` takes `image_bytes`, and `serve_pixels` takes `images`. Both return
-    `probabilities`, `class_id` and `class_name`, and `occlusion` for a CompositionalNet.
+    `probabilities`, `class_id` and `class_name`, and for a CompositionalNet `occlusion`. One that
+    is calibrated adds `hidden_share` and `familiarity`.
 
     Args:
         model: Either wrapper, or a plain Keras classifier.

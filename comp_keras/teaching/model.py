@@ -12,6 +12,7 @@ from comp_keras.backbones.features import find_slots, layer_list, topmost_output
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.outputs import output_activation, to_probabilities
 from comp_keras.backbones.preprocessing import preprocessing_layer
+from comp_keras.backbones.tokens import refuse_transformer
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Shape, Tensor
 from comp_keras.core.arguments import check_is_data, checked_size
@@ -285,6 +286,7 @@ def _with_head(
 ) -> keras.Model:
     """Return `base` as a Sequential or Functional classifier that shares its layers."""
     graph = Graph(base)
+    refuse_transformer(graph)
     if len(graph.outputs) != 1:
         raise ValueError(
             f"Model {base.name!r} has {len(graph.outputs)} outputs. Wrap the classifier alone: "

@@ -8,7 +8,7 @@ import keras
 
 from comp_keras.backbones.graph import image_shape
 from comp_keras.backbones.preprocessing import RAW
-from comp_keras.backbones.resnet import RESNET18, RESNET50, pretrained_resnet
+from comp_keras.backbones.pretrained import LOADABLE, pretrained
 from comp_keras.core.aliases import Size
 from comp_keras.core.arguments import checked_size
 from comp_keras.core.model_files import load_model
@@ -31,15 +31,17 @@ def choose_backbone(name: str, preprocess: str | None, image_size: int | None) -
     }
     if name.endswith(".keras"):
         base = load_model(Path(name))
-    elif name in (RESNET18, RESNET50) or Path(name).is_dir():
-        base = pretrained_resnet(name)
+    elif "/" in name or Path(name).is_dir():
+        base = pretrained(name)  # A ResNet's size stays free, so that aspect ratios can be kept.
+        if image_size and None not in image_shape(base):
+            base = pretrained(name, image_size=image_size)
     elif name.lower() in applications:
         base = _download(name, applications[name.lower()])
         preprocess = preprocess or _family(applications[name.lower()])
     else:
         raise ValueError(
-            f"--backbone {name} is unknown. Give {RESNET18}, {RESNET50}, a folder with their "
-            "weights, a keras.applications name such as VGG16, or a .keras file."
+            f"--backbone {name} is unknown. {LOADABLE} So can a keras.applications name such as "
+            "VGG16, and a .keras file."
         )
     shape = image_shape(base)
     if shape[2] != 3:

@@ -1,13 +1,15 @@
 """Classifying image files, one record for each."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from comp_keras.compnet.inference import GAUGED
 from comp_keras.core.aliases import Array
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.data.images import list_files, read_image
-from comp_keras.explaining.plots import plot_occlusion
+from comp_keras.explaining.plots import plot_hidden
 from comp_keras.workflows.outputs import picture_path
 
 PRESENT = 0.5  # A multi-label model's classes are listed from this probability up.
@@ -16,11 +18,15 @@ Record = dict[str, Any]  # As `predict --json` prints it.
 
 
 def predict_files(
-    classifier: PixelClassifier, inputs: Sequence[Path], maps: Path | None = None
+    classifier: PixelClassifier,
+    inputs: Sequence[Path],
+    maps: Path | None = None,
+    top: int | None = None,
 ) -> Iterator[Record | Exception]:
     """Yield a record for each image in the files and folders, or the error that it gave.
 
-    With `maps`, each image's occlusion map is drawn into that folder.
+    With `maps`, each image's occlusion map is drawn into that folder. With `top`, a record
+    lists that many of the likeliest classes.
     """
     taken: set[str] = set()
     # List all files first, so that maps written into an input folder are not taken for input.
@@ -35,24 +41,38 @@ def predict_files(
                 yield error
                 continue
             outputs = {key: rows[0] for key, rows in classifier.classify([image]).items()}
-            record = _describe(path, outputs, classifier)
+            record = _describe(path, outputs, classifier, top)
             if maps:
                 record["map"] = str(picture_path(maps, path, "occlusion", taken))
-                plot_occlusion(image, outputs["occlusion"], verdict(record)).savefig(record["map"])
+                title = "\n".join(verdict({**record, "top": None}))
+                plot_hidden(image, outputs["occlusion"], title).savefig(record["map"])
             yield record
 
 
-def verdict(record: Record) -> str:
-    """Say in a few words what a record holds."""
-    shown = record.get("classes") or {record["class_name"]: record["probability"]}
-    return ", ".join(f"{name} {share:.1%}" for name, share in shown.items())
+def verdict(record: Record) -> list[str]:
+    """Say in a few words what a record holds: its classes, and then its gauges if it has any."""
+    shown = [(entry["class_name"], entry["probability"]) for entry in record.get("top") or [record]]
+    if record.get("classes") and not record.get("top"):
+        shown = list(record["classes"].items())
+    phrases = [", ".join(f"{name} {share:.1%}" for name, share in shown)]
+    if not math.isnan(record.get("hidden_share", math.nan)):
+        phrases.append(
+            f"{record['hidden_share']:.0%} hidden, familiarity {record['familiarity']:.2f}"
+        )
+    return phrases
 
 
-def _describe(path: Path, outputs: dict[str, Array], classifier: PixelClassifier) -> Record:
+def _describe(
+    path: Path, outputs: dict[str, Array], classifier: PixelClassifier, top: int | None
+) -> Record:
     probabilities = outputs["probabilities"]
     order = (-probabilities).argsort(kind="stable")
     ranked = [(classifier.class_names[number], float(probabilities[number])) for number in order]
     record: Record = {"file": str(path), "class_name": ranked[0][0], "probability": ranked[0][1]}
     if classifier.multi_label:
         record["classes"] = {name: share for name, share in ranked if share >= PRESENT}
+    if top:
+        record["top"] = [{"class_name": name, "probability": p} for name, p in ranked[:top]]
+    if "occlusion" in outputs:  # Every CompositionalNet's records have the same keys.
+        record |= dict.fromkeys(GAUGED, math.nan)
     return record | {key: float(value) for key, value in outputs.items() if value.ndim == 0}

@@ -6,7 +6,7 @@ from keras import layers
 from numpy.testing import assert_allclose
 
 import comp_keras as ck
-from comp_keras.backbones import resnet
+from comp_keras.backbones import hub, resnet
 from tests.helpers import small_cnn, stripes
 
 _CONVNEXT = "convnext_tiny_stage_{}_block_{}_identity_add"
@@ -107,7 +107,7 @@ def test_a_failed_download_names_the_remedy(monkeypatch):
     def fail(*_):
         raise ConnectionError
 
-    monkeypatch.setattr(resnet.huggingface_hub, "hf_hub_download", fail)
+    monkeypatch.setattr(hub.huggingface_hub, "hf_hub_download", fail)
     with pytest.raises(OSError, match="in a folder and pass it"):
         ck.pretrained_resnet()
 

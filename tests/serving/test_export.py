@@ -42,10 +42,11 @@ def test_both_signatures_equal_the_model(adapted, exported):
         serve(exported, images=IMAGES.astype("float32")),
         serve(exported, "serving_default", image_bytes=files),
     ):
-        assert set(outputs) == {"probabilities", "class_id", "class_name", "occlusion"}
+        figures = ("probabilities", "occlusion", "hidden_share", "familiarity")
+        assert set(outputs) == {"class_id", "class_name", *figures}
         assert [name.decode() for name in outputs["class_name"]] == [NAMES[i] for i in LABELS]
         assert_array_equal(outputs["class_id"], LABELS)
-        for key in ("probabilities", "occlusion"):
+        for key in figures:
             assert outputs[key].dtype == "float32"
             assert_allclose(outputs[key], expected[key], atol=1e-4)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from comp_keras.compnet.adaptation.calibrate import set_temperatures
+from comp_keras.compnet.adaptation.calibrate import calibrate
 from comp_keras.compnet.adaptation.extract import extract_corpus
 from comp_keras.compnet.adaptation.hold_out import hold_out
 from comp_keras.compnet.adaptation.initialize import Initializer
@@ -13,14 +13,16 @@ from comp_keras.compnet.adaptation.refine import refine
 from comp_keras.compnet.adaptation.sample import Sample
 from comp_keras.compnet.adaptation.score import make_scorer
 from comp_keras.compnet.adaptation.search import search_settings
+from comp_keras.compnet.adaptation.temperatures import set_temperatures
+from comp_keras.compnet.adaptation.thin_occluders import train_thin_filter
+from comp_keras.compnet.parts import Parts, copy_head
 from comp_keras.compnet.recipes.recipe import Recipe, Settings
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
-from comp_keras.layers.compositional_head import CompositionalHead
 
 
-def adapt_heads(
-    heads: Sequence[CompositionalHead],
+def adapt_parts(
+    parts: Parts,
     sample: Sample,
     backgrounds: Sequence[Array],
     canvas: Canvas,
@@ -28,10 +30,10 @@ def adapt_heads(
     rng: np.random.Generator,
     progress: Progress,
 ) -> list[Settings]:
-    """Set all weights of one built head per layer, and return the settings that led to them.
+    """Set all weights of a model's parts, and return each layer's settings.
 
     Args:
-        heads: Changed in place.
+        parts: Changed in place.
         sample: The training images, from `sample_images`.
         backgrounds: Images without the classes, and RGBA cut-outs.
         canvas: What the model's images are like.
@@ -39,31 +41,37 @@ def adapt_heads(
         rng: The source of all randomness.
         progress: Shows the steps.
     """
+    steps = recipe.thin_occluder_steps
+    train_thin_filter(parts.thin_filter, sample, backgrounds, canvas, steps, rng, progress)
     corpus = extract_corpus(
         sample,
         paint_backgrounds(backgrounds, canvas, len(sample.examples), recipe, rng, progress),
         paint_plain(canvas, rng),
         paint_copies(sample, backgrounds, canvas, recipe, rng, progress),
+        parts.thin_filter,
     )
     split = hold_out(corpus, recipe, rng)
-    fit_prior = recipe.occlusion_prior is None
+    fit_prior, epochs = recipe.occlusion_prior is None, recipe.refinement_epochs
+    # One epoch shows how far to trust a layer, but gauges need a trial that is like the real head.
+    trial_epochs = epochs if recipe.calibrated else min(epochs, 1)
 
-    chosen, trials = [], []
-    for layer, head in enumerate(heads):
+    chosen, trials, trial_heads = [], [], []
+    for layer, head in enumerate(parts.heads):
         initializer = Initializer(head, corpus, layer, recipe, rng, progress)
         score = make_scorer(head, corpus.store, layer)
         settings = search_settings(initializer, score, split, recipe, progress)
         chosen.append(settings)
-        if split.validation:
-            # A short trial without the held-out images shows how far to trust this layer.
+        if split.validation:  # A trial without the held-out images.
             initializer.initialize(split.clean_training, settings)
-            epochs = min(recipe.refinement_epochs, 1)
-            refine(head, corpus.store, layer, split.training, epochs, fit_prior, rng, progress)
+            refine(
+                head, corpus.store, layer, split.training, trial_epochs, fit_prior, rng, progress
+            )
             trials.append(score(split.validation))
-        for _ in progress([head], f"Fitting layer {layer + 1} of {len(heads)}"):
+            trial_heads += [copy_head(head)] if recipe.calibrated else []
+        for _ in progress([head], f"Fitting layer {layer + 1} of {len(parts.heads)}"):
             initializer.initialize(corpus.clean, settings)
-            epochs = recipe.refinement_epochs
             refine(head, corpus.store, layer, corpus.examples, epochs, fit_prior, rng, progress)
 
-    set_temperatures(heads, chosen, trials, split, recipe)
+    set_temperatures(parts.heads, chosen, trials, split, recipe)
+    calibrate(parts, trial_heads, corpus, split)
     return chosen

@@ -1,54 +1,46 @@
-"""Fitting the temperatures, which make probabilities honest and weigh the layers."""
-
-from collections.abc import Sequence
+"""Calibrating the gauges and the linear term, with the help of the trial heads."""
 
 import numpy as np
-import scipy.optimize
-import scipy.special
 
+from comp_keras.compnet.adaptation.corpus import Corpus
+from comp_keras.compnet.adaptation.gauges import (
+    calibrate_gauges,
+    set_class_directions,
+    warn_if_rough,
+)
 from comp_keras.compnet.adaptation.hold_out import Split
-from comp_keras.compnet.adaptation.score import Scored
-from comp_keras.compnet.recipes.recipe import Recipe, Settings
-from comp_keras.core.aliases import Array
+from comp_keras.compnet.adaptation.linear_term import fit_linear_shares, fit_linear_weights
+from comp_keras.compnet.adaptation.observe import observe
+from comp_keras.compnet.parts import Parts
 from comp_keras.layers.compositional_head import CompositionalHead
 
-_PULL_TO_EQUAL = 0.02  # On the squared differences between the layers' log temperatures.
 
-
-def set_temperatures(
-    heads: Sequence[CompositionalHead],
-    chosen: Sequence[Settings],
-    trials: Sequence[Scored],
-    split: Split,
-    recipe: Recipe,
+def calibrate(
+    parts: Parts, trial_heads: list[CompositionalHead], corpus: Corpus, split: Split
 ) -> None:
-    """Give each head the temperature that suits its trial's scores, or else the chosen one."""
-    temperatures = [settings["temperature"] for settings in chosen]
-    if trials and recipe.temperature is None:
-        scores = [trial.scores for trial in trials]
-        temperatures = list(fit_temperatures(scores, trials[0].labels, split.held_out_images)[0])
-    for head, temperature in zip(heads, temperatures, strict=True):
-        head.temperature.assign(temperature)
+    """Set the weights of the gauges and of the linear term, if the model has them.
 
-
-def fit_temperatures(scores: Sequence[Array], labels: Array, images: int) -> tuple[Array, float]:
-    """Return the factor for each layer's scores that minimises the cross-entropy, and that loss.
-
-    Args:
-        scores: Each layer's (N, classes).
-        labels: (N,) class numbers.
-        images: How many distinct images those show. The targets are softened by about one image's
-            worth, so that examples without any error still give finite factors.
+    The `trial_heads` never saw the held-out images, so they show how new images fare. If nothing
+    could be held out there are none: then the gauges make do with the training images, and the
+    linear term gets no say. Without painted copies, nothing shows what hiding does.
     """
-    stacked = np.stack(scores, axis=-1).astype("float64")
-    stacked -= stacked.mean(axis=1, keepdims=True)
-    classes, doubt = stacked.shape[1], 1 / (4 * images + 2)
-    targets = (1 - doubt) * np.eye(classes)[labels] + doubt / classes
-
-    def loss(logs: Array) -> float:
-        log_probabilities = scipy.special.log_softmax(stacked @ np.exp(logs), axis=1)
-        spread = np.sum(np.square(logs - logs.mean()))
-        return -np.mean(np.sum(targets * log_probabilities, axis=1)) + _PULL_TO_EQUAL * spread
-
-    found = scipy.optimize.minimize(loss, np.ones(len(scores)), bounds=[(-5, 7)] * len(scores))
-    return np.exp(found.x), float(found.fun)
+    gauges, term, store = parts.gauges, parts.linear_term, corpus.store
+    if gauges is None or not corpus.copies:
+        return
+    warn_if_rough([example.label for example in corpus.clean])
+    if not trial_heads:
+        everything = observe(parts.heads, store, corpus.examples)
+        calibrate_gauges(gauges, everything, everything)
+        return
+    for trial_head, head in zip(trial_heads, parts.heads, strict=True):
+        trial_head.temperature.assign(head.temperature)
+    unoccluded = [example for example in corpus.examples if not example.hidden_share]
+    final = observe(parts.heads, store, unoccluded)
+    learned = final.where(np.logical_not(final.column("held_out")))
+    unseen = observe(trial_heads, store, split.validation)
+    calibrate_gauges(gauges, learned, unseen)
+    set_class_directions(gauges, final)
+    if term is not None:
+        fit_linear_weights(term, learned)
+        fit_linear_shares(term, gauges, unseen, split.held_out_images)
+        fit_linear_weights(term, final)

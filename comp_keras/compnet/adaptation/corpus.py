@@ -9,6 +9,8 @@ import numpy as np
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Array
 
+CLEAN = "clean"  # The kind of an example that is no copy.
+
 
 @dataclasses.dataclass(frozen=True)
 class Example:
@@ -17,7 +19,10 @@ class Example:
     row: int  # In the feature store.
     label: int
     held_out: bool  # A copy is held out if its image is.
-    masks: Sequence[Array] = ()  # For a copy, per layer (h, w): the hidden share of each cell.
+    kind: str = CLEAN  # How a copy was made; see `paint.py`.
+    hidden_share: float = 0.0  # Of the whole image.
+    thin_share: float = 0.0  # What the thin filter took for an occluder, and painted out.
+    masks: Sequence[Array] = ()  # For a copy, per layer (h, w): the share of a cell still hidden.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
+import tensorflow as tf
 
 from comp_keras.compnet.adaptation.corpus import Corpus, Example
 from comp_keras.compnet.adaptation.paint import Copy
 from comp_keras.compnet.adaptation.sample import Sample
 from comp_keras.compnet.batches import read_ahead
 from comp_keras.compnet.features.store import FeatureStore
-from comp_keras.core.aliases import Array
+from comp_keras.core.aliases import Array, Shape
+from comp_keras.layers.thin_filter import ThinFilter
 from comp_keras.pixels.resizing import shrink_array
 
 _BATCH_SIZE = 16
@@ -24,35 +26,53 @@ def extract_corpus(
     backgrounds: Iterable[Array],
     white_and_noise: Iterable[Iterable[Array]],
     copies: Iterable[Copy],
+    thin_filter: ThinFilter | None,
 ) -> Corpus:
-    """Add the features of (H, W, channels) images and of copies to the sample's store."""
+    """Add the features of (H, W, channels) images and of copies to the sample's store.
+
+    The copies go through the thin filter first, as images will when the model is used.
+    """
     store = sample.store
 
     def rows_of(images: Iterable[Array]) -> list[int]:
-        return [row for row, _ in _add_all(store, images, lambda image: image)]
+        batches = _batches(images, lambda image: image.shape)
+        return [row for batch in batches for row in store.extend(np.stack(batch))]
 
     background_rows = rows_of(backgrounds)
     plain_rows = [rows_of(group) for group in white_and_noise]
-    stored_copies = _add_all(store, copies, lambda copy: copy.image)
-    examples = [_as_example(store, row, copy) for row, copy in stored_copies]
+    mend = thin_filter and tf.function(thin_filter, reduce_retracing=True)
+    examples = []
+    for batch in _batches(copies, lambda copy: copy.image.shape):
+        images = np.stack([copy.image for copy in batch])
+        thin = np.zeros(images.shape[:3], "float32")
+        if mend:
+            images, thin = map(np.asarray, mend(images))
+        for row, copy, found in zip(store.extend(images), batch, thin, strict=True):
+            examples.append(_as_example(store, row, copy, found))
     return Corpus(store, sample.examples, examples, background_rows, plain_rows)
 
 
-def _as_example(store: FeatureStore, row: int, copy: Copy) -> Example:
-    masks = [shrink_array(copy.mask, store.grid([row], layer)) for layer in range(store.columns)]
-    return dataclasses.replace(copy.source, row=row, masks=masks)
+def _as_example(store: FeatureStore, row: int, copy: Copy, thin: Array) -> Example:
+    """Describe a stored copy, of which the (H, W) shares `thin` were painted out."""
+    left = copy.mask * (1 - thin)
+    return dataclasses.replace(
+        copy.source,
+        row=row,
+        kind=copy.kind,
+        hidden_share=float(copy.mask.mean()),
+        thin_share=float(thin.mean()),
+        masks=[shrink_array(left, store.grid([row], layer)) for layer in range(store.columns)],
+    )
 
 
-def _add_all(
-    store: FeatureStore, pictures: Iterable[Picture], image_of: Callable[[Picture], Array]
-) -> Iterator[tuple[int, Picture]]:
-    """Yield each picture with its new row. The next batch is painted while the backbone runs."""
+def _batches(
+    pictures: Iterable[Picture], shape_of: Callable[[Picture], Shape]
+) -> Iterator[list[Picture]]:
+    """Yield batches of one shape each. The next one is painted while the backbone runs."""
 
     def batches_of_one_shape() -> Iterator[list[Picture]]:
-        for _, alike in itertools.groupby(pictures, lambda picture: image_of(picture).shape):
+        for _, alike in itertools.groupby(pictures, shape_of):
             while batch := list(itertools.islice(alike, _BATCH_SIZE)):
                 yield batch
 
-    for batch in read_ahead(batches_of_one_shape()):
-        rows = store.extend(np.stack([image_of(picture) for picture in batch]))
-        yield from zip(rows, batch, strict=True)
+    return read_ahead(batches_of_one_shape())

@@ -21,7 +21,8 @@ class Split(NamedTuple):
 
 def hold_out(corpus: Corpus, recipe: Recipe, rng: np.random.Generator) -> Split:
     """Split by the marks that sampling made. At most 1,000 examples validate."""
-    held_out = [e for e in corpus.examples if e.held_out] if recipe.open_settings else []
+    needed = bool(recipe.open_settings) or recipe.calibrated
+    held_out = [example for example in corpus.examples if example.held_out and needed]
     kept = np.sort(rng.permutation(len(held_out))[:_MOST_VALIDATION_EXAMPLES])
     return Split(
         training=[example for example in corpus.examples if not example.held_out],

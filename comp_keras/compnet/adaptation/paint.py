@@ -3,7 +3,7 @@
 Each function is a generator, so that no more than a batch of pictures is in memory.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,16 @@ from comp_keras.compnet.adaptation.sample import HELD_OUT_EVERY, Sample
 from comp_keras.compnet.recipes.recipe import Recipe
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
+from comp_keras.pixels.framing import coarsen, truncate
+from comp_keras.pixels.intruders import paint_intruder, paint_rival
 from comp_keras.pixels.occluders import Occluders
+from comp_keras.pixels.thin import paint_thin
 
-MAX_COPIES_PER_IMAGE = 16
+PASTED, INTRUDER, RIVAL, THIN = "pasted", "intruder", "rival", "thin"
+TRUNCATED, DISTANT = "truncated", "distant"
+# The share of each kind among varied copies. Other copies are all pasted.
+VARIED_KINDS = {PASTED: 0.4, INTRUDER: 0.12, RIVAL: 0.15, THIN: 0.11, TRUNCATED: 0.12, DISTANT: 0.1}
+MAX_COPIES_PER_IMAGE, MAX_VARIED_COPIES_PER_IMAGE = 16, 32
 _MOST_SCENES, _FEWEST_GENERATED_SCENES = 200, 16
 _NOISE_IMAGES = 4
 
@@ -28,11 +35,12 @@ class Canvas(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A training image with an occluder on it."""
+    """A training image with an occluder on it, or framed anew."""
 
     source: Example
+    kind: str
     image: Array  # (H, W, channels)
-    mask: Array  # (H, W), true on the occluder.
+    mask: Array  # (H, W): 1 on the occluder.
 
 
 def paint_backgrounds(
@@ -78,17 +86,46 @@ def paint_copies(
     rng: np.random.Generator,
     progress: Progress,
 ) -> Iterator[Copy]:
-    """Yield the recipe's occluded copies. The images take turns, in a random order."""
+    """Yield the recipe's copies. The images take turns, in a random order."""
     if not recipe.occluded_copies:
         return
-    usual, unseen = _two_painters(_painter(backgrounds, canvas))
+    most, kinds = MAX_COPIES_PER_IMAGE, list(VARIED_KINDS)
+    if recipe.varied_copies:  # A stream of its own: the same seed gives the same copies anywhere.
+        most, rng = MAX_VARIED_COPIES_PER_IMAGE, rng.spawn(1)[0]
+    usual, unseen = two_painters(backgrounds, canvas)
     order = rng.permutation(len(sample.paintable))
-    count = min(recipe.occluded_copies, MAX_COPIES_PER_IMAGE * len(order))
-    for number in progress(range(count), "Occluded copies"):
+    rival_of = _rival_picker(sample, rng)
+    for number in progress(range(min(recipe.occluded_copies, most * len(order))), "Painted copies"):
         row = order[number % len(order)]
         source, image = sample.paintable[row], sample.pixels.read(row, 0).astype("float32")
-        painter = unseen if source.held_out else usual
-        yield Copy(source, *painter.cut_paste(image, rng))
+        painter, mask = unseen if source.held_out else usual, np.zeros(image.shape[:2], bool)
+        kind = PASTED
+        if recipe.varied_copies:
+            kind = str(rng.choice(kinds, p=list(VARIED_KINDS.values())))
+        if kind == PASTED:
+            image, mask = painter.cut_paste(image, rng)
+        elif kind == INTRUDER:
+            image, mask = paint_intruder(image, painter, rng)
+        elif kind == RIVAL:
+            image, mask = paint_rival(image, rival_of(source), rng)
+        elif kind == THIN:
+            image, mask = paint_thin(image, painter, rng)
+        else:
+            image = truncate(image, rng) if kind == TRUNCATED else coarsen(image, rng)
+        yield Copy(source, kind, image, mask)
+
+
+def _rival_picker(sample: Sample, rng: np.random.Generator) -> Callable[[Example], Array]:
+    """Return a function that draws an image of another class, from the same side of the split."""
+    labels = np.array([example.label for example in sample.paintable])
+    held_out = np.array([example.held_out for example in sample.paintable])
+
+    def rival_of(source: Example) -> Array:
+        others = labels != source.label
+        alike = others & (held_out == source.held_out)
+        return sample.pixels.read(rng.choice(np.flatnonzero(alike if alike.any() else others)), 0)
+
+    return rival_of
 
 
 def _painter(backgrounds: Sequence[Array], canvas: Canvas) -> Occluders:
@@ -97,8 +134,9 @@ def _painter(backgrounds: Sequence[Array], canvas: Canvas) -> Occluders:
     return Occluders(backgrounds, canvas.value_range)
 
 
-def _two_painters(everything: Occluders) -> tuple[Occluders, Occluders]:
+def two_painters(backgrounds: Sequence[Array], canvas: Canvas) -> tuple[Occluders, Occluders]:
     """Keep a fifth of the occluders for held-out images, so that settings suit unseen ones."""
+    everything = _painter(backgrounds, canvas)
     usual: list[Array] = []
     unseen: list[Array] = []
     for group in (everything.textures, everything.cutouts):

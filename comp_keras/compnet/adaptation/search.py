@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from comp_keras.compnet.adaptation.calibrate import fit_temperatures
 from comp_keras.compnet.adaptation.corpus import Example
 from comp_keras.compnet.adaptation.hold_out import Split
 from comp_keras.compnet.adaptation.initialize import Initializer
 from comp_keras.compnet.adaptation.score import Scorer
+from comp_keras.compnet.adaptation.temperatures import fit_temperatures
 from comp_keras.compnet.recipes.recipe import FITTED, Recipe, Settings
 from comp_keras.core.progress import Progress
 

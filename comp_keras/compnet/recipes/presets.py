@@ -37,6 +37,10 @@ _RECIPES: dict[str, dict[str, Any]] = {
         "optimizer": "adam",
         "learning_rate": 1e-4,
         "epochs": 0,
+        "varied_copies": True,
+        "thin_occluder_steps": 1200,
+        "calibrated": True,
+        "linear_term": True,
     },
 }
 

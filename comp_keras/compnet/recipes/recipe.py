@@ -58,6 +58,13 @@ class Recipe:
         backbone_learning_rate: The backbone's own, constant rate. At 0 the backbone is frozen.
         batch_size: What `fit` uses for arrays, unless told otherwise.
         epochs: What `comp-keras train` runs after adapting, unless told otherwise.
+        varied_copies: Whether the copies also show large objects from a side, the other classes
+            and thin occluders in front, and their object cut off or far away.
+        thin_occluder_steps: How long a small network trains to find fences and the like, which it
+            paints out before the backbone. It needs 40 images, of 96 px or more. 0 leaves it out.
+        calibrated: Whether `adapt` calibrates `hidden_share` and `familiarity`. It needs copies.
+        linear_term: Whether a linear classifier on the visible features has a say while little is
+            hidden. It needs `calibrated`.
     """
 
     num_kernels: int = 512
@@ -86,6 +93,10 @@ class Recipe:
     backbone_learning_rate: float = 0.0
     batch_size: int = 32
     epochs: int = 60
+    varied_copies: bool = False
+    thin_occluder_steps: int = 0
+    calibrated: bool = False
+    linear_term: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -1,0 +1,57 @@
+"""A backbone that sees each picture once, whichever system or run asks for its features."""
+
+import contextlib
+import hashlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from comp_keras.compnet import training
+from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.core.aliases import Array
+from comp_keras.layers.numerics import unit_length
+
+
+class FeatureCache:
+    """Maps (B, H, W, 3) images to one float32 batch of maps per output of a model."""
+
+    def __init__(self, model: keras.Model, path: Path, xla: bool = False) -> None:
+        self.shapes = [output.shape[1:] for output in model.outputs]
+        signature = [tf.TensorSpec(model.input_shape)]
+        self._run = tf.function(model, input_signature=signature, jit_compile=xla)
+        self._table = sqlite3.connect(path, timeout=600, isolation_level=None)
+        self._table.execute("PRAGMA synchronous = OFF")
+        self._table.execute("CREATE TABLE IF NOT EXISTS maps (image BLOB PRIMARY KEY, data BLOB)")
+
+    def __call__(self, images: Any) -> list[Array]:
+        images = np.asarray(images, "float32")
+        keys = [hashlib.sha1(image.tobytes()).digest() for image in images]
+        if missing := [row for row, key in enumerate(keys) if self._read(key) is None]:
+            outputs = keras.tree.flatten(self._run(images[missing]))
+            flat = np.hstack([np.reshape(maps, (len(missing), -1)) for maps in outputs])
+            entries = zip((keys[row] for row in missing), flat.astype("float16"), strict=True)
+            self._table.executemany("INSERT OR IGNORE INTO maps VALUES (?, ?)", entries)
+        rows = np.stack([np.frombuffer(self._read(key)[0], "float16") for key in keys])
+        ends = np.cumsum([np.prod(shape) for shape in self.shapes])
+        columns = np.split(rows.astype("float32"), ends[:-1], axis=1)
+        return [x.reshape(-1, *shape) for x, shape in zip(columns, self.shapes, strict=True)]
+
+    @contextlib.contextmanager
+    def serving_adapt(self) -> Iterator[None]:
+        """Let `adapt` and `fit` take their features from here. The first outputs are theirs."""
+
+        def make_store(_: Any, layer_names: list[str], *__: Any) -> FeatureStore:
+            count = len(layer_names)
+            return FeatureStore(lambda x: [unit_length(m).numpy() for m in self(x)[:count]], count)
+
+        with mock.patch.object(training, "unit_feature_store", make_store):
+            yield
+
+    def _read(self, key: bytes) -> Any:
+        return self._table.execute("SELECT data FROM maps WHERE image = ?", [key]).fetchone()

@@ -1,0 +1,66 @@
+"""The baseline that users would try first: logistic regression on pooled, frozen features."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+
+from comp_keras.core.aliases import Array
+
+PENALTIES = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)  # On the squared weights, against the mean loss.
+
+
+class Pooled(NamedTuple):
+    """N labelled images."""
+
+    means: list[Array]  # As `pool` returns them.
+    labels: Array
+    held_out: Array  # (N,) booleans
+
+    def where(self, rows: Array) -> "Pooled":
+        return Pooled([x[rows] for x in self.means], self.labels[rows], self.held_out[rows])
+
+
+def join(parts: Sequence[Pooled]) -> Pooled:
+    means = [np.concatenate(column) for column in zip(*(p.means for p in parts), strict=True)]
+    return Pooled(means, *(np.concatenate([p[field] for p in parts]) for field in (1, 2)))
+
+
+def pool(features: Sequence[Array]) -> list[Array]:
+    """Return each output's (B, D) mean of raw vectors, and then each one's of unit vectors."""
+    units = [x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12) for x in features]
+    return [maps.mean(axis=(1, 2)) for maps in (*features, *units)]
+
+
+class LinearProbe:
+    """A probe on some of the means, each of which is centred and scaled as a whole."""
+
+    def __init__(self, data: Pooled, columns: Sequence[int], penalty: float) -> None:
+        self.columns, self.penalty = columns, penalty
+        self.centers = [data.means[column].mean(axis=0) for column in columns]
+        self.spreads = [np.sqrt(data.means[column].var(axis=0).mean()) for column in columns]
+        self.regression = LogisticRegression(C=1 / (2 * penalty * len(data.labels)), max_iter=500)
+        self.regression.fit(self._inputs(data.means), data.labels)
+
+    def __call__(self, means: Sequence[Array]) -> Array:
+        return self.regression.predict_proba(self._inputs(means))
+
+    def _inputs(self, means: Sequence[Array]) -> Array:
+        parts = zip(self.columns, self.centers, self.spreads, strict=True)
+        return np.hstack([(means[column] - center) / spread for column, center, spread in parts])
+
+
+def tuned_probe(data: Pooled, validation: Pooled) -> LinearProbe:
+    """Fit all the data, with the choices under which a trial without the held-out part does best.
+
+    The choices are the penalty, raw or unit vectors, and either of two outputs or both.
+    """
+    trial = data.where(~data.held_out)
+
+    def accuracy(choice: tuple[tuple[int, ...], float]) -> float:
+        return np.mean(LinearProbe(trial, *choice)(validation.means).argmax(1) == validation.labels)
+
+    choices = itertools.product([(0,), (1,), (0, 1), (2,), (3,), (2, 3)], PENALTIES)
+    return LinearProbe(data, *max(choices, key=accuracy))

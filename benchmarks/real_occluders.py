@@ -1,0 +1,82 @@
+"""Test occluders that share no code and no picture with training: people, vehicles and slats."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+import comp_keras as ck
+from comp_keras.core.aliases import Array
+
+_LEAST_AREA = 4000  # Pixels. Smaller objects would be blurs.
+
+
+class RealOccluders:
+    """Paints the objects of a COCO file. Each method returns an image and its (H, W) mask."""
+
+    def __init__(self, annotations: Path, class_names: list[str]) -> None:
+        crops = ck.data.CocoCrops(
+            ck.data.CocoInstances(
+                annotations,
+                annotations.with_suffix(""),
+                classes=[*class_names, "person"],
+                min_area=_LEAST_AREA,
+            )
+        )
+        self.labels, self.person = crops.labels, len(class_names)
+        self.cutouts = [
+            Image.fromarray(np.dstack([crops.read(row), 255 * crops.read_mask(row)]).astype("u1"))
+            for row in range(len(crops))
+        ]
+
+    def people(self, image: Array, label: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Hide 40% to 70% behind one person, who reaches past the left or the right edge."""
+        height, width = image.shape[:2]
+        while True:
+            person = self._scaled(self.labels == self.person, rng.uniform(1, 2.5) * height, rng)
+            outside = round(rng.uniform(0, 0.6) * person.width)
+            left = -outside if rng.integers(2) else width - person.width + outside
+            top = round(rng.uniform(0, 0.6) * (height - person.height))
+            painted, mask = _overlaid(image, person, (left, top))
+            if 0.4 <= mask.mean() <= 0.7:
+                return painted, mask
+
+    def rivals(self, image: Array, label: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Hide 20% to 50% behind an object of another class, centred anywhere in the image."""
+        height, width = image.shape[:2]
+        others = (self.labels != label) & (self.labels != self.person)
+        while True:
+            rival = self._scaled(others, rng.uniform(0.6, 1.3) * height, rng)
+            corner = rng.uniform(0, (width, height)) - np.divide(rival.size, 2)
+            painted, mask = _overlaid(image, rival, tuple(corner.astype(int)))
+            if 0.2 <= mask.mean() <= 0.5:
+                return painted, mask
+
+    def slats(self, image: Array, label: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Hide 20% to 50% behind slats or a mesh of one colour, 2 to 16 px wide at 224 px."""
+        side, share, directions = max(image.shape[:2]), rng.uniform(0.2, 0.5), rng.integers(1, 3)
+        width = rng.uniform(2, 16) * side / 224
+        period = width / (1 - (1 - share) ** (1 / directions))
+        canvas = Image.new("L", (8 * side, 8 * side))  # Twice the size, at four times the detail.
+        draw = ImageDraw.Draw(canvas)
+        for start in np.arange(rng.uniform(-period, 0), 2 * side, period):
+            low, high = 4 * start, 4 * (start + width) - 1
+            draw.rectangle((low, 0, high, 8 * side), 255)
+            if directions == 2:
+                draw.rectangle((0, low, 8 * side, high), 255)
+        fence = Image.new("RGB", (2 * side, 2 * side), tuple(rng.integers(256, size=3).tolist()))
+        fence.putalpha(canvas.rotate(rng.uniform(0, 180)).reduce(4))
+        return _overlaid(image, fence, (-side // 2, -side // 2))
+
+    def _scaled(self, allowed: Array, long_side: float, rng: np.random.Generator) -> Image.Image:
+        cutout = self.cutouts[rng.choice(np.flatnonzero(allowed))]
+        size = np.multiply(cutout.size, long_side / max(cutout.size))
+        return cutout.resize(tuple(np.ceil(size).astype(int)), Image.Resampling.BILINEAR)
+
+
+def _overlaid(image: Array, piece: Image.Image, corner: tuple[int, ...]) -> tuple[Array, Array]:
+    layer = Image.new("RGBA", image.shape[1::-1])
+    layer.paste(piece, corner)
+    pixels = np.asarray(layer, "float32")
+    opacity = pixels[..., 3:] / 255
+    return image + opacity * (pixels[..., :3] - image), opacity[..., 0] > 0.5

@@ -1,0 +1,44 @@
+"""Fitting the linear term, and how much say it gets."""
+
+import numpy as np
+import scipy.optimize
+from sklearn.linear_model import LogisticRegression
+
+from comp_keras.compnet.adaptation.corpus import CLEAN
+from comp_keras.compnet.adaptation.observe import Observed
+from comp_keras.compnet.adaptation.temperatures import cross_entropy
+from comp_keras.core.aliases import Array
+from comp_keras.layers.gauges import Gauges
+from comp_keras.layers.linear_term import LinearTerm, blend
+
+_PENALTY = 0.01  # On the squared weights, against the mean loss, for features of unit spread.
+_USUAL_SHARES = np.array([0.75, 1.0])  # Few held-out images leave the shares near these.
+_PULL_TO_USUAL = 0.05
+
+
+def fit_linear_weights(term: LinearTerm, unoccluded: Observed) -> None:
+    """Fit a logistic regression to clean images, which count twice, and their reframed copies."""
+    pooled = unoccluded.sighting.pooled.astype("float64")
+    mean = pooled.mean(axis=0)
+    spread = max(np.std(pooled - mean), 1e-6)
+    weights = np.where(unoccluded.column("kind") == CLEAN, 2.0, 1.0)
+    regression = LogisticRegression(C=1 / (2 * _PENALTY * weights.sum()), max_iter=1000)
+    regression.fit((pooled - mean) / spread, unoccluded.column("label"), weights)
+    kernel, bias = regression.coef_.T / spread, regression.intercept_
+    if len(bias) == 1:  # For two classes, scikit-learn gives the second one's logit alone.
+        kernel, bias = kernel * [-0.5, 0.5], bias * [-0.5, 0.5]
+    term.kernel.assign(kernel)
+    term.bias.assign(bias - mean @ kernel)
+
+
+def fit_linear_shares(term: LinearTerm, gauges: Gauges, unseen: Observed, images: int) -> None:
+    """Choose the blend of least cross-entropy on examples that show `images` held-out images."""
+    linear = unseen.sighting.pooled @ term.kernel.numpy() + term.bias.numpy()
+    hidden, labels = np.asarray(gauges.hidden_share(unseen.sighting)), unseen.column("label")
+
+    def loss(shares: Array) -> float:
+        logits = blend(unseen.logits.astype("float64"), linear, hidden, shares)
+        pull = _PULL_TO_USUAL * np.sum(np.square(shares - _USUAL_SHARES))
+        return cross_entropy(logits, labels, images) + pull
+
+    term.shares.assign(scipy.optimize.minimize(loss, _USUAL_SHARES, bounds=[(0, 1), (0, 4)]).x)

@@ -1,0 +1,58 @@
+"""The layers of a CompositionalNet whose weights `adapt` sets."""
+
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from comp_keras.compnet.recipes.recipe import Recipe
+from comp_keras.core.aliases import Size
+from comp_keras.layers.compositional_head import CompositionalHead
+from comp_keras.layers.gauges import Gauges
+from comp_keras.layers.linear_term import LinearTerm
+from comp_keras.layers.thin_filter import TILE, ThinFilter
+
+SMALLEST_FILTERED_SIDE = 96  # Below it, a slat is no wider than a pixel or two.
+_LARGEST_FILTER_SIDE = 224
+
+
+class Parts(NamedTuple):
+    """One built head per tapped layer, and whichever other layers the recipe asks for."""
+
+    heads: list[CompositionalHead]
+    thin_filter: ThinFilter | None = None
+    linear_term: LinearTerm | None = None
+    gauges: Gauges | None = None
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return [*self.heads, *(layer for layer in self[1:] if layer is not None)]
+
+    @property
+    def finest_first(self) -> list[int]:
+        """Number the heads by their positions, most first. The first one's map is shown."""
+        positions = np.array([np.prod(head.mixture.grid) for head in self.heads])
+        return np.argsort(-positions, kind="stable").tolist()
+
+
+def make_parts(heads: list[CompositionalHead], recipe: Recipe, size: Size, channels: int) -> Parts:
+    """Give built heads the recipe's other layers, for images of that size."""
+    parts = Parts(heads)
+    if recipe.thin_occluder_steps and min(size) >= SMALLEST_FILTERED_SIDE:
+        side = min(_LARGEST_FILTER_SIDE, max(size) // TILE * TILE)
+        parts = parts._replace(thin_filter=ThinFilter(channels, side))
+    if recipe.calibrated:
+        coarsest = heads[parts.finest_first[-1]]
+        sizes = coarsest.mixture.num_classes, coarsest.vmf.kernels.shape[-1]
+        linear_term = LinearTerm(*sizes) if recipe.linear_term else None
+        parts = parts._replace(linear_term=linear_term, gauges=Gauges(*sizes))
+    return parts
+
+
+def copy_head(head: CompositionalHead, *, blank: bool = False) -> CompositionalHead:
+    """Return a built, trainable head like this one, with its weights unless `blank`."""
+    copy = CompositionalHead.from_config({**head.get_config(), "trainable": True})
+    copy.build((None, *head.mixture.grid, head.vmf.kernels.shape[-1]))
+    if not blank:
+        copy.set_weights(head.get_weights())
+    return copy

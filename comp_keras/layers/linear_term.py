@@ -1,0 +1,34 @@
+"""A linear classifier on the visible features, which has a say while little is hidden."""
+
+from keras import ops
+
+from comp_keras.core.aliases import Tensor
+from comp_keras.layers.optional import OptionalLayer
+
+_FADING = 4  # With a quarter hidden, a third of the term is left.
+
+
+class LinearTerm(OptionalLayer):
+    """Blends the heads' logits with linear ones.
+
+    Part models expect each part in its place, so they suffer where a box holds only a piece of its
+    object. A linear classifier does not, but occluders mislead it.
+    """
+
+    def __init__(self, num_classes: int, depth: int) -> None:
+        super().__init__(name="linear_term")
+        self.kernel = self.add_table("kernel", (depth, num_classes))
+        self.bias = self.add_table("bias", (num_classes,))
+        self.shares = self.add_table("shares", (2,))  # As for `blend`.
+        self.built = True
+
+    def call(self, logits: Tensor, pooled: Tensor, hidden: Tensor) -> Tensor:
+        """Map (B, classes) logits, (B, D) features and the (B,) hidden share to new logits."""
+        linear = ops.matmul(pooled, self.kernel) + self.bias
+        return blend(logits, linear, ops.stop_gradient(hidden), self.shares)
+
+
+def blend(logits: Tensor, linear: Tensor, hidden: Tensor, shares: Tensor) -> Tensor:
+    """With nothing hidden, take `shares[0]` of the logits away, and add `shares[1]` of `linear`."""
+    say = (1 - hidden[:, None]) ** _FADING
+    return (1 - say * shares[0]) * logits + say * shares[1] * linear

@@ -1,0 +1,149 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+import safetensors.numpy
+import tensorflow as tf
+from keras import layers
+from numpy.testing import assert_allclose
+
+import comp_keras as ck
+from comp_keras.backbones import hub
+from tests.helpers import small_classifier, small_net, small_vit, stripes
+
+# Five entries of the last tokens, from transformers 5.27.1, for the pattern in the test below.
+TRANSFORMERS_TOKENS = {
+    (224, 224): [-3.1269, -0.8468, -0.0078, 1.1461, 0.7357],
+    (112, 168): [-2.6867, -1.8833, -3.4862, 0.6402, -3.0463],
+}
+
+
+@pytest.mark.parametrize(("leading", "size"), [(0, (32, 32)), (1, (16, 64)), (5, (48, 24))])
+@pytest.mark.parametrize("patching", ["convolution", "reshape"])
+def test_the_last_tokens_become_a_map(leading, size, patching):
+    base = small_vit(size, leading, patching)
+    model = small_net(base=base)
+    assert model.layer_names == ["final"]
+    assert ("final", 8, 16) in ck.feature_layers(base)
+    images = stripes(1, size)[0].astype("float32")
+    tokens = np.asarray(keras.Model(base.input, base.get_layer("final").output)(images))
+    expected = tokens[:, leading:].reshape(3, size[0] // 8, size[1] // 8, 16)
+    assert_allclose(model.backbone(images), expected, atol=1e-5)
+
+
+def test_a_transformer_finds_occluders_saves_and_exports(tmp_path):
+    model = small_net("auto", small_vit((32, 48), 2), layers=["block", "final"])
+    model.adapt(*stripes(15, (32, 48)), verbose=0)
+    images, labels = stripes(2, (32, 48), seed=1)
+    images[:, :, :16] = 255
+    result = model.explain(images)
+    assert result["class_id"].tolist() == labels.tolist()
+    assert (result["occlusion"][:, :, :2] > 0).all()
+    assert np.mean(result["occlusion"][:, :, 2:] < 0) > 0.9
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras", safe_mode=True)
+    served = tf.saved_model.load(str(ck.export(loaded, tmp_path / "served")))
+    outputs = served.signatures["serve_pixels"](images=tf.constant(images, "float32"))
+    for key in ("probabilities", "occlusion", "hidden_share", "familiarity"):
+        assert_allclose(outputs[key], result[key], atol=1e-3, err_msg=key)
+
+
+def test_a_grid_that_cannot_be_told_is_asked_for():
+    images = keras.Input((16, 24, 3))
+    tokens = layers.Reshape((7, 4))(layers.Dense(28)(layers.Flatten()(images)))
+    base = keras.Model(images, layers.MultiHeadAttention(1, 4, name="attend")(tokens, tokens))
+    for act in (lambda: small_net(base=base), lambda: ck.feature_layers(base)):
+        with pytest.raises(ValueError, match=r"'attend' puts out 7 tokens.*`token_grid="):
+            act()
+    with pytest.raises(ValueError, match=r"cannot fill a grid of \(3, 3\)"):
+        small_net(base=base, token_grid=(3, 3))
+    pixels = stripes(1, (16, 24))[0].astype("float32")
+    maps = small_net(base=base, token_grid=(2, 3)).backbone(pixels)
+    assert_allclose(maps, np.asarray(base(pixels))[:, 1:].reshape(3, 2, 3, 4), rtol=1e-4)
+
+
+def test_a_cnn_with_attention_in_its_head_keeps_its_maps():
+    top = [layers.Reshape((16, 16)), layers.Dense(4), layers.GlobalAveragePooling1D()]
+    base = keras.Sequential([keras.Input((32, 32, 3)), *small_classifier().layers[:-2], *top])
+    assert small_net(base=base).layer_names == ["pool1", "pool2"]
+
+
+def test_teaching_refuses_a_transformer_by_name():
+    with pytest.raises(ValueError, match=r"vision transformer \(ViT\)"):
+        ck.teach_compositionality(small_vit())
+
+
+@pytest.mark.parametrize("size", TRANSFORMERS_TOKENS)
+def test_dinov2_gives_the_tokens_of_transformers(size):
+    try:
+        model = ck.pretrained("facebook/dinov2-small", image_size=None if size[0] == 224 else size)
+    except OSError as error:
+        pytest.skip(str(error))
+    rows, columns = np.mgrid[: size[0], : size[1]]
+    pattern = np.stack([rows * 7 + columns * 3, rows * columns, columns * 11], axis=-1) % 256
+    tokens = np.asarray(model(pattern[None].astype("float32")))
+    found = tokens[0, [0, 1, 20, 50, -1], [0, 100, 200, 300, 383]]
+    assert_allclose(found, TRANSFORMERS_TOKENS[size], atol=1e-3)
+    net = ck.compositional_net(model, 2)
+    assert net.backbone.output_shape == (None, size[0] // 14, size[1] // 14, 384)
+
+
+def write_dinov2(folder, width=24, depth=2, **changes):
+    shapes = {
+        "embeddings.cls_token": (1, 1, width),
+        "embeddings.position_embeddings": (1, 1 + 9, width),
+        "embeddings.patch_embeddings.projection.weight": (width, 3, 14, 14),
+        "embeddings.patch_embeddings.projection.bias": (width,),
+        "layernorm.weight": (width,),
+        "layernorm.bias": (width,),
+    }
+    attention = ["attention.query", "attention.key", "attention.value", "output.dense"]
+    weights = {f"attention.{name}": (width, width) for name in attention}
+    weights |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width)}
+    weights |= {"norm1": (width,), "norm2": (width,)}
+    for key in (f"encoder.layer.{number}" for number in range(depth)):
+        shapes |= {f"{key}.{name}.weight": shape for name, shape in weights.items()}
+        shapes |= {f"{key}.{name}.bias": shape[:1] for name, shape in weights.items()}
+        shapes |= {f"{key}.layer_scale{number}.lambda1": (width,) for number in (1, 2)}
+    rng = np.random.default_rng(0)
+    state = {key: rng.normal(0, 0.1, shape).astype("float32") for key, shape in shapes.items()}
+    safetensors.numpy.save_file(state, folder / "model.safetensors")
+    config = {"model_type": "dinov2", "num_hidden_layers": depth, "num_attention_heads": 3}
+    (folder / "config.json").write_text(json.dumps({**config, "layer_norm_eps": 1e-6, **changes}))
+
+
+def test_another_size_of_dinov2_loads_from_a_folder(tmp_path):
+    write_dinov2(tmp_path)
+    model = ck.pretrained(tmp_path, image_size=(28, 60))
+    assert model.output_shape == (None, 1 + 2 * 4, 24)
+    assert [layer.name for layer in model.layers[-2:]] == ["block2_out", "tokens"]
+    assert model.get_layer("block1_attention").num_heads == 3
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda f: write_dinov2(f, model_type="swin"), "'swin'.*dinov2-small.*can be loaded"),
+        (lambda f: write_dinov2(f, use_swiglu_ffn=True), "without a plain GELU"),
+        (lambda f: write_dinov2(f, num_hidden_layers=3), "not one whole DINOv2"),
+        (lambda f: (f / "model.safetensors").write_bytes(b"cut"), "Download both again"),
+        (lambda f: (f / "config.json").write_text("<html>"), "not a JSON object"),
+        (lambda f: (f / "model.safetensors").rename(f / "model.bin"), "has no model.safetensors"),
+    ],
+)
+def test_a_folder_that_cannot_be_loaded_says_why(tmp_path, spoil, message):
+    write_dinov2(tmp_path)
+    spoil(tmp_path)
+    with pytest.raises((ValueError, OSError), match=message):
+        ck.pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["facebook/dinov2-base", "timm/resnet18.a1_in1k"])
+def test_without_a_network_the_message_says_what_loads_and_how(monkeypatch, name):
+    def fail(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr(hub.huggingface_hub, "hf_hub_download", fail)
+    with pytest.raises(OSError, match=r"in a folder and pass it.*dinov2-small.*can be loaded"):
+        ck.pretrained(name)

@@ -1,0 +1,111 @@
+"""`hidden_share`, `familiarity` and the linear term."""
+
+import keras
+import numpy as np
+import pytest
+import scipy.special
+from numpy.testing import assert_allclose, assert_array_equal
+
+import comp_keras as ck
+from comp_keras.compnet.adaptation.corpus import Example
+from comp_keras.compnet.adaptation.linear_term import fit_linear_shares, fit_linear_weights
+from comp_keras.compnet.adaptation.observe import Observed
+from comp_keras.layers.gauges import OCCLUDED_STEPS, Gauges, interpolate
+from comp_keras.layers.linear_term import LinearTerm
+from comp_keras.layers.sighting import Sighting
+from tests.helpers import FIXTURES, small_cnn, small_net, stripes
+
+UNSEEN, LABELS = stripes(40, seed=1)
+
+
+def painted(seed=0):
+    painter, rng = ck.data.Occluders(clutter_set=2), np.random.default_rng(seed)
+    pairs = [painter.cut_paste(image, rng, (0.2, 0.6)) for image in UNSEEN]
+    return np.stack([pair[0] for pair in pairs]), np.array([pair[1].mean() for pair in pairs])
+
+
+def test_the_hidden_share_follows_the_occluders(adapted):
+    images, shares = painted()
+    assert np.abs(adapted.explain(images)["hidden_share"] - shares).mean() < 0.08
+    assert np.median(adapted.explain(UNSEEN)["hidden_share"]) < 0.05
+
+
+def test_familiarity_is_a_quantile_of_known_images_and_low_for_others(adapted):
+    known = adapted.explain(np.concatenate([UNSEEN[:40], painted()[0]]))["familiarity"]
+    assert known.min() >= 0 and known.max() <= 1
+    assert np.mean(known < 0.05) < 0.15
+    assert 0.3 < np.median(known) < 0.7
+    yellow = np.maximum(UNSEEN[LABELS == 1], UNSEEN[LABELS == 2])  # No class has that colour.
+    assert np.median(adapted.explain(yellow)["familiarity"]) < 0.05
+
+
+def test_the_gauges_are_those_of_the_explained_class(adapted):
+    own, wrong = adapted.explain(UNSEEN), adapted.explain(UNSEEN, (LABELS + 1) % 3)
+    assert (wrong["hidden_share"] > own["hidden_share"] + 0.3).all()
+    assert_array_equal(wrong["probabilities"], own["probabilities"])
+
+
+def test_a_model_without_calibration_says_so():
+    no_copies = small_net("auto", layers="pool2", occluded_copies=0)
+    no_copies.adapt(*stripes(3), verbose=0)
+    old = keras.saving.load_model(FIXTURES / "format_1" / "compositional_net.keras")
+    for model in (no_copies, old):
+        result = model.explain(UNSEEN[:2])
+        assert not model.calibrated
+        assert np.isnan([result["hidden_share"], result["familiarity"]]).all()
+        assert set(model.serve(UNSEEN[:2])) == {"probabilities", "occlusion"}
+
+
+@pytest.mark.parametrize("per_class", [1, 4])
+def test_few_images_give_rough_gauges_and_a_warning(per_class):
+    model = ck.compositional_net(small_cnn(), 2, layers="pool2", num_kernels=8, seed=0)
+    images, labels = stripes(per_class)
+    with pytest.warns(UserWarning, match=f"only {per_class} image.* are rough"):
+        model.adapt(images[labels < 2], labels[labels < 2], verbose=0)
+    result = model.explain(UNSEEN[LABELS < 2])
+    assert_array_equal(result["class_id"], LABELS[LABELS < 2])
+    for key in ("hidden_share", "familiarity"):
+        assert ((result[key] >= 0) & (result[key] <= 1)).all()
+
+
+def test_interpolation_matches_numpy():
+    rng = np.random.default_rng(0)
+    xs, ys = np.sort(rng.random((2, 9), "float32"))
+    x = rng.uniform(-1, 2, 200).astype("float32")
+    assert_allclose(interpolate(x, xs, ys), np.interp(x, xs, ys), atol=1e-5)
+
+
+def test_the_probabilities_follow_the_plain_blend(adapted):
+    images = np.concatenate([UNSEEN[:4], painted()[0][:8]]).astype("float32")
+    features = adapted.backbone(images)
+    pairs = list(zip(adapted.heads, features, strict=True))
+    logits = sum(float(head.temperature) * np.asarray(head(x)["scores"]) for head, x in pairs)
+    fine, coarse = (np.asarray(h(x, class_id=logits.argmax(1))["occlusion"]) for h, x in pairs)
+    occluded = scipy.special.expit(fine).mean(axis=(1, 2))
+    say = (1 - np.interp(occluded, OCCLUDED_STEPS, adapted.gauges.hidden_shares.numpy())) ** 4
+    units = features[1] / np.linalg.norm(features[1], axis=-1, keepdims=True)
+    weights = scipy.special.expit(-coarse)[..., None] + 0.05
+    pooled = np.sum(weights * units, axis=(1, 2)) / weights.sum(axis=(1, 2))
+    kernel, bias, (taken, added) = adapted.linear_term.get_weights()
+    blend = (1 - taken * say[:, None]) * logits + added * say[:, None] * (pooled @ kernel + bias)
+    assert added > 0
+    assert_allclose(np.log(adapted(images)), scipy.special.log_softmax(blend, axis=1), atol=2e-3)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_linear_term_gets_a_say_only_if_it_helps_on_unseen_images(classes):
+    rng, labels = np.random.default_rng(0), np.arange(300) % classes
+
+    def observed(heads_know, features_tell):
+        signal, noise = np.eye(classes)[labels], rng.normal(0, 1, (2, 300, classes))
+        pooled = (5 + noise[1] + 3 * features_tell * signal).astype("float32")
+        sighting = Sighting(labels, np.zeros(300, "float32"), np.ones(300, "float32"), pooled)
+        examples = [Example(row, label, False) for row, label in enumerate(labels)]
+        return Observed(examples, 2 * (noise[0] + heads_know * signal), sighting)
+
+    term, gauges = LinearTerm(classes, classes), Gauges(classes, classes)
+    fit_linear_weights(term, observed(1, 1))
+    fit_linear_shares(term, gauges, observed(0, 1), 300)
+    assert term.shares[0] > 0.9 and term.shares[1] > 0.7
+    fit_linear_shares(term, gauges, observed(1, 0), 300)
+    assert term.shares[1] < 0.35
