@@ -95,13 +95,13 @@ def _familiarity(results: dict[str, Result]) -> Iterator[Any]:
             continue
         row = [name, _auc(result["confidence"])]
         if found := result.get("familiarity"):
-            groups = ([CLEAN], CELLS[1:9], [UNKNOWN])
+            groups = ([CLEAN], CELLS[1:9], ["slats"], [UNKNOWN])
             shares = [np.mean([np.less(found[cell], 0.05) for cell in cells]) for cells in groups]
             rows.append([*row, _auc(found), *(f"{share:.1%}" for share in shares)])
         elif name in (PROBE, CUT_PASTE):
-            rows.append([*row, "", "", "", ""])
+            rows.append([*row, *[""] * 5])
     if rows:
-        under = [f"Under 0.05: {group}" for group in ("clean", "hidden", "unknown")]
+        under = [f"Under 0.05: {group}" for group in ("clean", "hidden", "slats", "unknown")]
         yield ["Known or unknown", "AUC, top probability", "AUC, familiarity", *under], rows
 
 

@@ -69,8 +69,8 @@ def answer(
         thin_share = ops.mean(thin_cells, axis=(1, 2))
     if parts.gauges is not None and parts.gauges.calibrated:
         sighting = sighting_of(parts, features, judgement.contests, explained)
-        outputs["hidden_share"] = hidden = parts.gauges.hidden_share(sighting, thin_share)
-        outputs["familiarity"] = parts.gauges.familiarity(sighting, hidden)
+        outputs["hidden_share"] = parts.gauges.hidden_share(sighting, thin_share)
+        outputs["familiarity"] = parts.gauges.familiarity(sighting, thin_share)
     return outputs
 
 

@@ -12,6 +12,7 @@ from comp_keras.layers.sighting import Sighting
 OCCLUDED_STEPS = np.linspace(0, 1, 21, dtype="float32")
 QUANTILE_STEPS = np.array([0, 0.005, 0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.995, 1], "float32")
 _LEAST_EVIDENCE = 0.05  # Keeps its logarithm finite.
+_MOST_THIN = 0.25  # A thin occluder of this share has touched every cell.
 
 
 class Gauges(OptionalLayer):
@@ -19,17 +20,16 @@ class Gauges(OptionalLayer):
 
     Two cues tell how typical an image is: the evidence for its class, and how like the class's
     mean its visible features are. Both fall as more is hidden, so each is measured against its
-    trend over the hidden share. The familiarity is the quantile of their sum.
+    trend over what is hidden. The familiarity is the quantile of their sum.
     """
 
     def __init__(self, num_classes: int, depth: int) -> None:
         super().__init__(name="gauges")
         self.flag = self.add_table("calibrated")
         self.hidden_shares = self.add_table("hidden_shares", OCCLUDED_STEPS.shape)
-        self.center = self.add_table("center", (depth,))
         self.class_directions = self.add_table("class_directions", (num_classes, depth))
         self.most_hidden = self.add_table("most_hidden")  # Beyond it, the trend excuses no more.
-        self.trends = self.add_table("trends", (2, 2))  # Intercepts and slopes, by cue.
+        self.trends = self.add_table("trends", (3, 2))  # The weights of `excuses`, by cue.
         self.cue_weights = self.add_table("cue_weights", (2,))
         self.quantiles = self.add_table("quantiles", QUANTILE_STEPS.shape)
         self.built = True
@@ -40,22 +40,28 @@ class Gauges(OptionalLayer):
             return bool(self.flag.numpy())
 
     def hidden_share(self, sighting: Sighting, thin_share: Tensor = 0.0) -> Tensor:
-        """Return (B,) shares. `thin_share` was filled in before the heads saw the image."""
-        solid = interpolate(sighting.occluded, OCCLUDED_STEPS, self.hidden_shares)
-        return 1 - (1 - thin_share) * (1 - solid)
+        """Return (B,) shares. The heads notice a `thin_share` that was painted out only in part."""
+        seen = interpolate(sighting.occluded, OCCLUDED_STEPS, self.hidden_shares)
+        return ops.maximum(seen, thin_share)
 
-    def familiarity(self, sighting: Sighting, hidden: Tensor) -> Tensor:
-        """Return (B,) quantiles, given the (B,) hidden shares."""
-        return interpolate(self.typicality(sighting, hidden), self.quantiles, QUANTILE_STEPS)
+    def familiarity(self, sighting: Sighting, thin_share: Tensor) -> Tensor:
+        """Return (B,) quantiles."""
+        return interpolate(self.typicality(sighting, thin_share), self.quantiles, QUANTILE_STEPS)
 
-    def typicality(self, sighting: Sighting, hidden: Tensor) -> Tensor:
-        expected = self.trends[0] + ops.minimum(hidden, self.most_hidden)[:, None] * self.trends[1]
+    def typicality(self, sighting: Sighting, thin_share: Tensor) -> Tensor:
+        expected = ops.matmul(self.excuses(sighting, thin_share), self.trends)
         return ops.sum((self.cues(sighting) - expected) * self.cue_weights, axis=-1)
+
+    def excuses(self, sighting: Sighting, thin_share: Tensor) -> Tensor:
+        """Return what the trends rest on, as (B, 3): 1, the hidden share and the thin share."""
+        hidden = ops.minimum(self.hidden_share(sighting), self.most_hidden)
+        ones = ops.ones_like(hidden)
+        return ops.stack([ones, hidden, ones * ops.minimum(thin_share, _MOST_THIN)], axis=-1)
 
     def cues(self, sighting: Sighting) -> Tensor:
         """Return both cues as (B, 2)."""
         direction = ops.take(self.class_directions, sighting.class_id, axis=0)
-        likeness = ops.sum(unit_length(sighting.pooled - self.center) * direction, axis=-1)
+        likeness = ops.sum(unit_length(sighting.pooled) * direction, axis=-1)
         return ops.stack([ops.log(sighting.evidence + _LEAST_EVIDENCE), likeness], axis=-1)
 
 

@@ -73,7 +73,7 @@ class ThinFilter(OptionalLayer):
         maps, _ = encode(self.convolve, self.standardize(image))
         logits = tf.image.resize(decode(self.convolve, maps), tf.shape(image)[1:3])
         # A pixel of the occluder that stays would smear, so fill the doubtful ones too.
-        filled = fill(image, ops.sigmoid(2 * logits + 2))
+        filled = fill(image, ops.sigmoid(5 * logits + 5))
         return filled[0], ops.sigmoid(logits)[0, :, :, 0]
 
 

@@ -7,11 +7,14 @@ from sklearn.isotonic import IsotonicRegression
 
 from comp_keras.compnet.adaptation.corpus import CLEAN
 from comp_keras.compnet.adaptation.observe import Observed
-from comp_keras.compnet.adaptation.paint import INTRUDER, PASTED
+from comp_keras.compnet.adaptation.paint import INTRUDER, PASTED, RIVAL, THIN
 from comp_keras.layers.gauges import OCCLUDED_STEPS, QUANTILE_STEPS, Gauges
 from comp_keras.layers.numerics import unit_length
 
 FEWEST_IMAGES = 15  # Per class, which leaves three to hold out.
+# Whole objects are harder to notice than pasted patches, and are what photos have.
+_KIND_WEIGHTS = {INTRUDER: 3, RIVAL: 3, THIN: 0}
+_PLAIN_KINDS = (CLEAN, PASTED, INTRUDER)  # Each shows one known class, in its usual frame.
 _TAIL = 10.0  # In spreads of a cue. Images beyond all held-out ones still differ in familiarity.
 
 
@@ -25,14 +28,12 @@ def calibrate_gauges(gauges: Gauges, learned: Observed, unseen: Observed) -> Non
     """
     _fit_hidden_shares(gauges, unseen)
     set_class_directions(gauges, learned)
-    _fit_familiarity(
-        gauges, unseen.where(np.isin(unseen.column("kind"), [CLEAN, PASTED, INTRUDER]))
-    )
+    _fit_familiarity(gauges, unseen)
     gauges.flag.assign(1)
 
 
 def set_class_directions(gauges: Gauges, learned: Observed) -> None:
-    """Point from the mean of all classes' features to each class's mean."""
+    """Take the direction of each class's mean features, from its clean images."""
     clean = learned.where(learned.column("kind") == CLEAN)
     labels, classes = clean.column("label"), range(gauges.class_directions.shape[0])
     means = np.stack([clean.sighting.pooled[labels == label].mean(axis=0) for label in classes])
@@ -49,25 +50,26 @@ def warn_if_rough(labels: list[int]) -> None:
 
 
 def _fit_hidden_shares(gauges: Gauges, unseen: Observed) -> None:
-    """Fit a rising curve to the hidden share of what the thin filter has left."""
-    visible, left = 1 - unseen.column("hidden_share"), 1 - unseen.column("thin_share")
-    shares = np.clip(1 - visible / np.maximum(left, 1e-3), 0, 1)
-    # The two ends hold where no example has come near them.
-    occluded, shares = np.append(unseen.sighting.occluded, [0, 1]), np.append(shares, [0, 1])
-    gauges.hidden_shares.assign(IsotonicRegression().fit(occluded, shares).predict(OCCLUDED_STEPS))
+    """Fit a rising curve, with two more points that fix its ends."""
+    occluded = np.append(unseen.sighting.occluded, [0, 1])
+    shares = np.append(unseen.column("hidden_share"), [0, 1])
+    weights = [*(_KIND_WEIGHTS.get(kind, 1) for kind in unseen.column("kind")), 1, 1]
+    curve = IsotonicRegression().fit(occluded, shares, weights)
+    gauges.hidden_shares.assign(curve.predict(OCCLUDED_STEPS))
 
 
-def _fit_familiarity(gauges: Gauges, known: Observed) -> None:
-    thin = known.column("thin_share").astype("float32")
-    hidden, cues = (
-        gauges.hidden_share(known.sighting, thin),
-        np.asarray(gauges.cues(known.sighting)),
-    )
-    gauges.most_hidden.assign(np.quantile(hidden, 0.95))
-    design = np.column_stack([np.ones(len(cues)), np.minimum(hidden, gauges.most_hidden)])
-    trends = np.linalg.lstsq(design, cues, rcond=1e-3)[0]
+def _fit_familiarity(gauges: Gauges, unseen: Observed) -> None:
+    """Fit the scale to the plain kinds. Mended copies only show how much a thin share excuses."""
+    sighting, thin = unseen.sighting, unseen.column("thin_share").astype("float32")
+    plain = np.isin(unseen.column("kind"), _PLAIN_KINDS)
+    fitted = plain | ((unseen.column("kind") == THIN) & (thin > 0))
+    gauges.most_hidden.assign(np.quantile(gauges.hidden_share(sighting)[plain], 0.95))
+    excuses, cues = np.asarray(gauges.excuses(sighting, thin)), np.asarray(gauges.cues(sighting))
+    trends = np.linalg.lstsq(excuses[fitted], cues[fitted], rcond=1e-2)[0]
     gauges.trends.assign(trends)
-    gauges.cue_weights.assign(1 / np.maximum(np.std(cues - design @ trends, axis=0), 1e-3))
-    quantiles = np.quantile(gauges.typicality(known.sighting, hidden), QUANTILE_STEPS)
+    gauges.cue_weights.assign(
+        1 / np.maximum(np.std((cues - excuses @ trends)[plain], axis=0), 1e-3)
+    )
+    quantiles = np.quantile(gauges.typicality(sighting, thin)[plain], QUANTILE_STEPS)
     quantiles[[0, -1]] += -_TAIL, _TAIL
     gauges.quantiles.assign(quantiles)
