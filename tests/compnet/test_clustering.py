@@ -4,11 +4,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import normalize
 
-from comp_keras.compnet.adaptation.calibrate import fit_temperatures
 from comp_keras.compnet.adaptation.search import PUBLISHED, search
+from comp_keras.compnet.adaptation.temperatures import fit_temperatures
 from comp_keras.compnet.clustering import mixtures, viewpoints
 from comp_keras.compnet.clustering.vmf_mixture import fit_vmf_mixture, seed_centers
-from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.compnet.recipes.presets import make_recipe
 
 
@@ -101,24 +100,3 @@ def test_planted_temperatures_are_found():
     scores = rng.normal(size=(2, 20000, 3))
     labels = (1.5 * scores[0] + 2 * scores[1] + rng.gumbel(size=(20000, 3))).argmax(axis=1)
     assert_allclose(fit_temperatures(scores, labels, 20000)[0], [1.5, 2], rtol=0.07)
-
-
-@pytest.mark.parametrize("lost_bytes", [0, 1, 20, 45, 60])
-def test_a_store_takes_over_what_an_interrupted_run_wrote(tmp_path, lost_bytes):
-    images, path, computed = np.arange(24).reshape(4, 2, 3, 1), tmp_path / "f", []
-
-    def extract(batch):
-        computed.append(batch.min())
-        return [batch, -batch[:, :1]]
-
-    def fill():
-        store = FeatureStore(extract, 2, path)
-        assert store.extend(images[:2]) + store.extend(images[2:]) == [0, 1, 2, 3]
-        return store
-
-    fill()
-    path.write_bytes(path.read_bytes()[: path.stat().st_size - lost_bytes])
-    store = fill()
-    assert computed == [0, 12] + [12] * bool(lost_bytes)
-    assert_array_equal(store.stack(range(4), 0), images)
-    assert_array_equal(store.stack(range(4), 1), -images[:, :1])

@@ -1,4 +1,9 @@
-"""Feature maps kept on disk, so that memory does not grow with the data."""
+"""Feature maps kept on disk, so that memory does not grow with the data.
+
+The file is only ever appended to or cut back, so a killed run leaves whole rows and at most one
+short one. HDF5 would not do: it rewrites its index in place, and a kill at that moment leaves a
+file that h5py cannot open. It also takes several times as long to read one row.
+"""
 
 import math
 import os

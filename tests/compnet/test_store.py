@@ -1,0 +1,47 @@
+import numpy as np
+from numpy.testing import assert_array_equal
+
+from comp_keras.compnet.batches import Batch
+from comp_keras.compnet.features.cached_data import CachedData
+from comp_keras.compnet.features.store import FeatureStore
+
+IMAGES = np.arange(6 * 4 * 2 * 3, dtype="float32").reshape(6, 4, 2, 3)
+
+
+def fill(path, images=IMAGES, salt=0):
+    """Stores images two at a time, checks what comes back, and counts those that were computed."""
+    computed = []
+    store = FeatureStore(lambda x: computed.extend(x) or [x, -x[:, :1]], 2, path, salt)
+    rows = [row for pair in np.split(images, 3) for row in store.extend(pair)]
+    assert_array_equal(store.stack(rows, 0), images)
+    assert_array_equal(store.stack(rows[::-1], 1), -images[::-1, :1])
+    return len(computed)
+
+
+def test_a_file_cut_off_anywhere_resumes_after_its_last_whole_batch(tmp_path):
+    path = tmp_path / "features"
+    assert (fill(path), fill(path)) == (6, 0)
+    whole = path.read_bytes()
+    for length in range(0, len(whole), 7):
+        path.write_bytes(whole[:length])
+        assert fill(path) == 6 - 2 * (3 * length // len(whole))
+        assert path.read_bytes() == whole
+
+
+def test_other_images_another_backbone_or_another_file_are_not_taken_over(tmp_path):
+    path = tmp_path / "features"
+    fill(path)
+    assert fill(path, IMAGES[[0, 1, 2, 2, 4, 5]]) == 4
+    assert fill(path, IMAGES[[0, 1, 2, 2, 4, 5]], salt=1) == 6
+    path.write_bytes(np.random.default_rng(0).bytes(5000))
+    assert fill(path) == 6
+
+
+def test_cached_data_is_shuffled_anew_and_keeps_labels_with_their_features():
+    data = CachedData(FeatureStore(lambda x: [x], 1))
+    data.add([Batch(IMAGES, np.arange(6), None)])
+    batches, epochs = data.dataset(6, np.random.default_rng(0)), []
+    for x, labels, _ in batches.repeat(2):
+        assert_array_equal(x["features"][0], IMAGES[labels])
+        epochs.append(labels.numpy().tolist())
+    assert epochs[0] != epochs[1] and sorted(epochs[0]) == list(range(6))
