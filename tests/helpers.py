@@ -7,6 +7,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import safetensors.numpy
 from keras import layers
 from PIL import Image
 
@@ -107,6 +108,30 @@ def write_folder(folder, per_class=8, seed=0):
         (folder / NAMES[label]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / NAMES[label] / f"{row}.png")
     return folder
+
+
+def write_dinov2(folder, width=24, depth=2, **changes):
+    shapes = {
+        "embeddings.cls_token": (1, 1, width),
+        "embeddings.position_embeddings": (1, 1 + 9, width),
+        "embeddings.patch_embeddings.projection.weight": (width, 3, 14, 14),
+        "embeddings.patch_embeddings.projection.bias": (width,),
+        "layernorm.weight": (width,),
+        "layernorm.bias": (width,),
+    }
+    attention = ["attention.query", "attention.key", "attention.value", "output.dense"]
+    weights = {f"attention.{name}": (width, width) for name in attention}
+    weights |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width)}
+    weights |= {"norm1": (width,), "norm2": (width,)}
+    for key in (f"encoder.layer.{number}" for number in range(depth)):
+        shapes |= {f"{key}.{name}.weight": shape for name, shape in weights.items()}
+        shapes |= {f"{key}.{name}.bias": shape[:1] for name, shape in weights.items()}
+        shapes |= {f"{key}.layer_scale{number}.lambda1": (width,) for number in (1, 2)}
+    rng = np.random.default_rng(0)
+    state = {key: rng.normal(0, 0.1, shape).astype("float32") for key, shape in shapes.items()}
+    safetensors.numpy.save_file(state, folder / "model.safetensors")
+    config = {"model_type": "dinov2", "num_hidden_layers": depth, "num_attention_heads": 3}
+    (folder / "config.json").write_text(json.dumps({**config, "layer_norm_eps": 1e-6, **changes}))
 
 
 def write_coco(folder, count=6):

@@ -1,16 +1,13 @@
-import json
-
 import keras
 import numpy as np
 import pytest
-import safetensors.numpy
 import tensorflow as tf
 from keras import layers
 from numpy.testing import assert_allclose
 
 import comp_keras as ck
 from comp_keras.backbones import hub
-from tests.helpers import small_classifier, small_net, small_vit, stripes
+from tests.helpers import small_classifier, small_net, small_vit, stripes, write_dinov2
 
 # Five entries of the last tokens, from transformers 5.27.1, for the pattern in the test below.
 TRANSFORMERS_TOKENS = {
@@ -87,30 +84,6 @@ def test_dinov2_gives_the_tokens_of_transformers(size):
     assert_allclose(found, TRANSFORMERS_TOKENS[size], atol=1e-3)
     net = ck.compositional_net(model, 2)
     assert net.backbone.output_shape == (None, size[0] // 14, size[1] // 14, 384)
-
-
-def write_dinov2(folder, width=24, depth=2, **changes):
-    shapes = {
-        "embeddings.cls_token": (1, 1, width),
-        "embeddings.position_embeddings": (1, 1 + 9, width),
-        "embeddings.patch_embeddings.projection.weight": (width, 3, 14, 14),
-        "embeddings.patch_embeddings.projection.bias": (width,),
-        "layernorm.weight": (width,),
-        "layernorm.bias": (width,),
-    }
-    attention = ["attention.query", "attention.key", "attention.value", "output.dense"]
-    weights = {f"attention.{name}": (width, width) for name in attention}
-    weights |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width)}
-    weights |= {"norm1": (width,), "norm2": (width,)}
-    for key in (f"encoder.layer.{number}" for number in range(depth)):
-        shapes |= {f"{key}.{name}.weight": shape for name, shape in weights.items()}
-        shapes |= {f"{key}.{name}.bias": shape[:1] for name, shape in weights.items()}
-        shapes |= {f"{key}.layer_scale{number}.lambda1": (width,) for number in (1, 2)}
-    rng = np.random.default_rng(0)
-    state = {key: rng.normal(0, 0.1, shape).astype("float32") for key, shape in shapes.items()}
-    safetensors.numpy.save_file(state, folder / "model.safetensors")
-    config = {"model_type": "dinov2", "num_hidden_layers": depth, "num_attention_heads": 3}
-    (folder / "config.json").write_text(json.dumps({**config, "layer_norm_eps": 1e-6, **changes}))
 
 
 def test_another_size_of_dinov2_loads_from_a_folder(tmp_path):

@@ -75,3 +75,19 @@ def test_weights_from_a_model_without_the_newer_parts_switch_them_off(model, tmp
         other.load_weights(tmp_path / f"{name}.weights.h5")
         for key, values in source.explain(MIXED).items():
             assert_allclose(other.explain(MIXED)[key], values, atol=1e-5, err_msg=f"{name} {key}")
+
+
+def test_grey_images_of_any_shape_under_mixed_precision(mixed_float16, tmp_path):
+    stack = [keras.Input((None, None, 1)), layers.Rescaling(1 / 128, -1), layers.Conv2D(6, 16, 16)]
+    settings = {"keep_aspect_ratio": True, "thin_occluder_steps": 2, "occluded_copies": 48}
+    model = small_net("auto", keras.Sequential(stack), refinement_epochs=0, **settings)
+    images, labels = blobs(7, side=130)
+    batches = [(images[:, :96, :, :1], labels), (images[:, :, :96, :1], labels)]
+    model.adapt(iter(batches), verbose=0)
+    model.thin_filter.biases["alarm"].assign([100])
+    served = tf.saved_model.load(str(ck.export(model, tmp_path)))
+    files = [tf.io.encode_png(image) for image in (images[0, :100], images[1, :, :70])]
+    outputs = served.signatures["serving_default"](image_bytes=tf.stack(files))
+    for key in ("hidden_share", "familiarity"):
+        assert outputs[key].dtype == "float32"
+        assert np.all((outputs[key] > 0) & (outputs[key] <= 1))

@@ -50,7 +50,7 @@ def adapt_parts(
         paint_copies(sample, backgrounds, canvas, recipe, rng, progress),
         parts.thin_filter,
     )
-    split = hold_out(corpus, recipe, rng)
+    store, split = corpus.store, hold_out(corpus, recipe, rng)
     fit_prior, epochs = recipe.occlusion_prior is None, recipe.refinement_epochs
     # One epoch shows how far to trust a layer, but gauges need a trial that is like the real head.
     trial_epochs = epochs if recipe.calibrated else min(epochs, 1)
@@ -58,19 +58,17 @@ def adapt_parts(
     chosen, trials, trial_heads = [], [], []
     for layer, head in enumerate(parts.heads):
         initializer = Initializer(head, corpus, layer, recipe, rng, progress)
-        score = make_scorer(head, corpus.store, layer)
+        score = make_scorer(head, store, layer)
         settings = search_settings(initializer, score, split, recipe, progress)
         chosen.append(settings)
         if split.validation:  # A trial without the held-out images.
             initializer.initialize(split.clean_training, settings)
-            refine(
-                head, corpus.store, layer, split.training, trial_epochs, fit_prior, rng, progress
-            )
+            refine(head, store, layer, split.training, trial_epochs, fit_prior, rng, progress)
             trials.append(score(split.validation))
             trial_heads += [copy_head(head)] if recipe.calibrated else []
         for _ in progress([head], f"Fitting layer {layer + 1} of {len(parts.heads)}"):
             initializer.initialize(corpus.clean, settings)
-            refine(head, corpus.store, layer, corpus.examples, epochs, fit_prior, rng, progress)
+            refine(head, store, layer, corpus.examples, epochs, fit_prior, rng, progress)
 
     set_temperatures(parts.heads, chosen, trials, split, recipe)
     calibrate(parts, trial_heads, corpus, split)

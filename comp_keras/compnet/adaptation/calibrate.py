@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from comp_keras.compnet.adaptation.corpus import Corpus
+from comp_keras.compnet.adaptation.corpus import Corpus, first_of_each_class
 from comp_keras.compnet.adaptation.gauges import (
     calibrate_gauges,
     set_class_directions,
@@ -13,6 +13,8 @@ from comp_keras.compnet.adaptation.linear_term import fit_linear_shares, fit_lin
 from comp_keras.compnet.adaptation.observe import observe
 from comp_keras.compnet.parts import Parts
 from comp_keras.layers.compositional_head import CompositionalHead
+
+_MOST_EXAMPLES, _FEWEST_PER_CLASS = 20_000, 50  # For the class means and the linear term.
 
 
 def calibrate(
@@ -35,7 +37,8 @@ def calibrate(
     for trial_head, head in zip(trial_heads, parts.heads, strict=True):
         trial_head.temperature.assign(head.temperature)
     unoccluded = [example for example in corpus.examples if not example.hidden_share]
-    final = observe(parts.heads, store, unoccluded)
+    per_class = max(_FEWEST_PER_CLASS, _MOST_EXAMPLES // parts.heads[0].mixture.num_classes)
+    final = observe(parts.heads, store, first_of_each_class(unoccluded, per_class))
     learned = final.where(np.logical_not(final.column("held_out")))
     unseen = observe(trial_heads, store, split.validation)
     calibrate_gauges(gauges, learned, unseen)

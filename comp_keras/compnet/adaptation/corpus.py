@@ -1,7 +1,8 @@
 """The data that the steps of adapting hand on: examples, and where their features are."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,16 @@ class Corpus:
     @property
     def examples(self) -> list[Example]:
         return self.clean + self.copies
+
+
+def first_of_each_class(examples: Iterable[Example], count: int) -> list[Example]:
+    seen: Counter[int] = Counter()
+    first = []
+    for example in examples:
+        seen[example.label] += 1
+        if seen[example.label] <= count:
+            first.append(example)
+    return first
 
 
 class ExampleBatch(NamedTuple):

@@ -1,9 +1,8 @@
 """Fitting open settings on held-out images, clean and occluded."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 
-from comp_keras.compnet.adaptation.corpus import Example
+from comp_keras.compnet.adaptation.corpus import first_of_each_class
 from comp_keras.compnet.adaptation.hold_out import Split
 from comp_keras.compnet.adaptation.initialize import Initializer
 from comp_keras.compnet.adaptation.score import Scorer
@@ -44,7 +43,7 @@ def search_settings(
     """Return the settings under which an initialised head does best on the validation examples."""
     if not split.validation:
         return starting_settings(recipe)
-    examples = _first_of_each_class(split.clean_training)
+    examples = first_of_each_class(split.clean_training, _IMAGES_PER_CLASS)
 
     def loss(settings: Settings) -> float:
         initializer.initialize(examples, settings)
@@ -81,13 +80,3 @@ def search(
         if value < (1 - _REQUIRED_GAIN) * lowest:
             best, lowest = candidate, value
     return best
-
-
-def _first_of_each_class(examples: Iterable[Example]) -> list[Example]:
-    seen: Counter[int] = Counter()
-    first = []
-    for example in examples:
-        seen[example.label] += 1
-        if seen[example.label] <= _IMAGES_PER_CLASS:
-            first.append(example)
-    return first
