@@ -19,7 +19,7 @@ class LinearTerm(OptionalLayer):
         super().__init__(name="linear_term")
         self.kernel = self.add_table("kernel", (depth, num_classes))
         self.bias = self.add_table("bias", (num_classes,))
-        self.shares = self.add_table("shares", (2,))  # As for `blend`.
+        self.shares = self.add_table("shares", (3,))  # As for `blend`.
         self.built = True
 
     def call(self, logits: Tensor, pooled: Tensor, hidden: Tensor) -> Tensor:
@@ -29,6 +29,11 @@ class LinearTerm(OptionalLayer):
 
 
 def blend(logits: Tensor, linear: Tensor, hidden: Tensor, shares: Tensor) -> Tensor:
-    """With nothing hidden, take `shares[0]` of the logits away, and add `shares[1]` of `linear`."""
-    say = (1 - hidden[:, None]) ** _FADING
-    return (1 - say * shares[0]) * logits + say * shares[1] * linear
+    """Mix two sets of (B, classes) logits by the (B,) hidden share.
+
+    With nothing hidden, `shares[0]` of the `logits` give way to `shares[1]` of `linear`. With much
+    hidden, the heads' scores shrink though they still point the right way; `shares[2]` makes up
+    for that.
+    """
+    say, boost = (1 - hidden[:, None]) ** _FADING, hidden[:, None] ** 2
+    return (1 - say * shares[0] + boost * shares[2]) * logits + say * shares[1] * linear

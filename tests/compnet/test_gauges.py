@@ -82,12 +82,13 @@ def test_the_probabilities_follow_the_plain_blend(adapted):
     logits = sum(float(head.temperature) * np.asarray(head(x)["scores"]) for head, x in pairs)
     fine, coarse = (np.asarray(h(x, class_id=logits.argmax(1))["occlusion"]) for h, x in pairs)
     occluded = scipy.special.expit(fine).mean(axis=(1, 2))
-    say = (1 - np.interp(occluded, OCCLUDED_STEPS, adapted.gauges.hidden_shares.numpy())) ** 4
+    hidden = np.interp(occluded, OCCLUDED_STEPS, adapted.gauges.hidden_shares.numpy())[:, None]
     units = features[1] / np.linalg.norm(features[1], axis=-1, keepdims=True)
     weights = scipy.special.expit(-coarse)[..., None] + 0.05
     pooled = np.sum(weights * units, axis=(1, 2)) / weights.sum(axis=(1, 2))
-    kernel, bias, (taken, added) = adapted.linear_term.get_weights()
-    blend = (1 - taken * say[:, None]) * logits + added * say[:, None] * (pooled @ kernel + bias)
+    kernel, bias, (taken, added, boost) = adapted.linear_term.get_weights()
+    say, linear = (1 - hidden) ** 4, pooled @ kernel + bias
+    blend = (1 - taken * say + boost * hidden**2) * logits + added * say * linear
     assert added > 0
     assert_allclose(np.log(adapted(images)), scipy.special.log_softmax(blend, axis=1), atol=2e-3)
 

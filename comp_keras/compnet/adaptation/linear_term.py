@@ -12,8 +12,8 @@ from comp_keras.layers.gauges import Gauges
 from comp_keras.layers.linear_term import LinearTerm, blend
 
 _PENALTY = 0.01  # On the squared weights, against the mean loss, for features of unit spread.
-_USUAL_SHARES = np.array([0.75, 1.0])  # Few held-out images leave the shares near these.
-_PULL_TO_USUAL = 0.05
+_USUAL_SHARES = np.array([0.75, 1.0, 1.0])  # Few held-out images leave the shares near these.
+_PULL_TO_USUAL = np.array([0.05, 0.05, 0.002])
 
 
 def fit_linear_weights(term: LinearTerm, unoccluded: Observed) -> None:
@@ -38,7 +38,9 @@ def fit_linear_shares(term: LinearTerm, gauges: Gauges, unseen: Observed, images
 
     def loss(shares: Array) -> float:
         logits = blend(unseen.logits.astype("float64"), linear, hidden, shares)
-        pull = _PULL_TO_USUAL * np.sum(np.square(shares - _USUAL_SHARES))
+        pull = _PULL_TO_USUAL @ np.square(shares - _USUAL_SHARES)
         return cross_entropy(logits, labels, images) + pull
 
-    term.shares.assign(scipy.optimize.minimize(loss, _USUAL_SHARES, bounds=[(0, 1), (0, 4)]).x)
+    term.shares.assign(
+        scipy.optimize.minimize(loss, _USUAL_SHARES, bounds=[(0, 1), (0, 4), (0, 4)]).x
+    )
