@@ -163,14 +163,22 @@ def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
         target.finalize_state()  # It computes with a copy of its weights.
 
 
+def mend_frozen_layers(model: keras.Model) -> None:
+    """Freeze the insides of frozen layers. Keras loads those of an attention layer as trainable."""
+    for layer in model.layers:
+        if not layer.trainable:
+            layer.trainable = True  # Assigning the value that it has would do nothing.
+            layer.trainable = False
+
+
 def _map_steps(graph: Graph, grids: Mapping[Slot, TokenGrid] = {}) -> list[Step]:
     single = (step for step in graph.steps if len(step.outputs) == 1)
     steps = [step for step in single if step.outputs[0].stride or step.outputs[0] in grids]
     if not steps:
         raise ValueError(
             "The model has no layer whose output is a (batch, height, width, channels) feature "
-            "map or (batch, tokens, width) tokens. Use a CNN or a vision transformer, with its "
-            "layers in a Sequential or Functional model."
+            "map or (batch, tokens, width) tokens. Use a convolutional network or a vision "
+            "transformer, with its layers in a Sequential or Functional model."
         )
     return steps
 

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from comp_keras.backbones.features import mend_frozen_layers
 from comp_keras.compnet import inference, losses, training
 from comp_keras.compnet.batches import read_batches
 from comp_keras.compnet.explanation import explain_images
@@ -54,6 +55,7 @@ class CompositionalNet(Wrapper):
         kwargs.setdefault("dtype", policy_of(backbone.layers))
         super().__init__(num_classes, loss_names=LOSS_NAMES, autocast=False, **kwargs)
         self.backbone, self.layer_names, self.seed = backbone, list(layer_names), seed
+        mend_frozen_layers(backbone)
         self.recipe = recipe if isinstance(recipe, Recipe) else Recipe(**recipe)
         self.image_shape = tuple(backbone.input_shape[1:])
         self.keep_aspect_ratio = self.recipe.keep_aspect_ratio and None in self.image_shape[:2]

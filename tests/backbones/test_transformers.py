@@ -40,6 +40,7 @@ def test_a_transformer_finds_occluders_saves_and_exports(tmp_path):
     assert np.mean(result["occlusion"][:, :, 2:] < 0) > 0.9
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras", safe_mode=True)
+    assert [weight.name for weight in loaded.trainable_weights] == ["kernels"] * 2
     served = tf.saved_model.load(str(ck.export(loaded, tmp_path / "served")))
     outputs = served.signatures["serve_pixels"](images=tf.constant(images, "float32"))
     for key in ("probabilities", "occlusion", "hidden_share", "familiarity"):

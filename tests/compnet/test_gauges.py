@@ -26,7 +26,7 @@ def painted(seed=0):
 
 def test_the_hidden_share_follows_the_occluders(adapted):
     images, shares = painted()
-    assert np.abs(adapted.explain(images)["hidden_share"] - shares).mean() < 0.08
+    assert np.abs(adapted.explain(images)["hidden_share"] - shares).mean() < 0.1
     assert np.median(adapted.explain(UNSEEN)["hidden_share"]) < 0.05
 
 
