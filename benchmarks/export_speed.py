@@ -19,9 +19,12 @@ def report(data: Path | None) -> str:
     top = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(CLASSES, "softmax")]
     models = {"dense": keras.Sequential([base, *top])}
     for recipe in ("auto", "paper"):
-        # The head's size, and so its speed, does not depend on how long it was trained.
-        model = ck.compositional_net(base, CLASSES, recipe=recipe, occluded_copies=0, seed=0)
+        # The parts' sizes, and so their speed, do not depend on how long they were trained.
+        short = {"occluded_copies": 48, "thin_occluder_steps": 1} if recipe == "auto" else {}
+        model = ck.compositional_net(base, CLASSES, recipe=recipe, seed=0, **short)
         model.adapt(images, np.arange(len(images)) % CLASSES, verbose=0)
+        if model.thin_filter is not None:  # As for an image without a thin occluder.
+            model.thin_filter.biases["alarm"].assign([-1e6])
         models[recipe] = model
     with tempfile.TemporaryDirectory() as folder:
         served = {
