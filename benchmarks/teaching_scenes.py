@@ -14,7 +14,6 @@ import numpy as np
 
 from benchmarks import runs
 from comp_keras.backbones.paper_cnns import paper_cnn
-from comp_keras.data.images import read_images
 from comp_keras.data.presets import OBJECTS_PER_SCENE, mnist_cutouts, npz_cutouts, split_backgrounds
 from comp_keras.data.scenes import Scenes, compose_scenes
 from comp_keras.evaluation.classifiers import class_scores
@@ -27,6 +26,7 @@ from comp_keras.evaluation.introspection import (
 from comp_keras.evaluation.metrics import top_k_accuracy
 from comp_keras.evaluation.teaching_methods import METHODS, prepare_method
 from comp_keras.explaining.plots import plot_curves, plot_maps
+from comp_keras.pixels.files import read_images
 
 SETS = ("eth80-single", "eth80-multi", "mnist-single", "mnist-multi")
 MAIN_METHODS = ("COMP-FULL", "BASELINE", "BASELINE-AUG")

@@ -9,9 +9,9 @@ from comp_keras.cli.loading import is_coco, load_classifier, load_coco, load_lab
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.core.wrapper import Wrapper
 from comp_keras.data.folders import LabelledImages
-from comp_keras.data.images import read_images
 from comp_keras.evaluation.occlusion import evaluate_occlusion
 from comp_keras.evaluation.summaries import multi_label_summary, single_label_summary
+from comp_keras.pixels.files import read_images
 from comp_keras.workflows.outputs import require_writable
 
 

@@ -5,8 +5,8 @@ import argparse
 from comp_keras.cli.loading import load_labelled_images
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.model_files import load_model
-from comp_keras.data.images import read_image
 from comp_keras.explaining.explainer import Explainer
+from comp_keras.pixels.files import read_image
 from comp_keras.workflows.outputs import require_writable
 from comp_keras.workflows.pictures import write_pictures
 

@@ -8,7 +8,7 @@ from comp_keras.cli.loading import is_coco, load_backbone, load_coco, open_works
 from comp_keras.compnet.net import compositional_net
 from comp_keras.data.crops import CocoCrops
 from comp_keras.data.folders import ImageFolder, LabelledImages
-from comp_keras.data.images import list_files, read_images
+from comp_keras.pixels.files import list_files, read_images
 from comp_keras.workflows.outputs import check_model_path
 from comp_keras.workflows.training import train
 

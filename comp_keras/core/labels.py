@@ -1,5 +1,6 @@
 """Integer, one-hot and multi-hot labels: checking them, and a loss that takes them all."""
 
+import unicodedata
 from typing import Any
 
 import keras
@@ -95,3 +96,8 @@ class Crossentropy(keras.losses.Loss):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "from_logits": self.from_logits, "sigmoid": self.sigmoid}
+
+
+def canonical_name(name: str) -> str:
+    """macOS writes accents as separate characters, and other systems do not."""
+    return unicodedata.normalize("NFC", name)

@@ -16,9 +16,9 @@ from pycocotools import mask as mask_tools
 from pycocotools.coco import COCO
 
 from comp_keras.core.aliases import Array, PathLike, Size
-from comp_keras.data.images import read_image
 from comp_keras.data.scenes import Scenes
 from comp_keras.layers.base import as_size
+from comp_keras.pixels.files import read_image
 from comp_keras.pixels.resizing import resize_array
 
 # The first 20 classes after person, and the least area, in Stone et al.'s COCO-sub.

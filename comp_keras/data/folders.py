@@ -1,6 +1,5 @@
 """Folders with one subfolder of images per class."""
 
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, PathLike, Size
-from comp_keras.data.images import is_clutter, list_files, read_image
+from comp_keras.core.labels import canonical_name
 from comp_keras.layers.base import as_size
+from comp_keras.pixels.files import is_clutter, list_files, read_image
 from comp_keras.pixels.resizing import resize
 
 
@@ -109,7 +109,7 @@ class ImageFolder(LabelledImages):
         self.folder = Path(folder)
         images, self.skipped = list_files(self.folder)
         folders = sorted(
-            (_canonical(path.name), path)
+            (canonical_name(path.name), path)
             for path in self.folder.iterdir()
             if path.is_dir() and not is_clutter(Path(path.name))
         )
@@ -118,7 +118,7 @@ class ImageFolder(LabelledImages):
                 f"{folder} has no class folders. Put the images in one subfolder per class."
             )
         self.class_names = list(class_names or dict(folders))
-        number_of = {_canonical(name): number for number, name in enumerate(self.class_names)}
+        number_of = {canonical_name(name): number for number, name in enumerate(self.class_names)}
         by_folder: dict[str, list[Path]] = {path.name: [] for _, path in folders}
         for image in images:
             by_folder.get(image.relative_to(self.folder).parts[0], self.skipped).append(image)
@@ -159,8 +159,3 @@ def check_labelled(data: Any, class_names: Sequence[str]) -> None:
             f"`data` must have images, of the model's {len(class_names)} classes only. "
             "Read it with the model's `class_names`."
         )
-
-
-def _canonical(name: str) -> str:
-    """macOS writes accents as separate characters, and other systems do not."""
-    return unicodedata.normalize("NFC", name)

@@ -8,8 +8,8 @@ from typing import Any
 from comp_keras.compnet.inference import GAUGED
 from comp_keras.core.aliases import Array
 from comp_keras.core.classifier import PixelClassifier
-from comp_keras.data.images import list_files, read_image
 from comp_keras.explaining.plots import plot_hidden
+from comp_keras.pixels.files import list_files, read_image
 from comp_keras.workflows.outputs import picture_path
 
 PRESENT = 0.5  # A multi-label model's classes are listed from this probability up.

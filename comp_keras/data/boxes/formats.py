@@ -1,0 +1,97 @@
+"""Telling the format of labels from their path."""
+
+import itertools
+from pathlib import Path
+
+from comp_keras.core.photos import Tally
+from comp_keras.data.boxes.kitti import is_kitti_row
+from comp_keras.data.boxes.splits import SPLITS, choose_split
+from comp_keras.data.boxes.tables import find_layout
+from comp_keras.data.boxes.yolo import is_yolo_row
+from comp_keras.data.finding import child
+from comp_keras.data.label_files import MAX_SET_BYTES, read_rows, read_text
+from comp_keras.pixels.files import walk_files
+
+FORMATS = ("coco", "voc", "yolo", "kitti", "csv")
+_BY_SUFFIX = {
+    **{".json": "coco", ".xml": "voc", ".csv": "csv", ".tsv": "csv"},
+    **dict.fromkeys((".yaml", ".yml", ".data"), "yolo"),
+}
+_TEXT_FILES_TRIED = 200
+_COCO_KEYS = (b'"annotations"', b'"categories"', b'"file_name"', b'"image_id"')
+_GLANCE = 1 << 16  # Bytes from a file's start.
+
+Source = tuple[str, Path]  # A format, and what its reader is given.
+
+
+def choose_source(path: Path, format: str | None, split: str | None, tally: Tally) -> Source:
+    """Return the one source of labels at a path, or name the candidates."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Give a label file, or a folder of them.")
+    if path.is_file():
+        if format := format or _BY_SUFFIX.get(path.suffix.lower()) or _text_format([path]):
+            return format, path
+        raise ValueError(f"Cannot tell the format of {path}. Pass `format`: one of {FORMATS}.")
+    found = [source for source in sources_in(path) if format in (None, source[0])]
+    parts = {name: part for name in SPLITS if (part := child(path, name)) and part.is_dir()}
+    if parts and not any(source.parent == path for _, source in found if source != path):
+        return choose_source(
+            parts[choose_split(list(parts), split, path, tally)], format, None, tally
+        )
+    if len(found) > 1 and split:
+        found = [source for source in found if split in source[1].stem.lower()] or found
+    if len(found) == 1:
+        return found[0]
+    if found:
+        listed = "; ".join(f"{name} in {source}" for name, source in found[:10])
+        raise ValueError(
+            f"{path} holds several sets of labels: {listed}. Give the path of one, or pass "
+            "`format` (--format)."
+        )
+    if format in ("voc", "yolo", "kitti"):
+        return format, path
+    raise ValueError(
+        f"Found no {format + ' ' if format else ''}labels in {path}. Give a COCO or CSV file, a "
+        "data.yaml, or a folder of VOC, YOLO or KITTI files."
+    )
+
+
+def sources_in(folder: Path) -> list[Source]:
+    """List the sets of labels in and below a folder."""
+    by_suffix: dict[str, list[Path]] = {suffix: [] for suffix in (*_BY_SUFFIX, ".txt")}
+    for file in walk_files(folder):
+        by_suffix.get(file.suffix.lower(), []).append(file)
+    indexes = [f for suffix in (".yaml", ".yml", ".data") for f in by_suffix[suffix]]
+    found = [("yolo", f) for f in indexes if f.parent == folder and _has(f, b"train", b"val")]
+    if not found and (text_format := _text_format(by_suffix[".txt"])):
+        found.append((text_format, folder))
+    if any(_has(file, b"<annotation") for file in by_suffix[".xml"][:_TEXT_FILES_TRIED]):
+        found.append(("voc", folder))
+    found += [("coco", file) for file in by_suffix[".json"] if _has(file, *_COCO_KEYS)]
+    return found + [("csv", f) for f in by_suffix[".csv"] + by_suffix[".tsv"] if _has_boxes(f)]
+
+
+def _has(file: Path, *marks: bytes) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(_GLANCE).replace(b"\0", b"").lower()
+    return any(mark in start for mark in marks)
+
+
+def _has_boxes(table: Path) -> bool:
+    try:
+        return find_layout(read_text(table, MAX_SET_BYTES), table) is not None
+    except ValueError:
+        return _has(table, b"xmin")  # Then its reader says what is wrong.
+
+
+def _text_format(files: list[Path]) -> str | None:
+    for file in files[:: 1 + len(files) // _TEXT_FILES_TRIED]:
+        try:
+            rows = [words for _, words in itertools.islice(read_rows(file), 5)]
+        except ValueError:
+            continue
+        if any(map(is_kitti_row, rows)):
+            return "kitti"
+        if any(map(is_yolo_row, rows)):
+            return "yolo"
+    return None
