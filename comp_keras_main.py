@@ -15,6 +15,10 @@ from pathlib import Path
 from typing import Any
 
 DEFAULT_BACKBONE = "timm/resnet18.a1_in1k"
+_DATA_HELP = (
+    "photos with boxes (a COCO or CSV file, a data.yaml, or a VOC, YOLO or KITTI folder), or a "
+    "folder with one subfolder per class"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,10 +61,8 @@ def build_parser() -> argparse.ArgumentParser:
     demo = add_command("demo", "try both methods on generated pictures, with no download")
     demo.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="default: demo")
 
-    train = add_command("train", "train a classifier that copes with occlusion, from class labels")
-    train.add_argument(
-        "data", type=Path, metavar="FOLDER_OR_JSON", help="a subfolder per class, or a COCO file"
-    )
+    train = add_command("train", "train a classifier that copes with occlusion")
+    train.add_argument("data", type=Path, metavar="DATA", help=_DATA_HELP)
     _add_training_options(train)
     train.add_argument(
         "--backgrounds",
@@ -72,7 +74,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--recipe", choices=("auto", "paper", "reference"), default="auto")
     train.add_argument("--epochs", type=_count(0), help="after adapting; default: the recipe's")
-    _add_coco_options(train)
+    _add_layout_options(_add_label_options(train))
 
     teach = add_command("teach", "train a multi-label classifier with a COCO file's object masks")
     teach.add_argument("data", type=Path, metavar="ANNOTATIONS.json")
@@ -81,11 +83,16 @@ def build_parser() -> argparse.ArgumentParser:
     teach.add_argument("--epochs", type=_count(1), default=6, help="default: 6")
     teach.add_argument("--batch-size", type=_count(1), default=16, help="default: 16")
     teach.add_argument("--learning-rate", type=float, default=1e-4, help="default: 0.0001")
-    _add_coco_options(teach)
+    _add_label_options(teach)
 
-    predict = add_command("predict", "classify images")
+    predict = add_command("predict", "classify images, or the boxes in photos")
     predict.add_argument("model", type=Path, metavar="MODEL.keras")
     predict.add_argument("inputs", type=Path, nargs="+", metavar="IMAGE_OR_DIR")
+    boxes = predict.add_argument_group("for photos with boxes")
+    boxes.add_argument(
+        "--boxes", type=Path, metavar="LABELS", help="their labels, or a detector's results"
+    )
+    _add_layout_options(boxes)
     predict.add_argument(
         "--maps", type=Path, metavar="DIR", help="draw what is hidden in each image there"
     )
@@ -93,10 +100,14 @@ def build_parser() -> argparse.ArgumentParser:
     form = predict.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print one JSON object per line")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
+    form.add_argument("--coco", type=Path, metavar="FILE", help="write the boxes' masks as COCO")
 
     evaluate = add_command("evaluate", "measure a model on labelled images")
     evaluate.add_argument("model", type=Path, metavar="MODEL.keras")
-    evaluate.add_argument("data", type=Path, metavar="FOLDER_OR_JSON")
+    evaluate.add_argument("data", type=Path, metavar="DATA", help=_DATA_HELP)
+    evaluate.add_argument(
+        "--report", type=Path, metavar="DIR", help="write index.html there, with the worst mistakes"
+    )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument(
         "--occlusion", action="store_true", help="also measure under synthetic occluders"
@@ -114,18 +125,18 @@ def build_parser() -> argparse.ArgumentParser:
         "--plots", type=Path, metavar="DIR", help="write --occlusion's plots there"
     )
     evaluate.add_argument("--seed", type=_count(0), default=0, help="seeds the occluders")
-    _add_coco_options(evaluate, choose_classes=False)
+    _add_layout_options(_add_label_options(evaluate))
 
     explain = add_command("explain", "draw a model's parts, its viewpoints, and why it predicts")
     explain.add_argument("model", type=Path, metavar="MODEL.keras")
-    explain.add_argument("data", type=Path, metavar="FOLDER_OR_JSON", help="its training images")
+    explain.add_argument("data", type=Path, metavar="DATA", help="its training images")
     explain.add_argument("--out", type=Path, required=True, metavar="DIR")
     explain.add_argument(
         "--predict", type=Path, nargs="+", default=[], metavar="IMAGE", help="explain these too"
     )
     explain.add_argument("--layer", metavar="NAME", help="default: the model's finest")
     explain.add_argument("--preprocess", metavar="NAME", help="if the model was wrapped without")
-    _add_coco_options(explain, choose_classes=False)
+    _add_layout_options(_add_label_options(explain))
 
     export = add_command("export", "write the next SavedModel version for TF Serving")
     export.add_argument("model", type=Path, metavar="MODEL.keras")
@@ -164,17 +175,29 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--seed", type=_count(0), default=0)
 
 
-def _add_coco_options(command: argparse.ArgumentParser, choose_classes: bool = True) -> None:
-    coco = command.add_argument_group("for a COCO file")
-    coco.add_argument("--images", type=Path, metavar="DIR", help="default: the file's own folder")
-    coco.add_argument(
+def _add_label_options(command: argparse.ArgumentParser) -> Any:
+    labels = command.add_argument_group("for photos with boxes or masks")
+    labels.add_argument(
+        "--images", type=Path, metavar="DIR", help="default: where the format keeps them"
+    )
+    labels.add_argument(
         "--min-area", type=_count(0), default=0, metavar="PIXELS", help="ignore smaller objects"
     )
-    coco.add_argument(
+    labels.add_argument(
         "--coco-sub", action="store_true", help="the 20 classes and least area of Stone et al."
     )
-    if choose_classes:
-        coco.add_argument("--classes", nargs="+", metavar="NAME", help="keep only these")
+    labels.add_argument(
+        "--classes", nargs="+", metavar="NAME", help="keep only these, or name numbered ones"
+    )
+    return labels
+
+
+def _add_layout_options(group: Any) -> None:
+    formats = ("coco", "voc", "yolo", "kitti", "csv")
+    group.add_argument("--format", choices=formats, help="if the path does not tell")
+    group.add_argument(
+        "--split", metavar="PART", help="train, val or test, where there are several"
+    )
 
 
 def _count(least: int) -> Any:

@@ -25,7 +25,9 @@ class FeatureCache:
         self.shapes = [output.shape[1:] for output in model.outputs]
         signature = [tf.TensorSpec(model.input_shape)]
         self._run = tf.function(model, input_signature=signature, jit_compile=xla)
-        self._table = sqlite3.connect(path, timeout=600, isolation_level=None)
+        self._table = sqlite3.connect(
+            path, timeout=600, isolation_level=None, check_same_thread=False
+        )
         self._table.execute("PRAGMA synchronous = OFF")
         self._table.execute("CREATE TABLE IF NOT EXISTS maps (image BLOB PRIMARY KEY, data BLOB)")
 
@@ -52,6 +54,16 @@ class FeatureCache:
 
         with mock.patch.object(training, "unit_feature_store", make_store):
             yield
+
+    def serving(self, model: Any) -> Any:
+        """Make a CompositionalNet on this backbone take its features from here, in graphs too."""
+
+        def features(images: Any) -> list[Any]:
+            maps = tf.numpy_function(self, [images], ["float32"] * len(self.shapes))
+            return [tf.ensure_shape(x, (None, *s)) for x, s in zip(maps, self.shapes, strict=True)]
+
+        model.backbone_features = features
+        return model
 
     def _read(self, key: bytes) -> Any:
         return self._table.execute("SELECT data FROM maps WHERE image = ?", [key]).fetchone()

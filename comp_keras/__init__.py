@@ -17,7 +17,9 @@ from comp_keras.compnet.model import CompositionalNet
 from comp_keras.compnet.net import compositional_net
 from comp_keras.compnet.recipes.recipe import Recipe
 from comp_keras.explaining.explainer import Explainer
+from comp_keras.explaining.photo_plot import plot_photo
 from comp_keras.explaining.plots import plot_occlusion
+from comp_keras.scenes.explain import explain_photo
 from comp_keras.serving.export import export
 from comp_keras.teaching.model import TaughtModel, teach_compositionality
 
@@ -29,11 +31,13 @@ __all__ = [
     "compositional_net",
     "data",
     "evaluation",
+    "explain_photo",
     "export",
     "feature_layers",
     "layers",
     "paper_cnn",
     "plot_occlusion",
+    "plot_photo",
     "pretrained",
     "pretrained_resnet",
     "teach_compositionality",

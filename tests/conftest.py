@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import pytest
 
+import comp_keras as ck
 from tests import helpers
 
 
@@ -23,6 +24,19 @@ def adapted():
     """A model under the default recipe. Tests must leave it as it is."""
     model = helpers.small_net("auto", class_names=helpers.NAMES)
     model.adapt(*helpers.stripes(20), verbose=0)
+    return model
+
+
+@pytest.fixture(scope="session")
+def disc_photos(tmp_path_factory):
+    return ck.data.read_boxes(helpers.write_disc_photos(tmp_path_factory.mktemp("discs"), 40))
+
+
+@pytest.fixture(scope="session")
+def box_model(disc_photos):
+    """A model that was adapted on boxes alone. Tests must leave it as it is."""
+    model = helpers.small_net("auto", helpers.small_cnn((64, 64)), layers="conv2")
+    model.adapt(disc_photos, verbose=0)
     return model
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 from keras import layers
 from PIL import Image
+from pycocotools import mask as mask_tools
 
 import comp_keras as ck
 
@@ -158,6 +159,48 @@ def save_coco(folder, content, encoding="utf-8"):
     path = folder / "coco.json"
     path.write_text(json.dumps(content, ensure_ascii=False), encoding=encoding)
     return path
+
+
+def disc_photo(boxes, labels, rng):
+    """Draws a striped disc in each box, in turn. Returns the photo, and what is seen of each."""
+    image, (y, x) = rng.uniform(60, 110, (70, 130, 3)), np.mgrid[:70, :130] + 0.5
+    masks = np.zeros((len(boxes), 70, 130), bool)
+    for row, ((left, top, right, bottom), label) in enumerate(zip(boxes, labels, strict=True)):
+        across, down = (
+            (2 * x - left - right) / (right - left),
+            (2 * y - top - bottom) / (bottom - top),
+        )
+        disc = np.hypot(across, down) < 1
+        masks &= ~disc
+        masks[row], image[disc] = disc, 20
+        image[disc, 2 - label] = (190 + 60 * ((y, x, x + y)[label] // 2 % 2))[disc]
+    return image.astype("uint8"), masks
+
+
+def write_disc_photos(folder, count, seed=0, masks=None):
+    """Writes photos in which the second disc hides some of the first, and returns their COCO file.
+
+    `masks` maps what is seen of an object, and its box, to the mask in the file.
+    """
+    rng, images, annotations = np.random.default_rng(seed), [], []
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        corners = np.add([[6, 8], [32, 14], [84, 20]], rng.integers(0, 7, (3, 2)))
+        boxes, labels = np.hstack([corners, corners + 38]), rng.permutation(3)
+        image, seen = disc_photo(boxes, labels, rng)
+        Image.fromarray(image).save(folder / f"{number}.png")
+        images.append({"id": 7 * number, "file_name": f"{number}.png", "height": 70, "width": 130})
+        for box, label, mask in zip(boxes, labels.tolist(), seen, strict=True):
+            entry = {"id": len(annotations) + 1, "image_id": 7 * number, "category_id": label}
+            entry |= {"bbox": [*box[:2].tolist(), 38, 38], "area": int(mask.sum()), "iscrowd": 0}
+            if masks:
+                encoded = mask_tools.encode(np.asfortranarray(masks(mask, box), "uint8"))
+                entry["segmentation"] = {**encoded, "counts": encoded["counts"].decode()}
+            annotations.append(entry)
+    categories = [{"id": key, "name": name} for key, name in enumerate(NAMES)]
+    content = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    (folder / "boxes.json").write_text(json.dumps(content))
+    return folder / "boxes.json"
 
 
 def run_python(code, *arguments, python=sys.executable):

@@ -13,7 +13,7 @@ LEVELS = [
     {"backbones", "pixels"},
     {"core"},
     {"compnet", "teaching"},
-    {"data"},
+    {"data", "scenes"},
     {"explaining", "serving"},
     {"evaluation"},
     {"workflows"},

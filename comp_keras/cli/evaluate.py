@@ -5,23 +5,37 @@ import math
 from typing import Any
 
 from comp_keras.cli.console import note, print_json
-from comp_keras.cli.loading import is_coco, load_classifier, load_coco, load_labelled_images
+from comp_keras.cli.loading import (
+    as_images,
+    check_known,
+    files_of,
+    is_coco,
+    load_classifier,
+    load_coco,
+    load_data,
+    note_if_rough,
+)
+from comp_keras.core.atomic import written_aside
 from comp_keras.core.classifier import PixelClassifier
+from comp_keras.core.photos import Photos
 from comp_keras.core.wrapper import Wrapper
-from comp_keras.data.folders import LabelledImages
+from comp_keras.data.boxes.splits import HELD_OUT
+from comp_keras.data.folders import ImageFolder
 from comp_keras.evaluation.occlusion import evaluate_occlusion
-from comp_keras.evaluation.summaries import multi_label_summary, single_label_summary
-from comp_keras.pixels.files import read_images
-from comp_keras.workflows.outputs import require_writable
+from comp_keras.evaluation.outcomes import judge_images, judge_photos
+from comp_keras.evaluation.report import GROUP_HEADINGS, report_page
+from comp_keras.evaluation.summaries import multi_label_summary
+from comp_keras.pixels.files import list_files, read_images
+from comp_keras.workflows.outputs import Inputs, Pictures, require_writable
 
 
 def run(args: argparse.Namespace) -> None:
     if not args.occlusion and (args.plots or args.occluders or args.textures):
         raise ValueError("--plots, --occluders and --textures belong to --occlusion. Add it.")
-    if args.plots:
-        require_writable(args.plots)
+    for folder in filter(None, (args.plots, args.report)):
+        require_writable(folder)
     classifier = load_classifier(args)
-    if classifier.multi_label and is_coco(args.data) and not args.occlusion:
+    if classifier.multi_label and is_coco(args.data) and not (args.occlusion or args.report):
         summary = multi_label_summary(classifier, load_coco(args, classifier.class_names))
         print_json(summary) if args.json else print(_multi_label_text(summary))
         return
@@ -29,14 +43,27 @@ def run(args: argparse.Namespace) -> None:
     occluders = read_images(*args.textures, *args.occluders)
     if args.occluders and not any(image.shape[-1] == 4 for image in occluders):
         raise ValueError("--occluders holds no RGBA cut-out. Pass opaque images as --textures.")
-    data = _labelled_images(args, classifier)
-    data.check_images()
-    summary = single_label_summary(classifier, data)
-    text = _single_label_text(summary)
+    data = _labelled_data(args, classifier)
+    painted_on = (path for f in (*args.textures, *args.occluders) for path in list_files(f)[0])
+    inputs = Inputs([args.model, *files_of(data), *painted_on])
+    if isinstance(data, Photos):
+        note_if_rough(args, classifier)
+        outcomes = judge_photos(classifier, data)
+    else:
+        data.check_images()
+        outcomes = judge_images(classifier, data)
+    summary = outcomes.summary()
+    text = _single_label_text(summary, "objects" if isinstance(data, Photos) else "images")
+    if args.report:
+        page = report_page(outcomes, f"{args.model.name} on {args.data}", data.summary())
+        inputs.refuse(args.report / "index.html", "--report")
+        with written_aside(args.report / "index.html") as draft:
+            draft.write_text(page, "utf-8", "replace")
+        note(f"Saved {args.report / 'index.html'}.")
     if args.occlusion:
         report = evaluate_occlusion(
             classifier.model,
-            data,
+            as_images(data, classifier.model, classifier.class_names),
             occluders=occluders,
             seed=args.seed,
             preprocess=args.preprocess,
@@ -44,13 +71,13 @@ def run(args: argparse.Namespace) -> None:
         )
         summary["occlusion"], text = report.to_dict(), f"{text}\n\n{report}"
         for name, figure in report.plots().items() if args.plots else ():
-            figure.savefig(args.plots / f"{name}.png")
+            Pictures(args.plots, inputs).save(figure, name)
     print_json(summary) if args.json else print(text)
 
 
-def _labelled_images(args: argparse.Namespace, classifier: PixelClassifier) -> LabelledImages:
+def _labelled_data(args: argparse.Namespace, classifier: PixelClassifier) -> ImageFolder | Photos:
     named = args.class_names or isinstance(classifier.model, Wrapper)
-    data = load_labelled_images(args, classifier.class_names if named else None)
+    data = load_data(args, classifier.class_names if named else None, HELD_OUT)
     if not named:
         if len(data.class_names) != len(classifier.class_names):
             raise ValueError(
@@ -59,12 +86,16 @@ def _labelled_images(args: argparse.Namespace, classifier: PixelClassifier) -> L
             )
         note(f"The model's outputs are taken to be {data.class_names}; else pass --class-names.")
         classifier.class_names = data.class_names
+    if isinstance(data, Photos):
+        check_known(data, classifier.class_names)
     return data
 
 
-def _single_label_text(summary: dict[str, Any]) -> str:
-    lines = [f"Accuracy: {summary['accuracy']:.1%} of {summary['images']} images"]
-    for key, heading in (("classes", "By class"), ("levels", "By estimated occlusion level")):
+def _single_label_text(summary: dict[str, Any], unit: str) -> str:
+    lines = [f"Accuracy: {summary['accuracy']:.1%} of {summary['images']} {unit}"]
+    if "difficult" in summary.get("marks", ()) and len(summary["marks"]) > 1:
+        lines[0] += ", without those marked difficult"
+    for key, heading in GROUP_HEADINGS.items():
         if key in summary:
             lines.append(f"{heading}:")
             lines += [

@@ -2,12 +2,12 @@
 
 import argparse
 
-from comp_keras.cli.loading import load_labelled_images
+from comp_keras.cli.loading import as_images, files_of, load_data
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.model_files import load_model
 from comp_keras.explaining.explainer import Explainer
 from comp_keras.pixels.files import read_image
-from comp_keras.workflows.outputs import require_writable
+from comp_keras.workflows.outputs import Inputs, Pictures, require_writable
 from comp_keras.workflows.pictures import write_pictures
 
 
@@ -19,8 +19,10 @@ def run(args: argparse.Namespace) -> None:
         )
     require_writable(args.out)
     images = [(path, read_image(path)) for path in args.predict]
-    data = load_labelled_images(args, model.class_names)
+    source = load_data(args, model.class_names)
+    data = as_images(source, model, model.class_names)
+    pictures = Pictures(args.out, Inputs([args.model, *args.predict, *files_of(source)]))
     data.check_images()
     explainer = Explainer(model, data, layer=args.layer, preprocess=args.preprocess)
-    for path in write_pictures(explainer, sorted(set(data.labels)), images, args.out):
+    for path in write_pictures(explainer, sorted(set(data.labels)), images, pictures):
         print(path, flush=True)

@@ -1,15 +1,22 @@
 """Turning arguments into models and data."""
 
 import argparse
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from comp_keras.cli.console import note, progress_to_stderr
+from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.core.model_files import load_model
-from comp_keras.data.coco import CocoInstances
-from comp_keras.data.crops import CocoCrops
+from comp_keras.core.photos import Photos
+from comp_keras.data.boxes.formats import holds_boxes
+from comp_keras.data.boxes.read import LabelWarning, read_boxes
+from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA, CocoInstances
 from comp_keras.data.folders import ImageFolder, LabelledImages
+from comp_keras.data.photo_crops import PhotoCrops
+from comp_keras.layers.box_grid import MARGIN
 from comp_keras.workflows.backbone_choice import Backbone, choose_backbone
 from comp_keras.workflows.workspace import Workspace
 
@@ -54,14 +61,84 @@ def load_coco(args: argparse.Namespace, classes: Sequence[str] | None) -> CocoIn
     return coco
 
 
-def load_labelled_images(args: argparse.Namespace, classes: Sequence[str] | None) -> LabelledImages:
-    """Open a folder, or a COCO file's objects, under a model's classes if those are given."""
-    if is_coco(args.data):
-        return CocoCrops(load_coco(args, classes))
-    folder = ImageFolder(args.data, classes)
+def load_data(
+    args: argparse.Namespace, folder_classes: Sequence[str] | None, split: str | None = None
+) -> ImageFolder | Photos:
+    """Open photos with boxes, or else class folders, under a model's classes if those are given."""
+    if args.format or holds_boxes(args.data):
+        return _load_photos(args, args.split or split)
+    if args.classes or args.coco_sub or args.images or args.min_area or args.split:
+        raise ValueError(
+            "--classes, --coco-sub, --images, --min-area and --split are for a COCO file or other "
+            f"labels with boxes, but {args.data} holds class folders."
+        )
+    folder = ImageFolder(args.data, folder_classes)
     note(folder.summary())
+    if any(path.suffix.lower() in (".xml", ".txt", ".json", ".csv") for path in folder.skipped):
+        note("  If those are labels with boxes, pass --format to use them.")
     return folder
 
 
+def read_photos(path: Path, **options: Any) -> Photos:
+    """As `read_boxes`, for a command that prints the summary itself."""
+    with warnings.catch_warnings(action="ignore", category=LabelWarning):
+        return read_boxes(path, **options)
+
+
+def check_known(photos: Photos, class_names: Sequence[str]) -> None:
+    """Say which of the photos' classes a model lacks, and refuse photos without any of its own."""
+    counts = zip(photos.counts().items(), photos.numbers_in(class_names), strict=True)
+    unknown = {name: count for (name, count), number in counts if count and number < 0}
+    if sum(unknown.values()) == sum(photos.counts().values()):
+        raise ValueError(
+            f"{photos.source} has none of the model's classes {list(class_names)}, but "
+            f"{list(unknown)}. Classes are matched by name: rename them, or name numbered ones "
+            "with --classes."
+        )
+    if unknown:
+        note(f"Left out the boxes of classes that the model lacks: {unknown}.")
+
+
+def as_images(data: ImageFolder | Photos, model: Any, class_names: Sequence[str]) -> LabelledImages:
+    """Return one image per object, framed as the model is used to."""
+    if isinstance(data, ImageFolder):
+        return data
+    margin = MARGIN if isinstance(model, CompositionalNet) and model.knows_boxes else 0
+    return PhotoCrops(data.with_classes(class_names), margin)
+
+
+def files_of(data: ImageFolder | Photos) -> list[Path]:
+    if isinstance(data, ImageFolder):
+        return data.paths
+    return [*data.label_files, *(photo.path for photo in data)]
+
+
+def note_if_rough(args: argparse.Namespace, classifier: PixelClassifier) -> None:
+    if isinstance(classifier.model, CompositionalNet) and not classifier.model.knows_boxes:
+        note(
+            f"{args.model} was trained on crops, so its masks and hidden shares are rough. Train "
+            "one on photos with boxes."
+        )
+
+
 def is_coco(path: Path) -> bool:
-    return path.is_file() or (path.suffix.lower() == ".json" and not path.is_dir())
+    return path.suffix.lower() == ".json" and not path.is_dir()
+
+
+def _load_photos(args: argparse.Namespace, split: str | None) -> Photos:
+    classes, min_area = args.classes, args.min_area
+    if args.coco_sub:
+        if classes not in (None, list(COCO_SUB_CLASSES)):
+            raise ValueError("--coco-sub has its own 20 classes, which differ. Leave it out.")
+        classes, min_area = COCO_SUB_CLASSES, COCO_SUB_MIN_AREA
+    photos = read_photos(
+        args.data, images=args.images, format=args.format, classes=classes, split=split
+    )
+    if args.classes and (missing := [name for name, n in photos.counts().items() if not n]):
+        raise ValueError(f"{args.data} has no class {missing[0]!r}, or no box of it.")
+    if min_area:
+        photos = photos.replace(photo.keeping(photo.areas >= min_area) for photo in photos)
+        if not any(photos.counts().values()):
+            raise ValueError(f"No object in {args.data} has {min_area} pixels. Lower --min-area.")
+    note(photos.summary())
+    return photos

@@ -27,7 +27,12 @@ class CsvPrinter:
 
 
 def _flattened(record: Record) -> dict[str, Any]:
-    row = {key: value for key, value in record.items() if key != "top"}
+    row: dict[str, Any] = {}
+    for key, value in record.items():
+        if key == "box":
+            row |= zip(("xmin", "ymin", "xmax", "ymax"), value, strict=True)
+        elif key != "top":
+            row[key] = " ".join(map(str, value)) if key == "behind" else value
     if "classes" in row:
         row["classes"] = "; ".join(row["classes"])
     for rank, entry in enumerate(record.get("top", [])[1:], start=2):

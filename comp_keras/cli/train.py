@@ -1,13 +1,11 @@
 """`comp-keras train`"""
 
 import argparse
-from pathlib import Path
 
 from comp_keras.cli.console import note, progress_mode, progress_to_stderr
-from comp_keras.cli.loading import is_coco, load_backbone, load_coco, open_workspace
+from comp_keras.cli.loading import files_of, load_backbone, load_data, open_workspace
 from comp_keras.compnet.net import compositional_net
-from comp_keras.data.crops import CocoCrops
-from comp_keras.data.folders import ImageFolder, LabelledImages
+from comp_keras.core.photos import Photos
 from comp_keras.pixels.files import list_files, read_images
 from comp_keras.workflows.outputs import check_model_path
 from comp_keras.workflows.training import train
@@ -15,7 +13,9 @@ from comp_keras.workflows.training import train
 
 def run(args: argparse.Namespace) -> None:
     check_model_path(args.out)
-    data, files = _training_images(args)
+    data = load_data(args, None)
+    if isinstance(data, Photos):
+        data = _trainable(data)
     if len(data.class_names) < 2:
         raise ValueError(f"{args.data} has only the class {data.class_names[0]!r}. Add another.")
     backgrounds = read_images(*args.backgrounds)
@@ -30,9 +30,13 @@ def run(args: argparse.Namespace) -> None:
         class_names=data.class_names,
         seed=args.seed,
     )
-    data.check_images()
+    if not isinstance(data, Photos):
+        data.check_images()
 
-    files = [*files, *(path for folder in args.backgrounds for path in list_files(folder)[0])]
+    files = [
+        *files_of(data),
+        *(path for folder in args.backgrounds for path in list_files(folder)[0]),
+    ]
     workspace = open_workspace(args, files)
     with progress_to_stderr():
         model = train(
@@ -46,12 +50,18 @@ def run(args: argparse.Namespace) -> None:
     workspace.finish(model)
 
 
-def _training_images(args: argparse.Namespace) -> tuple[LabelledImages, list[Path]]:
-    if is_coco(args.data):
-        coco = load_coco(args, args.classes)
-        return CocoCrops(coco, all_classes=False), [record.path for record in coco.records]
-    if args.classes or args.coco_sub or args.images or args.min_area:
-        raise ValueError("--classes, --coco-sub, --images and --min-area are for a COCO file only.")
-    folder = ImageFolder(args.data)
-    note(folder.summary())
-    return folder, folder.paths
+def _trainable(photos: Photos) -> Photos:
+    """Leave out the photos that cannot be decoded, and then the classes without a box."""
+    readable = []
+    for photo in photos:
+        try:
+            photo.read()
+            readable.append(photo)
+        except (ValueError, OSError) as error:
+            note(f"  skipped a photo: {error}")
+    counts = photos.replace(readable).counts()
+    if not any(counts.values()):
+        raise ValueError(f"No photo of {photos.source} with a box can be read. Check the images.")
+    if empty := [name for name, count in counts.items() if not count]:
+        note(f"  left out {len(empty)} classes without a box, such as {empty[0]!r}")
+    return photos.replace(readable).with_classes([name for name in counts if counts[name]])

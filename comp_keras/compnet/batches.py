@@ -11,8 +11,18 @@ import tensorflow as tf
 
 from comp_keras.core.aliases import Array
 from comp_keras.core.arguments import check_is_data
+from comp_keras.layers.box_grid import Layout
 
 MAX_BACKGROUNDS = 1000
+
+
+class Framing(NamedTuple):
+    """What a photo's labels say of one crop."""
+
+    layout: Layout  # Of (cells,) booleans.
+    mask: Array | None  # The object in its box, if the file has masks.
+    whole: bool  # Neither truncated, difficult nor occluded, so it shows its class's shape.
+    difficult: bool  # Then it teaches no parts, and is not painted on.
 
 
 class Batch(NamedTuple):
@@ -21,6 +31,7 @@ class Batch(NamedTuple):
     images: Array  # (B, H, W, channels) float32
     labels: Any  # (B,), (B, 1) or (B, classes); None if there are none.
     weights: Array | None  # One per image, if any were given.
+    framings: Sequence[Framing] | None = None  # One per image, if they were cut from photos.
 
     def row_weights(self) -> Array:
         """Return the (B,) sample weights, which default to 1."""

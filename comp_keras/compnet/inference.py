@@ -13,6 +13,7 @@ from comp_keras.compnet.parts import Parts
 from comp_keras.core.aliases import Tensor
 from comp_keras.layers.contest import Contest, view_of_class
 from comp_keras.layers.mask_reapply import shrink_mask
+from comp_keras.layers.occlusion_competition import without_places
 from comp_keras.layers.sighting import Sighting, sight
 
 NOT_SERVED = ("class_id", "mixture")  # Exports name the class themselves, for any kind of model.
@@ -27,21 +28,40 @@ class Judgement(NamedTuple):
     head_logits: Tensor  # (B, classes): the heads' scores times their temperatures, summed.
 
 
-def judge(parts: Parts, features: Sequence[Tensor]) -> Judgement:
+class Clues(NamedTuple):
+    """What a photo adds to the crops of its boxes."""
+
+    own_mean: Tensor  # (B, depth): the outliner's mean feature of each object's own cells.
+    lost: Tensor = None  # (B, h, w) on any grid: the share of a place that shows a neighbour.
+
+
+def judge(parts: Parts, features: Sequence[Tensor], clues: Clues | None = None) -> Judgement:
     """Classify from one batch of (B, h, w, D) maps per head."""
-    contests = [head.contest(maps) for head, maps in zip(parts.heads, features, strict=True)]
+    contests = whole = [head.contest(x) for head, x in zip(parts.heads, features, strict=True)]
+    if clues is not None and clues.lost is not None:
+        shares = (shrink_mask(clues.lost, maps)[..., 0] for maps in features)
+        contests = list(map(without_places, whole, shares))
     logits = head_logits = sum(
         head.temperature * contest.scores
         for head, contest in zip(parts.heads, contests, strict=True)
     )
     if parts.linear_term is not None and parts.gauges is not None:
-        leader = sighting_of(parts, features, contests, ops.argmax(head_logits, axis=-1))
-        logits = parts.linear_term(head_logits, leader.pooled, parts.gauges.hidden_share(leader))
+        leader = sighting_of(parts, features, whole, ops.argmax(head_logits, axis=-1))
+        if clues is not None and parts.outliner is not None and parts.outliner.knows_boxes:
+            logits = parts.outliner.logits(head_logits, clues.own_mean, leader.occluded)
+        else:
+            logits = parts.linear_term(
+                head_logits, leader.pooled, parts.gauges.hidden_share(leader)
+            )
     return Judgement(ops.softmax(logits), contests, head_logits)
 
 
 def answer(
-    parts: Parts, features: Sequence[Tensor], thin: Tensor = None, class_id: Tensor = None
+    parts: Parts,
+    features: Sequence[Tensor],
+    thin: Tensor = None,
+    class_id: Tensor = None,
+    clues: Clues | None = None,
 ) -> dict[str, Tensor]:
     """Return the outputs that `CompositionalNet.explain` describes, as far as the model has them.
 
@@ -49,12 +69,13 @@ def answer(
         parts: The model's.
         features: One batch of (B, h, w, D) maps per head.
         thin: (B, H, W), where the thin filter has painted an occluder out.
-        class_id: (B,) classes to explain, instead of the winners.
+        class_id: (B,) classes to explain, instead of the winners. -1 leaves a row to its winner.
+        clues: If the images are the crops of a photo's boxes.
     """
-    judgement, finest = judge(parts, features), parts.finest_first[0]
+    judgement, finest = judge(parts, features, clues), parts.finest_first[0]
     explained = ops.argmax(judgement.probabilities, axis=-1)
     if class_id is not None:
-        explained = ops.cast(class_id, explained.dtype)
+        explained = ops.where(class_id < 0, explained, ops.cast(class_id, explained.dtype))
     view = view_of_class(judgement.contests[finest], explained)
     outputs = {
         "probabilities": judgement.probabilities,

@@ -15,17 +15,20 @@ from comp_keras.compnet.explanation import explain_images
 from comp_keras.compnet.fit_call import FitCall
 from comp_keras.compnet.inference import Judgement
 from comp_keras.compnet.parts import Parts, make_parts
+from comp_keras.compnet.photos.source import PhotoSource, replace_photos
 from comp_keras.compnet.recipes.recipe import Recipe, Settings
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike, Shape, Tensor
 from comp_keras.core.arguments import fit_arguments
 from comp_keras.core.labels import Crossentropy, check_labels, label_columns
+from comp_keras.core.photos import Photos
 from comp_keras.core.progress import Progress
 from comp_keras.core.wrapper import Wrapper, policy_of
 from comp_keras.layers.compositional_head import CompositionalHead
 from comp_keras.layers.gauges import Gauges
 from comp_keras.layers.linear_term import LinearTerm
 from comp_keras.layers.mixture_likelihood import check_head_size
+from comp_keras.layers.outliner import Outliner
 from comp_keras.layers.thin_filter import ThinFilter
 
 LOSS_NAMES = ("classification_loss", "weight_loss", "vmf_loss", "mixture_loss")
@@ -71,6 +74,7 @@ class CompositionalNet(Wrapper):
         self.thin_filter: ThinFilter | None = None
         self.linear_term: LinearTerm | None = None
         self.gauges: Gauges | None = None
+        self.outliner: Outliner | None = None
         for head in self.heads:
             head.mixture.trainable = self.recipe.train_mixtures
         if image_size is not None:
@@ -96,8 +100,14 @@ class CompositionalNet(Wrapper):
         return self.gauges is not None and self.gauges.calibrated
 
     @property
+    def knows_boxes(self) -> bool:
+        """Whether the model was adapted on photos with boxes, and so on crops with a margin."""
+        return self.outliner is not None and self.outliner.knows_boxes
+
+    @property
     def parts(self) -> Parts:
-        return Parts(list(self.heads), self.thin_filter, self.linear_term, self.gauges)
+        others = (self.thin_filter, self.linear_term, self.gauges, self.outliner)
+        return Parts(list(self.heads), *others)
 
     @property
     def fitted_settings(self) -> dict[str, dict[str, Any]]:
@@ -142,14 +152,23 @@ class CompositionalNet(Wrapper):
         """Learn the classes by clustering, and fit the recipe's open settings. Then it predicts.
 
         Args:
-            x: Images, or a `tf.data.Dataset`, `PyDataset` or iterator of `(images, labels)`.
+            x: Photos from `read_boxes`, whose classes are matched by name. Or images, or a
+                `tf.data.Dataset`, `PyDataset` or iterator of `(images, labels)`.
             y: Integer or one-hot labels, if `x` is an array.
             backgrounds: Images without the classes, in the form of `x` or as a list of any sizes.
-                RGBA ones are cut-outs, used as occluders. Defaults to generated clutter.
+                RGBA ones are cut-outs, used as occluders. Photos add patches of their own; else
+                it defaults to generated clutter.
             batch_size: For arrays.
             steps: How many batches to read; needed if `x` never ends.
             verbose: 0 hides the progress on standard error.
         """
+        if isinstance(x, Photos):
+            source = PhotoSource(self, x, adapts=True, y=y, steps=steps)
+            training.adapt(
+                self, source.batches(), source.backgrounds(backgrounds), Progress(bool(verbose))
+            )
+            self.class_names = source.class_names
+            return
         if y is not None:
             check_labels(y, self.num_classes)
         batches = read_batches(x, y, batch_size=batch_size, steps=steps)
@@ -164,6 +183,8 @@ class CompositionalNet(Wrapper):
     ) -> keras.callbacks.History:
         """As in Keras, after adapting on the training rows if that has not happened yet.
 
+        `x` and `validation_data` may also be photos from `read_boxes`.
+
         Args:
             backgrounds: As in `adapt`.
             cache_features: Whether each image goes through the frozen backbone only once, however
@@ -171,10 +192,13 @@ class CompositionalNet(Wrapper):
                 a path, the features are kept there, and a later call takes over those of the same
                 images in the same order.
         """
-        call = FitCall(fit_arguments(self, args, kwargs), self.num_classes, self.recipe.batch_size)
+        arguments = fit_arguments(self, args, kwargs)
+        source = replace_photos(self, arguments)
+        call = FitCall(arguments, self.num_classes, self.recipe.batch_size)
         restores = self.built and call.restores_backup(self.distribute_strategy)
         adapts = not self.adapted and not restores
-        training.prepare_fit(self, call, backgrounds, cache_features, adapts=adapts)
+        training.prepare_fit(self, call, backgrounds, cache_features, source, adapts=adapts)
+        self.class_names = source.class_names if source else self.class_names
         call.decay_rate(self.optimizer, self.recipe.learning_rate_decay)
         self._awaits_backup = restores  # Under a strategy, Keras traces before it restores.
         try:
@@ -325,7 +349,7 @@ class CompositionalNet(Wrapper):
         assert self.image_size is not None
         with self.distribute_strategy.scope():
             parts = make_parts(list(self.heads), self.recipe, self.image_size, self.image_shape[2])
-        _, self.thin_filter, self.linear_term, self.gauges = parts
+        _, self.thin_filter, self.linear_term, self.gauges, self.outliner = parts
         self.build()
 
     def take_adapted(self, weights: Sequence[list[Array]], chosen: list[Settings]) -> None:

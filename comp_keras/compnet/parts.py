@@ -10,6 +10,7 @@ from comp_keras.core.aliases import Size
 from comp_keras.layers.compositional_head import CompositionalHead
 from comp_keras.layers.gauges import Gauges
 from comp_keras.layers.linear_term import LinearTerm
+from comp_keras.layers.outliner import Outliner
 from comp_keras.layers.thin_filter import TILE, ThinFilter
 
 SMALLEST_FILTERED_SIDE = 96  # Below it, a slat is no wider than a pixel or two.
@@ -23,6 +24,7 @@ class Parts(NamedTuple):
     thin_filter: ThinFilter | None = None
     linear_term: LinearTerm | None = None
     gauges: Gauges | None = None
+    outliner: Outliner | None = None
 
     @property
     def layers(self) -> list[keras.Layer]:
@@ -37,7 +39,8 @@ class Parts(NamedTuple):
 
 def make_parts(heads: list[CompositionalHead], recipe: Recipe, size: Size, channels: int) -> Parts:
     """Give built heads the recipe's other layers, for images of that size."""
-    parts = Parts(heads)
+    depth = sum(head.vmf.kernels.shape[-1] for head in heads)
+    parts = Parts(heads, outliner=Outliner(heads[0].mixture.num_classes, depth))
     if recipe.thin_occluder_steps and min(size) >= SMALLEST_FILTERED_SIDE:
         side = min(_LARGEST_FILTER_SIDE, max(size) // TILE * TILE)
         parts = parts._replace(thin_filter=ThinFilter(channels, side))
@@ -49,10 +52,9 @@ def make_parts(heads: list[CompositionalHead], recipe: Recipe, size: Size, chann
     return parts
 
 
-def copy_head(head: CompositionalHead, *, blank: bool = False) -> CompositionalHead:
-    """Return a built, trainable head like this one, with its weights unless `blank`."""
+def copy_head(head: CompositionalHead) -> CompositionalHead:
+    """Return a built, trainable head like this one, with its weights."""
     copy = CompositionalHead.from_config({**head.get_config(), "trainable": True})
     copy.build((None, *head.mixture.grid, head.vmf.kernels.shape[-1]))
-    if not blank:
-        copy.set_weights(head.get_weights())
+    copy.set_weights(head.get_weights())
     return copy

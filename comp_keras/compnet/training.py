@@ -15,6 +15,7 @@ from comp_keras.compnet.features.extraction import unit_feature_store
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.compnet.fit_call import FitCall
 from comp_keras.compnet.parts import copy_head, make_parts
+from comp_keras.compnet.photos.source import PhotoSource
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike
 from comp_keras.core.labels import check_labels
@@ -38,6 +39,7 @@ def prepare_fit(
     call: FitCall,
     backgrounds: Any,
     cache: bool | PathLike,
+    photos: PhotoSource | None,
     *,
     adapts: bool,
 ) -> None:
@@ -48,16 +50,20 @@ def prepare_fit(
         call: The arguments for Keras, which are changed in place.
         backgrounds: As for `CompositionalNet.adapt`.
         cache: The `cache_features` argument.
+        photos: What the call's crops come from, if it was given photos.
         adapts: Whether to adapt on the training rows. With a cache, one pass serves both ends.
     """
     progress = Progress(bool(call.arguments.get("verbose", "auto")))
+    training_batches = photos.batches if photos else call.training_batches
+    if photos and adapts:
+        backgrounds = photos.backgrounds(backgrounds)
     if not cache:
         if adapts:
-            adapt(model, call.training_batches(), backgrounds, progress)
+            adapt(model, training_batches(), backgrounds, progress)
         return
     if model.backbone.trainable_weights:
         raise ValueError("`cache_features` needs a frozen backbone. Leave it out to train that.")
-    batches = _checked(model, call.training_batches(), progress)
+    batches = _checked(model, training_batches(), progress)
     training = CachedData(_feature_store(model, None if cache is True else Path(cache)))
     if adapts:
         backgrounds = read_backgrounds(backgrounds, model.image_shape[2])
@@ -129,7 +135,7 @@ def _adapt_to(
     rng = np.random.default_rng(model.seed)
 
     def work() -> tuple[list[list[Array]], list[dict[str, Any]]]:
-        heads = [copy_head(head, blank=True) for head in model.heads]
+        heads = [copy_head(head) for head in model.heads]
         parts = make_parts(heads, model.recipe, canvas.shape[:2], sample.channels)
         chosen = adapt_parts(parts, sample, backgrounds, canvas, model.recipe, rng, progress)
         return [layer.get_weights() for layer in parts.layers], chosen

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from comp_keras.core.aliases import Shape, Size
+from comp_keras.core.photos import Photos
 from comp_keras.layers.base import as_size
 
 
@@ -28,6 +29,11 @@ def check_is_data(x: Any) -> None:
         raise TypeError(
             f"Expected images, but got the path {os.fspath(x)!r}. Read it with `comp_keras.data`: "
             "`read_image(file)[None]`, or `ImageFolder(folder).dataset(image_size)`."
+        )
+    if isinstance(x, Photos):
+        raise TypeError(
+            "Expected images or batches, but got photos with boxes. Pass each photo's `read()` and "
+            "`boxes` to `explain_photo`."
         )
     if callable(getattr(x, "dataset", None)):
         raise TypeError(

@@ -101,3 +101,8 @@ class Crossentropy(keras.losses.Loss):
 def canonical_name(name: str) -> str:
     """macOS writes accents as separate characters, and other systems do not."""
     return unicodedata.normalize("NFC", name)
+
+
+def folded_name(name: str) -> str:
+    """Return a file's name as the most lenient file systems compare it."""
+    return canonical_name(name).casefold()

@@ -68,6 +68,14 @@ class Photo:
         masks, blank = map(self.mask, range(len(self.boxes))), np.zeros(self.size, bool)
         return np.reshape([blank if mask is None else mask for mask in masks], (-1, *self.size))
 
+    @property
+    def areas(self) -> Array:
+        """(N,) pixels: of each object's mask, or else of its box."""
+        areas = np.prod(self.boxes[:, 2:] - self.boxes[:, :2], axis=1)
+        for row, mask in enumerate(() if self.run_lengths is None else self.run_lengths):
+            areas[row] = areas[row] if mask is None else mask_tools.area(mask)
+        return areas
+
     def mask(self, row: int) -> Array | None:
         """Return one object's (height, width) booleans, if it has a mask."""
         if self.run_lengths is None or self.run_lengths[row] is None:

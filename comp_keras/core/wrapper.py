@@ -15,7 +15,7 @@ from comp_keras.core.aliases import Shape, Size, Tensor
 from comp_keras.core.arguments import callbacks_of, checked_class_names, fit_arguments
 from comp_keras.core.mended_strategy import mended
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _BATCH_THEM = (
     "Give a single image a batch axis with `image[None]`, and a dataset with `.batch(32)`."
 )

@@ -9,6 +9,7 @@ from comp_keras.data.folders import ImageArrays, ImageFolder
 from comp_keras.data.presets import mnist_scenes
 from comp_keras.data.scenes import Cutouts, Scenes, compose_scenes
 from comp_keras.data.shapes import toy_scenes
+from comp_keras.data.toy_photos import toy_photos
 from comp_keras.pixels.files import read_image, read_images
 from comp_keras.pixels.occluders import Occluders
 
@@ -27,6 +28,7 @@ __all__ = [
     "read_boxes",
     "read_image",
     "read_images",
+    "toy_photos",
     "toy_scenes",
     "with_cut_out",
     "with_cut_paste",

@@ -1,11 +1,11 @@
 """Object crops from a COCO file, sorted by an estimate of how much of each is hidden."""
 
 import numpy as np
-from PIL import Image, ImageDraw
 from pycocotools import mask as mask_tools
 from scipy.spatial import ConvexHull
 
 from comp_keras.core.aliases import Array
+from comp_keras.core.photos import RunLengths
 from comp_keras.data.coco import CocoInstances, Record, decode_mask
 from comp_keras.data.folders import LabelledImages
 
@@ -45,13 +45,12 @@ class CocoCrops(LabelledImages):
         return self.coco.summary()
 
     def hidden_shares(self) -> Array:
-        """Estimate the hidden share of each object; see `hidden_share`."""
+        """Estimate the hidden share of each object; see `mask_hidden_share`."""
         return np.array([hidden_share(record, index) for record, index in self.objects])
 
     def levels(self) -> Array:
         """Return `"L0"` to `"L3"` for each object: under 20%, 20-40%, 40-60% or more hidden."""
-        steps = np.digitize(self.hidden_shares(), list(LEVEL_STARTS.values())[1:])
-        return np.array(list(LEVEL_STARTS))[steps]
+        return level_of(self.hidden_shares())
 
     def _box(self, row: int) -> tuple[slice, slice]:
         record, index = self.objects[row]
@@ -59,22 +58,33 @@ class CocoCrops(LabelledImages):
         return slice(top, top + height), slice(left, left + width)
 
 
+def level_of(shares: Array | float) -> Array:
+    return np.array(list(LEVEL_STARTS))[np.digitize(shares, list(LEVEL_STARTS.values())[1:])]
+
+
 def hidden_share(record: Record, index: int) -> float:
+    masks = [instance.rle for instance in record.instances]
+    return mask_hidden_share(masks[index], masks[:index] + masks[index + 1 :])
+
+
+def mask_hidden_share(own: RunLengths, others: list[RunLengths]) -> float:
     """Estimate how much of an object other annotated objects hide.
 
     Their pixels within the convex hull of its mask count as hidden parts of it. So an occluder
     that has no annotation or covers a whole end is missed, and one seen through a gap counts.
     """
-    visible = decode_mask(record.instances[index])
-    others = [other.rle for number, other in enumerate(record.instances) if number != index]
     if not others:
         return 0.0
+    left, top, width, height = mask_tools.toBbox(own).astype(int)
+    visible, covered = (
+        mask_tools.decode([mask])[top : top + height, left : left + width, 0] > 0
+        for mask in (own, mask_tools.merge(others))
+    )
     # The four corners of each pixel give even a one-pixel line an area.
     rows = np.flatnonzero(visible.any(axis=1))
-    ends = (visible[rows].argmax(axis=1), visible.shape[1] - visible[rows, ::-1].argmax(axis=1))
+    ends = (visible[rows].argmax(axis=1), width - visible[rows, ::-1].argmax(axis=1))
     corners = np.concatenate([np.stack([x, rows + dy], 1) for x in ends for dy in (0, 1)])
-    hull = Image.new("1", visible.shape[::-1])
-    ImageDraw.Draw(hull).polygon(corners[ConvexHull(corners).vertices].ravel().tolist(), fill=1)
-    covered = mask_tools.decode([mask_tools.merge(others)])[..., 0] > 0
-    hidden = np.count_nonzero(np.asarray(hull) & covered & ~visible)
+    outline = corners[ConvexHull(corners).vertices].ravel().astype(float).tolist()
+    hull = mask_tools.decode(mask_tools.frPyObjects([outline], height, width))[..., 0] > 0
+    hidden = np.count_nonzero(hull & covered & ~visible)
     return hidden / (hidden + np.count_nonzero(visible))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from comp_keras.core.labels import canonical_name
+from comp_keras.core.labels import folded_name
 from comp_keras.pixels.files import IMAGE_SUFFIXES, walk_files
 
 MISSING, AMBIGUOUS = "missing images", "images whose name fits several files"
@@ -42,11 +42,12 @@ class ImageFinder:
                 rivals[found.path][rank].add(candidates[0])
 
         def settled(rank: tuple[int, ...], found: Found) -> Found:
-            if found.path is None or rank[1] == _EXACT:
+            if found.path is None:
                 return found
             if rank < max(rivals[found.path]):
                 return Found(None, MISSING)
-            return found if len(rivals[found.path][rank]) == 1 else Found(None, AMBIGUOUS)
+            is_sure = rank[1] == _EXACT or len(rivals[found.path][rank]) == 1
+            return found if is_sure else Found(None, AMBIGUOUS)
 
         return [settled(*claim) for claim in claims]
 
@@ -65,7 +66,7 @@ class ImageFinder:
     def _by_stem(self) -> dict[str, list[Path]]:
         index = defaultdict(list)
         for path in self.files:
-            index[_folded(path.stem)].append(path)
+            index[folded_name(path.stem)].append(path)
         return index
 
     def _claim(self, names: Sequence[str]) -> tuple[tuple[int, ...], Found]:
@@ -75,7 +76,7 @@ class ImageFinder:
                 if os.path.isfile(path):  # noqa: PTH113 (`Path` raises for an overlong name.)
                     return (-place, _EXACT), Found(path)
             has_suffix = stated.suffix.lower() in IMAGE_SUFFIXES
-            alike = self._by_stem.get(_folded(stated.stem if has_suffix else stated.name), [])
+            alike = self._by_stem.get(folded_name(stated.stem if has_suffix else stated.name), [])
             if ranks := {path: _fit(stated, path) for path in alike}:
                 rank = max(ranks.values())
                 best = [path for path in alike if ranks[path] == rank]
@@ -107,11 +108,7 @@ def existing(paths: Iterable[Path | None]) -> list[Path]:
 
 def _fit(stated: Path, path: Path) -> tuple[int, int, int]:
     """Rank a file: by its folders that match from the last, then by suffix, then by spelling."""
-    folders = (map(_folded, reversed(p.parts[:-1])) for p in (stated, path.absolute()))
+    folders = (map(folded_name, reversed(p.parts[:-1])) for p in (stated, path.absolute()))
     matches = [ours == theirs for ours, theirs in zip(*folders, strict=False)]
     same_suffix = stated.suffix.lower() == path.suffix.lower()
     return [*matches, False].index(False), same_suffix, stated.name in (path.name, path.stem)
-
-
-def _folded(name: str) -> str:
-    return canonical_name(name).casefold()

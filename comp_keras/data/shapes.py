@@ -24,14 +24,14 @@ def toy_scenes(count: int, *, seed: int = 0, **layout: Any) -> Scenes:
     """
     object_rng, background_rng = np.random.default_rng(seed), np.random.default_rng(seed)
     labels = np.tile(np.arange(len(CLASS_NAMES)), 40)
-    images = [_draw(CLASS_NAMES[label], object_rng) for label in labels]
+    images = [draw_shape(CLASS_NAMES[label], object_rng) for label in labels]
     backgrounds = [clutter_image(background_rng) // 2 + 64 for _ in range(60)]
     return compose_scenes(
         Cutouts(images, labels, CLASS_NAMES), backgrounds, count, seed=seed, **layout
     )
 
 
-def _draw(name: str, rng: np.random.Generator) -> Array:
+def draw_shape(name: str, rng: np.random.Generator) -> Array:
     image = Image.new("RGBA", (_SIDE, _SIDE))
     draw = ImageDraw.Draw(image)
     body, trim = (

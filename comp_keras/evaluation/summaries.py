@@ -1,4 +1,4 @@
-"""A classifier's figures on images as they are."""
+"""A multi-label classifier's figures on whole images."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,6 @@ import numpy as np
 from comp_keras.core.aliases import Array
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.data.coco import CocoInstances
-from comp_keras.data.crops import CocoCrops
-from comp_keras.data.folders import LabelledImages
 from comp_keras.evaluation.metrics import (
     average_precision_by_size,
     average_precisions,
@@ -17,24 +15,6 @@ from comp_keras.evaluation.metrics import (
 )
 
 _BATCH_SIZE = 16
-
-
-def single_label_summary(classifier: PixelClassifier, data: LabelledImages) -> dict[str, Any]:
-    """Return the accuracy in all, per class and, for COCO crops, per estimated occlusion level."""
-    correct = _probabilities(classifier, data.read, len(data)).argmax(axis=1) == data.labels
-    summary: dict[str, Any] = {"images": len(data), "accuracy": float(correct.mean())}
-    groups = {"classes": np.array(classifier.class_names)[data.labels]}
-    if isinstance(data, CocoCrops):
-        groups["levels"] = data.levels()
-    for key, names in groups.items():
-        summary[key] = {
-            str(name): {
-                "images": int(np.sum(rows := names == name)),
-                "accuracy": correct[rows].mean().item(),
-            }
-            for name in np.unique(names)
-        }
-    return summary
 
 
 def multi_label_summary(classifier: PixelClassifier, coco: CocoInstances) -> dict[str, Any]:

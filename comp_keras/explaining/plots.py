@@ -58,11 +58,15 @@ def plot_hidden(image: Array, occlusion: Array, title: str) -> Figure:
     top = height / (height + _TITLE_INCHES)
     axes, extent = figure.add_axes((0, 0, 1, top)), (0, width, height, 0)
     axes.imshow(displayable(image[::step, ::step]), extent=extent)
-    hidden = scipy.special.expit(median_filter(occlusion))
-    axes.imshow(hidden, cmap=_VEIL, vmin=0, vmax=1, extent=extent, interpolation="bicubic")
+    draw_veil(axes, occlusion, extent)
     axes.set_axis_off()
     figure.text(0.5, (1 + top) / 2, title, ha="center", va="center", size=12, parse_math=False)
     return figure
+
+
+def draw_veil(axes: Axes, occlusion: Array, extent: tuple[float, float, float, float]) -> None:
+    hidden = scipy.special.expit(median_filter(occlusion))
+    axes.imshow(hidden, cmap=_VEIL, vmin=0, vmax=1, extent=extent, interpolation="bicubic")
 
 
 def draw_image(axes: Axes, image: Array) -> None:

@@ -70,9 +70,7 @@ class OcclusionCompetition(HeadLayer):
         occluders = likelihoods.log_mixture(ops.clip(self.occluders, 0, 1), self.occlusion_prior)
         if self.occluder_choice == "per_position":
             occluders = ops.max(occluders, axis=-1, keepdims=True)
-        winners = ops.maximum(objects[..., None], occluders[:, :, :, None, None])
-        pair_scores = ops.mean(winners, axis=(1, 2))  # (B, classes, mixtures, occluders)
-        return Contest(_first_max(_first_max(pair_scores)), pair_scores, objects, occluders)
+        return _scored(objects, occluders)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -81,6 +79,19 @@ class OcclusionCompetition(HeadLayer):
             "occlusion_prior": self.initial_prior,
             "occluder_choice": self.occluder_choice,
         }
+
+
+def without_places(contest: Contest, lost: Tensor) -> Contest:
+    """Score anew, as if occluders had won the (B, h, w) shares `lost`."""
+    best = ops.max(contest.occluders, axis=-1)[..., None, None]
+    lead = ops.relu(contest.objects - best)
+    return _scored(contest.objects - lost[..., None, None] * lead, contest.occluders)
+
+
+def _scored(objects: Tensor, occluders: Tensor) -> Contest:
+    winners = ops.maximum(objects[..., None], occluders[:, :, :, None, None])
+    pair_scores = ops.mean(winners, axis=(1, 2))  # (B, classes, mixtures, occluders)
+    return Contest(_first_max(_first_max(pair_scores)), pair_scores, objects, occluders)
 
 
 def _first_max(tensor: Tensor) -> Tensor:

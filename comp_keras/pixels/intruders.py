@@ -31,12 +31,18 @@ def paint_intruder(
     return _push_in(image, piece, rng.uniform(0.25, 0.75), rng)
 
 
-def paint_rival(image: Array, rival: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Hide up to about half of an image behind the middle of another. Returns as above."""
+def paint_rival(
+    image: Array, rival: Array, outline: Array | None, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Hide up to about half of an image behind another's `outline`, or else behind its middle."""
     from_a_side = rng.integers(2)
     scales = rng.uniform(0.9, 1.3, 2) if from_a_side else rng.uniform(0.6, 1, 2)
     size = whole_size(image.shape[:2] * scales)
-    piece = Piece(resize_array(rival, size), blob_mask(size, rng))
+    if outline is None:
+        shape = blob_mask(size, rng)
+    else:
+        shape = resize_array(outline[..., None], size)[..., 0] > 0.5
+    piece = Piece(resize_array(rival, size), shape)
     if from_a_side:
         return _push_in(image, piece, rng.uniform(0.15, 0.5), rng)
     room = np.subtract(image.shape[:2], size)

@@ -39,7 +39,8 @@ def export(
     The folder appears whole, and only after it was reloaded and compared with the Keras model.
     Signature `serving_default` takes `image_bytes`, and `serve_pixels` takes `images`. Both return
     `probabilities`, `class_id` and `class_name`, and for a CompositionalNet `occlusion`. One that
-    is calibrated adds `hidden_share` and `familiarity`.
+    is calibrated adds `hidden_share` and `familiarity`. For a CompositionalNet, `serve_boxes` takes
+    `image_bytes` and `boxes`, and returns what `explain_photo` does.
 
     Args:
         model: Either wrapper, or a plain Keras classifier.
@@ -85,7 +86,7 @@ def _refuse_existing(base: Path, version: int) -> None:
 def _write(classifier: PixelClassifier, folder: Path) -> None:
     signatures = build_signatures(classifier)
     module = tf.Module()  # Holds only what the signatures read: no optimizer, no second copy.
-    module.weights = list(signatures["serve_pixels"].variables)
+    module.weights = list({id(v): v for f in signatures.values() for v in f.variables}.values())
     tf.saved_model.save(module, str(folder), signatures)
 
     sample = clutter_image(np.random.default_rng(0))
@@ -93,19 +94,25 @@ def _write(classifier: PixelClassifier, folder: Path) -> None:
         "serving_default": {"image_bytes": tf.io.encode_png(sample)[None]},
         "serve_pixels": {"images": tf.constant(sample[None], "float32")},
     }
+    expected = dict.fromkeys(requests, classifier.classify([sample])["probabilities"])
+    if "serve_boxes" in signatures:
+        boxes = tf.constant([[[0, 0, 0.7, 0.8], [0.4, 0.3, 1, 1]]]) * min(sample.shape[:2])
+        request = requests["serve_boxes"] = {**requests["serving_default"], "boxes": boxes}
+        expected["serve_boxes"] = signatures["serve_boxes"](**request)["probabilities"]
     write_warmup(folder, requests)
-    _compare(folder, requests, classifier.classify([sample])["probabilities"])
+    _compare(folder, requests, expected)
     _report_unservable_ops(signatures["serve_pixels"].graph.as_graph_def())
 
 
-def _compare(folder: Path, requests: dict[str, Any], expected: Array) -> None:
+def _compare(folder: Path, requests: dict[str, Any], expected: dict[str, Array]) -> None:
     reloaded = tf.saved_model.load(str(folder))
     for name, inputs in requests.items():
         served = reloaded.signatures[name](**inputs)["probabilities"].numpy()
-        if not np.allclose(served, expected, rtol=0, atol=_TOLERANCE):
+        if not np.allclose(served, expected[name], rtol=0, atol=_TOLERANCE):
             raise ValueError(
                 f"Nothing was exported: signature {name} gives {served[0]}, but the Keras model "
-                f"gives {expected[0]}. Look for NaN weights, or a layer that is always random."
+                f"gives {expected[name][0]}. Look for NaN weights, or a layer that is always "
+                "random."
             )
 
 

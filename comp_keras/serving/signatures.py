@@ -1,15 +1,21 @@
-"""The two serving signatures."""
+"""The serving signatures."""
 
 from typing import Any
 
 import tensorflow as tf
 
+from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.classifier import PixelClassifier
+from comp_keras.serving.boxes import box_function
+from comp_keras.serving.decoding import decode
 
 
 def build_signatures(classifier: PixelClassifier) -> dict[str, Any]:
-    """Trace `serving_default`, for encoded files, and `serve_pixels`, for RGB from 0 to 255."""
+    """Trace `serving_default`, for encoded files, and `serve_pixels`, for RGB from 0 to 255.
+
+    A CompositionalNet also gets `serve_boxes`.
+    """
     size = classifier.image_size
 
     def describe(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -32,20 +38,10 @@ def build_signatures(classifier: PixelClassifier) -> dict[str, Any]:
         )
         return describe(classifier(images))
 
-    return {
-        "serving_default": serve_files.get_concrete_function(),
-        "serve_pixels": serve_pixels.get_concrete_function(),
-    }
-
-
-def decode(file: Tensor) -> Tensor:
-    """Decode to RGB uint8 as Pillow does. TensorFlow's default for JPEG is faster, and differs."""
-    pixels = tf.cond(
-        tf.io.is_jpeg(file),
-        lambda: tf.io.decode_jpeg(file, channels=3, dct_method="INTEGER_ACCURATE"),
-        lambda: tf.io.decode_image(file, channels=3, expand_animations=False),
-    )
-    return tf.ensure_shape(pixels, (None, None, 3))
+    functions = {"serving_default": serve_files, "serve_pixels": serve_pixels}
+    if isinstance(classifier.model, CompositionalNet):
+        functions["serve_boxes"] = box_function(classifier)
+    return {name: function.get_concrete_function() for name, function in functions.items()}
 
 
 def _one_by_one(classifier: PixelClassifier, files: Tensor) -> dict[str, Tensor]:

@@ -9,17 +9,52 @@ import numpy as np
 from comp_keras.backbones.paper_cnns import paper_cnn
 from comp_keras.compnet.net import compositional_net
 from comp_keras.core.aliases import Note
+from comp_keras.core.classifier import PixelClassifier
+from comp_keras.data.boxes.read import read_boxes
 from comp_keras.data.folders import ImageArrays
 from comp_keras.data.shapes import CLASS_NAMES, toy_scenes
+from comp_keras.data.toy_photos import toy_photos
 from comp_keras.evaluation.classifiers import class_scores
 from comp_keras.evaluation.introspection import guided_backpropagation, localization_mass
 from comp_keras.evaluation.metrics import top_k_accuracy
 from comp_keras.evaluation.occlusion import evaluate_occlusion
+from comp_keras.evaluation.outcomes import judge_photos
+from comp_keras.evaluation.report import report_page
 from comp_keras.evaluation.teaching_methods import prepare_method
 from comp_keras.explaining.explainer import Explainer
+from comp_keras.explaining.photo_plot import plot_photo
 from comp_keras.explaining.plots import plot_maps, plot_occlusion
 from comp_keras.pixels.occluders import KINDS, Occluders
+from comp_keras.scenes.explain import explain_photo
 from comp_keras.serving.export import export
+
+
+def show_photos(out: Path, note: Note) -> Iterator[str]:
+    note("Drawing photos with boxes, and adapting a CompositionalNet to them.")
+    train, test = (
+        read_boxes(toy_photos(out / "drawings" / part, count, seed=seed))
+        for seed, (part, count) in enumerate((("train", 100), ("test", 25)))
+    )
+    model = compositional_net(
+        paper_cnn("mnist", len(CLASS_NAMES), scale=0.5, image_size=64, max_convolutions=1),
+        len(CLASS_NAMES),
+        layers="block3_pool",
+        preprocess="raw",
+        class_names=CLASS_NAMES,
+        seed=0,
+        num_kernels=96,
+        background_kernels=48,
+        occluded_copies=1000,
+    )
+    model.adapt(train, verbose=0)
+    model.save(out / "boxes.keras")
+    outcomes = judge_photos(PixelClassifier(model), test, verbose=False)
+    (out / "report.html").write_text(report_page(outcomes, "Drawings with boxes"), "utf-8")
+    yield f"Accuracy on {len(outcomes.rows)} boxes: {outcomes.summary()['accuracy']:.1%}"
+    crowded = max(test, key=lambda photo: np.count_nonzero(photo.occluded))
+    image = crowded.read()
+    scene = explain_photo(model, image, crowded.boxes)
+    plot_photo(image, crowded.boxes, scene).savefig(out / "boxes.png")
 
 
 def show_compositional_net(out: Path, note: Note) -> Iterator[str]:

@@ -1,8 +1,55 @@
-"""Where commands write: folders that are checked before long work, and names for pictures."""
+"""Where commands write: checked before long work, never over an input, and under legal names."""
 
 import itertools
+import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from comp_keras.core.atomic import written_aside
+from comp_keras.core.labels import folded_name
+
+_LONGEST_STEM = 200  # Bytes. Most file systems take names of 255.
+
+
+class Inputs:
+    """The files that a command reads, known again under any other path or link."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._identities = set(map(_identity, paths)) - {None}
+
+    def __contains__(self, path: Path) -> bool:
+        return _identity(path) in self._identities
+
+    def refuse(self, path: Path, flag: str) -> None:
+        if path in self:
+            raise ValueError(f"{flag} would write over {path}, which is an input. Choose another.")
+
+
+class Pictures:
+    """A folder in which each picture gets a name of its own, which no input has."""
+
+    def __init__(self, folder: Path, inputs: Inputs) -> None:
+        require_writable(folder)
+        self.folder, self._inputs = folder, inputs
+        self._numbers: dict[str, int] = {}  # The next to try, for each name that is taken.
+
+    def save(self, figure: Figure, stem: str, kind: str = "") -> Path:
+        """Write `stem_kind.png`, with a number after the stem if that name is taken."""
+        while len(os.fsencode(stem)) > _LONGEST_STEM:
+            stem = stem[:-1]
+        ending = f"_{kind}.png" if kind else ".png"
+        plain = folded_name(stem + ending)
+        for number in itertools.count(self._numbers.get(plain, 1)):
+            path = self.folder / ((f"{stem}_{number}" if number > 1 else stem) + ending)
+            if folded_name(path.name) not in self._numbers and path not in self._inputs:
+                break
+        self._numbers |= {folded_name(path.name): 2, plain: number + 1}
+        with written_aside(path) as draft:
+            figure.savefig(draft)
+        return path
 
 
 def check_model_path(out: Path) -> None:
@@ -23,9 +70,9 @@ def require_writable(folder: Path) -> None:
         ) from error
 
 
-def picture_path(folder: Path, image: Path, kind: str, taken: set[str]) -> Path:
-    """Name a picture after its image, with a number if another image of this run has that name."""
-    numbered = (f"{image.stem}_{number}" for number in itertools.count(2))
-    stem = next(s for s in itertools.chain([image.stem], numbered) if s.casefold() not in taken)
-    taken.add(stem.casefold())
-    return folder / f"{stem}_{kind}.png"
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from comp_keras.core.aliases import Array
 from comp_keras.explaining.explainer import CLASSES_PER_PICTURE, KERNELS_PER_PICTURE, Explainer
-from comp_keras.workflows.outputs import picture_path
+from comp_keras.workflows.outputs import Pictures
 
 
 def write_pictures(
     explainer: Explainer,
     class_ids: Sequence[int],
     images: Sequence[tuple[Path, Array]],
-    folder: Path,
+    pictures: Pictures,
 ) -> Iterator[Path]:
     """Draw every kernel, the classes' viewpoints and each image's parts. Yields each new file."""
     for name, plot, numbers, per_page in (
@@ -20,11 +20,6 @@ def write_pictures(
         ("viewpoints", explainer.plot_viewpoints, class_ids, CLASSES_PER_PICTURE),
     ):
         for page, start in enumerate(range(0, len(numbers), per_page), start=1):
-            path = folder / f"{name}_{page:02}.png"
-            plot(numbers[start : start + per_page]).savefig(path)
-            yield path
-    taken: set[str] = set()
+            yield pictures.save(plot(numbers[start : start + per_page]), f"{name}_{page:02}")
     for source, image in images:
-        path = picture_path(folder, source, "parts", taken)
-        explainer.plot_prediction(image).savefig(path)
-        yield path
+        yield pictures.save(explainer.plot_prediction(image), source.stem, "parts")

@@ -10,27 +10,29 @@ from comp_keras.core.aliases import Array
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.explaining.plots import plot_hidden
 from comp_keras.pixels.files import list_files, read_image
-from comp_keras.workflows.outputs import picture_path
+from comp_keras.workflows.outputs import Pictures
 
 PRESENT = 0.5  # A multi-label model's classes are listed from this probability up.
 
 Record = dict[str, Any]  # As `predict --json` prints it.
 
 
+def list_inputs(inputs: Sequence[Path]) -> list[tuple[Path, list[Path]]]:
+    """Return each file or folder with its images, before any map is written among them."""
+    return [(given, list_files(given)[0] if given.is_dir() else [given]) for given in inputs]
+
+
 def predict_files(
     classifier: PixelClassifier,
-    inputs: Sequence[Path],
-    maps: Path | None = None,
+    listed: Sequence[tuple[Path, list[Path]]],
+    maps: Pictures | None = None,
     top: int | None = None,
 ) -> Iterator[Record | Exception]:
-    """Yield a record for each image in the files and folders, or the error that it gave.
+    """Yield a record for each image from `list_inputs`, or the error that it gave.
 
     With `maps`, each image's occlusion map is drawn into that folder. With `top`, a record
     lists that many of the likeliest classes.
     """
-    taken: set[str] = set()
-    # List all files first, so that maps written into an input folder are not taken for input.
-    listed = [(given, list_files(given)[0] if given.is_dir() else [given]) for given in inputs]
     for given, paths in listed:
         if not paths:
             yield ValueError(f"{given} holds no images. Check the path.")
@@ -41,11 +43,11 @@ def predict_files(
                 yield error
                 continue
             outputs = {key: rows[0] for key, rows in classifier.classify([image]).items()}
-            record = _describe(path, outputs, classifier, top)
+            record = describe(path, outputs, classifier, top)
             if maps:
-                record["map"] = str(picture_path(maps, path, "occlusion", taken))
                 title = "\n".join(verdict({**record, "top": None}))
-                plot_hidden(image, outputs["occlusion"], title).savefig(record["map"])
+                picture = plot_hidden(image, outputs["occlusion"], title)
+                record["map"] = str(maps.save(picture, path.stem, "occlusion"))
             yield record
 
 
@@ -56,15 +58,18 @@ def verdict(record: Record) -> list[str]:
         shown = list(record["classes"].items())
     phrases = [", ".join(f"{name} {share:.1%}" for name, share in shown)]
     if not math.isnan(record.get("hidden_share", math.nan)):
-        phrases.append(
-            f"{record['hidden_share']:.0%} hidden, familiarity {record['familiarity']:.2f}"
-        )
+        phrases.append(f"{record['hidden_share']:.0%} hidden")
+        if not math.isnan(record["familiarity"]):
+            phrases[-1] += f", familiarity {record['familiarity']:.2f}"
+    if record.get("behind"):
+        phrases.append(f"behind {', '.join(f'#{other}' for other in record['behind'])}")
     return phrases
 
 
-def _describe(
+def describe(
     path: Path, outputs: dict[str, Array], classifier: PixelClassifier, top: int | None
 ) -> Record:
+    """Return the record of one image's or one object's outputs."""
     probabilities = outputs["probabilities"]
     order = (-probabilities).argsort(kind="stable")
     ranked = [(classifier.class_names[number], float(probabilities[number])) for number in order]

@@ -7,6 +7,7 @@ import keras
 
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array
+from comp_keras.core.photos import Photos
 from comp_keras.data.coco import CocoInstances
 from comp_keras.data.folders import LabelledImages
 from comp_keras.teaching.fine_tuning import multi_label_classifier
@@ -19,7 +20,7 @@ _BATCH_SIZE = 16
 
 def train(
     new_model: CompositionalNet,
-    data: LabelledImages,
+    data: LabelledImages | Photos,
     backgrounds: Sequence[Array],
     workspace: Workspace,
     *,
@@ -36,13 +37,15 @@ def train(
         callbacks.append(
             keras.callbacks.LambdaCallback(on_train_begin=lambda _: workspace.checkpoint(model, 0))
         )
-    batches = data.dataset(
-        model.image_size,
-        _BATCH_SIZE,
-        shuffle=True,
-        keep_aspect_ratio=model.keep_aspect_ratio,
-        seed=model.seed,
-    )
+    batches = data
+    if isinstance(data, LabelledImages):
+        batches = data.dataset(
+            model.image_size,
+            _BATCH_SIZE,
+            shuffle=True,
+            keep_aspect_ratio=model.keep_aspect_ratio,
+            seed=model.seed,
+        )
     model.fit(
         batches,
         backgrounds=backgrounds,

@@ -1,6 +1,6 @@
-from pathlib import Path
+from matplotlib.figure import Figure
 
-from comp_keras.workflows.outputs import picture_path
+from comp_keras.workflows.outputs import Inputs, Pictures
 from comp_keras.workflows.workspace import Workspace
 
 
@@ -16,7 +16,11 @@ def test_progress_is_kept_only_for_the_same_arguments_and_files(tmp_path):
     assert kept == [False, True, False, False, True]
 
 
-def test_pictures_differ_in_more_than_letter_case():
-    taken = set()
-    paths = [picture_path(Path(), Path(name), "map", taken) for name in ("a.jpg", "A.png")]
-    assert [path.name for path in paths] == ["a_map.png", "A_2_map.png"]
+def test_pictures_get_legal_names_of_their_own_and_spare_the_inputs(tmp_path):
+    (tmp_path / "b_map.png").write_text("input")
+    pictures, figure = Pictures(tmp_path, Inputs([tmp_path / "b_map.png"])), Figure((0.1, 0.1))
+    stems = ("a", "A", "a_2", "b", "ü" * 120, "ü" * 121)
+    names = [pictures.save(figure, stem, "map").name for stem in stems]
+    assert names[:4] == ["a_map.png", "A_2_map.png", "a_2_2_map.png", "b_2_map.png"]
+    assert sorted(names) == sorted({path.name for path in tmp_path.iterdir()} - {"b_map.png"})
+    assert (tmp_path / "b_map.png").read_text() == "input"

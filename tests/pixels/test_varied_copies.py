@@ -13,7 +13,7 @@ PAINTERS = {
     "thin": lambda image, rng: paint_thin(image, Occluders(), rng),
     "blob": lambda image, rng: intruders.paint_intruder(image, Occluders(), rng),
     "cut-out": lambda image, rng: intruders.paint_intruder(image, Occluders([CUTOUT]), rng),
-    "rival": lambda image, rng: intruders.paint_rival(image, np.ones_like(image), rng),
+    "rival": lambda image, rng: intruders.paint_rival(image, np.ones_like(image), None, rng),
 }
 
 

@@ -1,5 +1,6 @@
-// Loads an export as TF Serving does, and runs one signature on one serialised TensorProto.
-// Usage: load_saved_model FOLDER SIGNATURE INPUT_NAME INPUT_FILE OUTPUT_FOLDER
+// Loads an export as TF Serving does, and runs one signature on serialised TensorProtos.
+// Usage: load_saved_model FOLDER SIGNATURE TENSOR_FOLDER
+// Each input is read from the file of its name, and each output is written likewise.
 #include <fstream>
 #include <iostream>
 
@@ -8,31 +9,35 @@
 namespace tf = tensorflow;
 
 int main(int argc, char** argv) {
-  if (argc != 6) return 2;
+  if (argc != 4) return 2;
   tf::SavedModelBundle bundle;
   auto status = tf::LoadSavedModel({}, {}, argv[1], {"serve"}, &bundle);
   if (!status.ok()) return std::cerr << status.message(), 1;
 
-  std::ifstream file(argv[4], std::ios::binary);
-  tf::TensorProto proto;
-  tf::Tensor input;
-  if (!proto.ParseFromIstream(&file) || !input.FromProto(proto)) return 2;
-
   const auto& signature = bundle.GetSignatures().at(argv[2]);
+  const std::string folder = std::string(argv[3]) + "/";
+  std::vector<std::pair<std::string, tf::Tensor>> feeds;
+  for (const auto& [key, info] : signature.inputs()) {
+    std::ifstream file(folder + key, std::ios::binary);
+    tf::TensorProto proto;
+    tf::Tensor input;
+    if (!proto.ParseFromIstream(&file) || !input.FromProto(proto)) return 2;
+    feeds.emplace_back(info.name(), input);
+  }
+
   std::vector<std::string> keys, names;
   for (const auto& [key, info] : signature.outputs()) {
     keys.push_back(key);
     names.push_back(info.name());
   }
   std::vector<tf::Tensor> outputs;
-  const auto& feed = signature.inputs().at(argv[3]).name();
-  status = bundle.session->Run({{feed, input}}, names, {}, &outputs);
+  status = bundle.session->Run(feeds, names, {}, &outputs);
   if (!status.ok()) return std::cerr << status.message(), 1;
 
   for (size_t i = 0; i < outputs.size(); ++i) {
     tf::TensorProto result;
     outputs[i].AsProtoField(&result);
-    std::ofstream out(std::string(argv[5]) + "/" + keys[i], std::ios::binary);
+    std::ofstream out(folder + keys[i], std::ios::binary);
     result.SerializeToOstream(&out);
   }
 }

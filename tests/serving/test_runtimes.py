@@ -53,16 +53,15 @@ def test_the_cpp_loader_replays_the_warm_up_file(exported, tmp_path):
         log.predict_log.request.model_spec.signature_name: log.predict_log.request for log in logs
     }
     model = tf.saved_model.load(str(exported))
-    assert set(requests) == set(model.signatures) == {"serving_default", "serve_pixels"}
+    assert (
+        set(requests) == set(model.signatures) == {"serving_default", "serve_pixels", "serve_boxes"}
+    )
     for signature, request in requests.items():
-        ((name, tensor),) = request.inputs.items()
-        (tmp_path / "input").write_bytes(tensor.SerializeToString())
-        subprocess.run(
-            [program, exported, signature, name, tmp_path / "input", tmp_path], check=True
-        )
-        for key, value in model.signatures[signature](
-            **{name: tf.constant(tf.make_ndarray(tensor))}
-        ).items():
+        for name, tensor in request.inputs.items():
+            (tmp_path / name).write_bytes(tensor.SerializeToString())
+        subprocess.run([program, exported, signature, tmp_path], check=True)
+        inputs = {name: tf.constant(tf.make_ndarray(x)) for name, x in request.inputs.items()}
+        for key, value in model.signatures[signature](**inputs).items():
             found = tf.make_ndarray(TensorProto.FromString((tmp_path / key).read_bytes()))
             assert found.tolist() == value.numpy().tolist() or np.allclose(found, value, atol=1e-4)
 
@@ -82,9 +81,16 @@ for model in map(tf.saved_model.load, sys.argv[2:]):
         model.signatures["serve_pixels"](images=pixels[None]),
     ):
         print(outputs["probabilities"].numpy().tolist())
+serve = tf.saved_model.load(sys.argv[2]).signatures["serve_boxes"]
+outputs = serve(image_bytes=file[None], boxes=tf.constant([[[0.0, 0, 20, 20], [9, 9, 32, 32]]]))
+print(outputs["visible"].numpy().tolist())
 """
     folders = exported, ck.export(taught, tmp_path / "taught")
-    lines = run_python(code, tmp_path / "a.png", *folders, python=LEGACY_PYTHON).splitlines()
+    printed = run_python(code, tmp_path / "a.png", *folders, python=LEGACY_PYTHON)
+    *lines, masks = printed.splitlines()
+    with pytest.warns(UserWarning, match="adapted on crops"):
+        scene = ck.explain_photo(adapted, IMAGE, [[0, 0, 20, 20], [9, 9, 32, 32]])
+    assert_allclose(json.loads(masks)[0], scene["visible"], atol=0.01)
     for line, model in zip(lines, (adapted, adapted, taught, taught), strict=True):
         assert_allclose(json.loads(line), model(IMAGE[None]), atol=1e-4)
 

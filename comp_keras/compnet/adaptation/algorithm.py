@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from comp_keras.compnet.adaptation.box_classifier import fit_box_classifier
 from comp_keras.compnet.adaptation.calibrate import calibrate
 from comp_keras.compnet.adaptation.extract import extract_corpus
 from comp_keras.compnet.adaptation.hold_out import hold_out
 from comp_keras.compnet.adaptation.initialize import Initializer
+from comp_keras.compnet.adaptation.outlines import learn_outlines
 from comp_keras.compnet.adaptation.paint import Canvas, paint_backgrounds, paint_copies, paint_plain
 from comp_keras.compnet.adaptation.refine import refine
 from comp_keras.compnet.adaptation.sample import Sample
@@ -43,11 +45,12 @@ def adapt_parts(
     """
     steps = recipe.thin_occluder_steps
     train_thin_filter(parts.thin_filter, sample, backgrounds, canvas, steps, rng, progress)
+    outlines = learn_outlines(parts.outliner, sample, rng, progress)
     corpus = extract_corpus(
         sample,
         paint_backgrounds(backgrounds, canvas, len(sample.examples), recipe, rng, progress),
         paint_plain(canvas, rng),
-        paint_copies(sample, backgrounds, canvas, recipe, rng, progress),
+        paint_copies(sample, backgrounds, canvas, recipe, rng, progress, outlines),
         parts.thin_filter,
     )
     store, split = corpus.store, hold_out(corpus, recipe, rng)
@@ -72,4 +75,5 @@ def adapt_parts(
 
     set_temperatures(parts.heads, chosen, trials, split, recipe)
     calibrate(parts, trial_heads, corpus, split)
+    fit_box_classifier(parts, trial_heads, corpus, split)
     return chosen

@@ -27,7 +27,7 @@ def calibrate(
     linear term gets no say. Without painted copies, nothing shows what hiding does.
     """
     gauges, term, store = parts.gauges, parts.linear_term, corpus.store
-    if gauges is None or not corpus.copies:
+    if gauges is None or not any(example.masks for example in corpus.copies):
         return
     warn_if_rough([example.label for example in corpus.clean])
     if not trial_heads:

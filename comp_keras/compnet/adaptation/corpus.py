@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from comp_keras.compnet.batches import Framing
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Array
 
 CLEAN = "clean"  # The kind of an example that is no copy.
+DIFFICULT = "difficult"  # Marked so in a photo. It serves as a copy does.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Example:
     hidden_share: float = 0.0  # Of the whole image.
     thin_share: float = 0.0  # What the thin filter took for an occluder, and painted out.
     masks: Sequence[Array] = ()  # For a copy, per layer (h, w): the share of a cell still hidden.
+    framing: Framing | None = None  # If it is the crop of a box.
 
 
 @dataclasses.dataclass(frozen=True)

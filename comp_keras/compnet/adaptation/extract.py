@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.compnet.adaptation.corpus import Corpus, Example
-from comp_keras.compnet.adaptation.paint import Copy
+from comp_keras.compnet.adaptation.paint import TRUNCATED, Copy
 from comp_keras.compnet.adaptation.sample import Sample
 from comp_keras.compnet.batches import read_ahead
 from comp_keras.compnet.features.store import FeatureStore
@@ -41,7 +41,7 @@ def extract_corpus(
     background_rows = rows_of(backgrounds)
     plain_rows = [rows_of(group) for group in white_and_noise]
     mend = thin_filter and tf.function(thin_filter, reduce_retracing=True)
-    examples = []
+    examples = list(sample.difficult)
     for batch in _batches(copies, lambda copy: copy.image.shape):
         images = np.stack([copy.image for copy in batch])
         thin = np.zeros(images.shape[:3], "float32")
@@ -59,6 +59,7 @@ def _as_example(store: FeatureStore, row: int, copy: Copy, thin: Array) -> Examp
         copy.source,
         row=row,
         kind=copy.kind,
+        framing=None if copy.kind == TRUNCATED else copy.source.framing,
         hidden_share=float(copy.mask.mean()),
         thin_share=float(thin.mean()),
         masks=[shrink_array(left, store.grid([row], layer)) for layer in range(store.columns)],

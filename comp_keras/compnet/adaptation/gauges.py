@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from sklearn.isotonic import IsotonicRegression
 
-from comp_keras.compnet.adaptation.corpus import CLEAN
+from comp_keras.compnet.adaptation.corpus import CLEAN, DIFFICULT
 from comp_keras.compnet.adaptation.observe import Observed
 from comp_keras.compnet.adaptation.paint import INTRUDER, PASTED, RIVAL, THIN
 from comp_keras.layers.gauges import OCCLUDED_STEPS, QUANTILE_STEPS, Gauges
@@ -13,7 +13,7 @@ from comp_keras.layers.numerics import unit_length
 
 FEWEST_IMAGES = 15  # Per class, which leaves three to hold out.
 # Whole objects are harder to notice than pasted patches, and are what photos have.
-_KIND_WEIGHTS = {INTRUDER: 3, RIVAL: 3, THIN: 0}
+_KIND_WEIGHTS = {INTRUDER: 3, RIVAL: 3, THIN: 0, DIFFICULT: 0}
 _PLAIN_KINDS = (CLEAN, PASTED, INTRUDER)  # Each shows one known class, in its usual frame.
 _TAIL = 10.0  # In spreads of a cue. Images beyond all held-out ones still differ in familiarity.
 

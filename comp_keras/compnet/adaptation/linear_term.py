@@ -18,17 +18,25 @@ _PULL_TO_USUAL = np.array([0.05, 0.05, 0.002])
 
 def fit_linear_weights(term: LinearTerm, unoccluded: Observed) -> None:
     """Fit a logistic regression to clean images, which count twice, and their reframed copies."""
-    pooled = unoccluded.sighting.pooled.astype("float64")
-    mean = pooled.mean(axis=0)
-    spread = max(np.std(pooled - mean), 1e-6)
     weights = np.where(unoccluded.column("kind") == CLEAN, 2.0, 1.0)
+    kernel, bias = logistic_regression(
+        unoccluded.sighting.pooled, unoccluded.column("label"), weights
+    )
+    term.kernel.assign(kernel)
+    term.bias.assign(bias)
+
+
+def logistic_regression(features: Array, labels: Array, weights: Array) -> tuple[Array, Array]:
+    """Return the (D, classes) kernel and the bias for (N, D) features of weighted examples."""
+    features = features.astype("float64")
+    mean = features.mean(axis=0)
+    spread = max(np.std(features - mean), 1e-6)
     regression = LogisticRegression(C=1 / (2 * _PENALTY * weights.sum()), max_iter=1000)
-    regression.fit((pooled - mean) / spread, unoccluded.column("label"), weights)
+    regression.fit((features - mean) / spread, labels, weights)
     kernel, bias = regression.coef_.T / spread, regression.intercept_
     if len(bias) == 1:  # For two classes, scikit-learn gives the second one's logit alone.
         kernel, bias = kernel * [-0.5, 0.5], bias * [-0.5, 0.5]
-    term.kernel.assign(kernel)
-    term.bias.assign(bias - mean @ kernel)
+    return kernel, bias - mean @ kernel
 
 
 def fit_linear_shares(term: LinearTerm, gauges: Gauges, unseen: Observed, images: int) -> None:

@@ -3,7 +3,7 @@
 Each function is a generator, so that no more than a batch of pictures is in memory.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,11 @@ from comp_keras.compnet.adaptation.sample import HELD_OUT_EVERY, Sample
 from comp_keras.compnet.recipes.recipe import Recipe
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
+from comp_keras.layers.box_grid import BORDER, GRID
 from comp_keras.pixels.framing import coarsen, truncate
 from comp_keras.pixels.intruders import paint_intruder, paint_rival
 from comp_keras.pixels.occluders import Occluders
+from comp_keras.pixels.resizing import resize_array
 from comp_keras.pixels.thin import paint_thin
 
 PASTED, INTRUDER, RIVAL, THIN = "pasted", "intruder", "rival", "thin"
@@ -85,8 +87,12 @@ def paint_copies(
     recipe: Recipe,
     rng: np.random.Generator,
     progress: Progress,
+    outlines: Mapping[int, Array] | None = None,
 ) -> Iterator[Copy]:
-    """Yield the recipe's copies. The images take turns, in a random order."""
+    """Yield the recipe's copies. The images take turns, in a random order.
+
+    With `outlines`, the masks of the boxes by row, a rival is cut out along its own.
+    """
     if not recipe.occluded_copies:
         return
     most, kinds = MAX_COPIES_PER_IMAGE, list(VARIED_KINDS)
@@ -94,7 +100,7 @@ def paint_copies(
         most, rng = MAX_VARIED_COPIES_PER_IMAGE, rng.spawn(1)[0]
     usual, unseen = two_painters(backgrounds, canvas)
     order = rng.permutation(len(sample.paintable))
-    rival_of = _rival_picker(sample, rng)
+    rival_of = _rival_picker(sample, outlines or {}, rng)
     for number in progress(range(min(recipe.occluded_copies, most * len(order))), "Painted copies"):
         row = order[number % len(order)]
         source, image = sample.paintable[row], sample.pixels.read(row, 0).astype("float32")
@@ -107,25 +113,40 @@ def paint_copies(
         elif kind == INTRUDER:
             image, mask = paint_intruder(image, painter, rng)
         elif kind == RIVAL:
-            image, mask = paint_rival(image, rival_of(source), rng)
+            image, mask = paint_rival(image, *rival_of(source), rng)
         elif kind == THIN:
             image, mask = paint_thin(image, painter, rng)
         else:
-            image = truncate(image, rng) if kind == TRUNCATED else coarsen(image, rng)
+            reframed = truncate(image, rng) if kind == TRUNCATED else coarsen(image, rng)
+            if kind == TRUNCATED and source.framing and number % 4:  # As `predict` may get it.
+                reframed = resize_array(_box_of(image), canvas.shape[:2])
+            image = reframed
         yield Copy(source, kind, image, mask)
 
 
-def _rival_picker(sample: Sample, rng: np.random.Generator) -> Callable[[Example], Array]:
-    """Return a function that draws an image of another class, from the same side of the split."""
+def _rival_picker(
+    sample: Sample, outlines: Mapping[int, Array], rng: np.random.Generator
+) -> Callable[[Example], tuple[Array, Array | None]]:
+    """Return a function that draws an image of another class, from the same side of the split.
+
+    One that has an outline comes with it, and without its margin.
+    """
     labels = np.array([example.label for example in sample.paintable])
     held_out = np.array([example.held_out for example in sample.paintable])
 
-    def rival_of(source: Example) -> Array:
+    def rival_of(source: Example) -> tuple[Array, Array | None]:
         others = labels != source.label
         alike = others & (held_out == source.held_out)
-        return sample.pixels.read(rng.choice(np.flatnonzero(alike if alike.any() else others)), 0)
+        row = rng.choice(np.flatnonzero(alike if alike.any() else others))
+        image, outline = sample.pixels.read(row, 0), outlines.get(sample.paintable[row].row)
+        return image if outline is None else _box_of(image), outline
 
     return rival_of
+
+
+def _box_of(crop: Array) -> Array:
+    top, left = (side * BORDER // GRID for side in crop.shape[:2])
+    return crop[top : len(crop) - top, left : crop.shape[1] - left]
 
 
 def _painter(backgrounds: Sequence[Array], canvas: Canvas) -> Occluders:

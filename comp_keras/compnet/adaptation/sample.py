@@ -3,15 +3,16 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from comp_keras.compnet.adaptation.corpus import Example
-from comp_keras.compnet.batches import Batch
+from comp_keras.compnet.adaptation.corpus import DIFFICULT, Example
+from comp_keras.compnet.batches import Batch, Framing
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.labels import class_numbers
 
 MAX_IMAGES_PER_CLASS = 1000
 HELD_OUT_EVERY = 5
+FEWEST_OUTLINED = 100  # Per class. Crops of boxes keep their pixels also for finding outlines.
 _FIRST_HELD_OUT = 2  # The third image of a class, so that a class of two keeps both.
 
 
@@ -25,6 +26,11 @@ class Sample:
     pixels: FeatureStore
     channels: int
     black_and_white: tuple[float, float]  # Their values, as far as the images show them.
+    difficult: Sequence[Example] = ()  # Objects in photos, apart from the `examples`.
+
+    @property
+    def has_boxes(self) -> bool:
+        return self.examples[0].framing is not None
 
 
 def sample_images(
@@ -45,28 +51,36 @@ def sample_images(
             the same number of each class.
         store_all: Whether the other images go into the store too, for training on them later.
     """
-    examples, paintable, pixels = [], [], FeatureStore(lambda images: [images], 1)
-    seen: Counter[int] = Counter()
+    examples, paintable, difficult = [], [], []
+    pixels = FeatureStore(lambda images: [images], 1)
+    seen: Counter[tuple[int, bool]] = Counter()
     channels, darkest, brightest = 0, math.inf, -math.inf
     for batch in batches:
         labels = class_numbers(batch.labels, num_classes).tolist()
+        framings: Sequence[Framing | None] = batch.framings or [None] * len(labels)
         rank_in_class = {}  # For each image that is taken, by its index in the batch.
-        for index, weight in enumerate(batch.row_weights()):
-            if weight and seen[labels[index]] < MAX_IMAGES_PER_CLASS:
-                rank_in_class[index] = seen[labels[index]]
-                seen[labels[index]] += 1
+        for index, (weight, framing) in enumerate(zip(batch.row_weights(), framings, strict=True)):
+            group = (labels[index], bool(framing and framing.difficult))
+            if weight and seen[group] < MAX_IMAGES_PER_CLASS:
+                rank_in_class[index] = seen[group]
+                seen[group] += 1
         stored = list(range(len(labels)) if store_all else rank_in_class)
         row_of = dict(zip(stored, store.extend(batch.images[stored]), strict=True))
         for index, rank in rank_in_class.items():
-            held_out = rank % HELD_OUT_EVERY == _FIRST_HELD_OUT
-            examples.append(Example(row_of[index], labels[index], held_out))
-            if rank < copies / num_classes:
-                paintable.append(examples[-1])
+            held_out, framing = rank % HELD_OUT_EVERY == _FIRST_HELD_OUT, framings[index]
+            example = Example(row_of[index], labels[index], held_out, framing=framing)
+            if framing and framing.difficult:
+                difficult.append(dataclasses.replace(example, kind=DIFFICULT))
+                continue
+            examples.append(example)
+            if rank < max(copies / num_classes, FEWEST_OUTLINED if framing else 0):
+                paintable.append(example)
                 pixels.extend(batch.images[index][None])
         channels = batch.images.shape[-1]
         darkest = min(darkest, float(batch.images.min()))
         brightest = max(brightest, float(batch.images.max()))
-    return Sample(store, examples, paintable, pixels, channels, _usual_range(darkest, brightest))
+    value_range = _usual_range(darkest, brightest)
+    return Sample(store, examples, paintable, pixels, channels, value_range, difficult)
 
 
 def _usual_range(darkest: float, brightest: float) -> tuple[float, float]:

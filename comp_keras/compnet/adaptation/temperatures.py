@@ -50,7 +50,7 @@ def fit_temperatures(scores: Sequence[Array], labels: Array, images: int) -> tup
     return np.exp(found.x), float(found.fun)
 
 
-def cross_entropy(logits: Array, labels: Array, images: int) -> float:
+def cross_entropy(logits: Array, labels: Array, images: int, weights: Array | None = None) -> float:
     """Return the mean loss of (N, classes) logits, whose examples show `images` distinct images.
 
     The targets are softened by about one image's worth, so that examples without any error are
@@ -58,4 +58,5 @@ def cross_entropy(logits: Array, labels: Array, images: int) -> float:
     """
     classes, doubt = logits.shape[1], 1 / (4 * images + 2)
     targets = (1 - doubt) * np.eye(classes)[labels] + doubt / classes
-    return -np.mean(np.sum(targets * scipy.special.log_softmax(logits, axis=1), axis=1))
+    losses = -np.sum(targets * scipy.special.log_softmax(logits, axis=1), axis=1)
+    return np.average(losses, weights=weights)

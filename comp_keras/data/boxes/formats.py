@@ -1,22 +1,24 @@
 """Telling the format of labels from their path."""
 
 import itertools
+import re
 from pathlib import Path
 
 from comp_keras.core.photos import Tally
 from comp_keras.data.boxes.kitti import is_kitti_row
 from comp_keras.data.boxes.splits import SPLITS, choose_split
 from comp_keras.data.boxes.tables import find_layout
-from comp_keras.data.boxes.yolo import is_yolo_row
+from comp_keras.data.boxes.yolo_layouts import is_yolo_row
 from comp_keras.data.finding import child
 from comp_keras.data.label_files import MAX_SET_BYTES, read_rows, read_text
-from comp_keras.pixels.files import walk_files
+from comp_keras.pixels.files import IMAGE_SUFFIXES, is_clutter, walk_files
 
 FORMATS = ("coco", "voc", "yolo", "kitti", "csv")
 _BY_SUFFIX = {
     **{".json": "coco", ".xml": "voc", ".csv": "csv", ".tsv": "csv"},
     **dict.fromkeys((".yaml", ".yml", ".data"), "yolo"),
 }
+_LAYOUT_FOLDER = re.compile(r"(jpeg)?images|image_0?2|(train(ing)?|val(id)?|test(ing)?)\d*")
 _TEXT_FILES_TRIED = 200
 _COCO_KEYS = (b'"annotations"', b'"categories"', b'"file_name"', b'"image_id"')
 _GLANCE = 1 << 16  # Bytes from a file's start.
@@ -54,6 +56,19 @@ def choose_source(path: Path, format: str | None, split: str | None, tally: Tall
         f"Found no {format + ' ' if format else ''}labels in {path}. Give a COCO or CSV file, a "
         "data.yaml, or a folder of VOC, YOLO or KITTI files."
     )
+
+
+def holds_boxes(path: Path) -> bool:
+    """Tell labels with boxes from a folder of class folders, which may have label files too."""
+    if not path.is_dir():
+        return path.is_file() or path.suffix.lower() in _BY_SUFFIX
+    folders = [p for p in path.iterdir() if p.is_dir() and not is_clutter(Path(p.name))]
+    could_be_classes = len(folders) > 1 and all(
+        not _LAYOUT_FOLDER.fullmatch(folder.name.lower())
+        and any(file.suffix.lower() in IMAGE_SUFFIXES for file in walk_files(folder))
+        for folder in folders
+    )
+    return not could_be_classes and bool(sources_in(path))
 
 
 def sources_in(folder: Path) -> list[Source]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from comp_keras.data.boxes.sheets import Mark, Reading, Request, Sheet
+from comp_keras.data.boxes.splits import HELD_OUT
 from comp_keras.data.finding import child, existing, label_files
 from comp_keras.data.label_files import LimitError, flag, number, read_rows, read_xml
 
@@ -34,7 +35,7 @@ def read_voc(request: Request) -> Reading:
 
 def _in_split(files: list[Path], folder: Path, split: str | None) -> list[Path]:
     listing = split and folder / "ImageSets" / "Main" / f"{split}.txt"
-    if not listing or not listing.is_file():
+    if not listing or (split in (HELD_OUT, None) or not listing.parent.is_dir()):
         return files
     stems = {words[0] for _, words in read_rows(listing)}
     return [path for path in files if path.stem in stems]

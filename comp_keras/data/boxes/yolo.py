@@ -1,13 +1,11 @@
 """YOLO's text files: Darknet's beside the images, and Ultralytics' and Roboflow's in `labels/`."""
 
-import math
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
 from comp_keras.data.boxes.sheets import Mark, Reading, Request, Sheet
-from comp_keras.data.boxes.yolo_layouts import Layout, find_layout, label_path
+from comp_keras.data.boxes.yolo_layouts import find_layout, is_yolo_row
 from comp_keras.data.label_files import LimitError, number, read_rows
 
 _SLACK = 0.01  # How far a share may lie outside 0 to 1.
@@ -16,16 +14,16 @@ _SLACK = 0.01  # How far a share may lie outside 0 to 1.
 def read_yolo(request: Request) -> Reading:
     layout = find_layout(request)
     reading = Reading(layout.roots, layout.files, assumed=layout.assumed)
-    reading.file_per_image = layout.labels is not None and request.path.is_dir()
+    reading.file_per_image = layout.unlabelled is None
     names = layout.names
     if names is None and request.classes is not None:
         given = request.classes
         names = dict(given) if isinstance(given, Mapping) else dict(enumerate(given))
-    for path, image in _pairs(layout):
+    for path, image in layout.labels.items():
         sheet = Sheet([image], str(path))
         reading.files.append(path)
         try:
-            for where, words in read_rows(path) if path.is_file() else ():
+            for where, words in read_rows(path):
                 if mark := _mark(words, where, names, layout.has_poses, reading):
                     sheet.marks.append(mark)
         except LimitError:
@@ -34,6 +32,7 @@ def read_yolo(request: Request) -> Reading:
             reading.skipped.add("unreadable label files", error)
             continue
         reading.sheets.append(sheet)
+    reading.sheets += [Sheet([image], image) for image in layout.unlabelled or ()]
     marks = [mark for sheet in reading.sheets for mark in sheet.marks]
     if names is None:
         names = {key: str(key) for key in sorted({int(mark.name) for mark in marks})}
@@ -44,17 +43,6 @@ def read_yolo(request: Request) -> Reading:
         cause = "rows were read as polygons, but may be poses; then give data.yaml a `kpt_shape`"
         reading.assumed.add(cause, outlined[0].where, len(outlined))
     return reading
-
-
-def is_yolo_row(words: list[str]) -> bool:
-    return len(words) >= 5 and all(math.isfinite(number(word)) for word in words)
-
-
-def _pairs(layout: Layout) -> list[tuple[Path, str]]:
-    """Return each label file with the name of its image."""
-    if layout.labels is not None:
-        return layout.labels
-    return [(label_path(image), str(image.absolute())) for image in dict.fromkeys(layout.listed)]
 
 
 def _mark(

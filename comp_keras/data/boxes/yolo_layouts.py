@@ -1,14 +1,18 @@
 """Where a YOLO data set keeps its class names, images and label files."""
 
+import contextlib
 import dataclasses
+import functools
+import math
 from pathlib import Path
 from typing import Any
 
+from comp_keras.core.labels import folded_name
 from comp_keras.core.photos import Tally
 from comp_keras.data.boxes.sheets import Request
 from comp_keras.data.boxes.splits import choose_split
-from comp_keras.data.finding import ImageFinder, child, existing, label_files
-from comp_keras.data.label_files import read_text, read_yaml
+from comp_keras.data.finding import child, existing, label_files
+from comp_keras.data.label_files import number, read_rows, read_text, read_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "classes.names")
@@ -17,13 +21,13 @@ _NOT_LABELS = ("classes", "readme", "license", "train", "val", "valid", "test", 
 
 @dataclasses.dataclass
 class Layout:
-    """Either the `labels` lead to the images, or the `listed` images to their labels."""
+    """A data set's label files, and what is needed to read them."""
 
+    labels: dict[Path, str] = dataclasses.field(default_factory=dict)  # To each one's image name.
+    roots: list[Path] = dataclasses.field(default_factory=list)  # The images' folders.
+    unlabelled: list[str] | None = None  # Images without a label file, if the set lists its images.
     names: dict[int, str] | None = None
     has_poses: bool = False
-    roots: list[Path] = dataclasses.field(default_factory=list)
-    listed: list[Path] = dataclasses.field(default_factory=list)
-    labels: list[tuple[Path, str]] | None = None  # Each file, with the name of its image.
     files: list[Path] = dataclasses.field(default_factory=list)  # The others that were read.
     assumed: Tally = dataclasses.field(default_factory=Tally)
 
@@ -35,13 +39,11 @@ def find_layout(request: Request) -> Layout:
     source = child(path, "labels") or path
     folder = source if source.is_dir() else source.parent
     layout = Layout(roots=existing([_swapped(folder, "labels", "images"), folder]))
-    layout.labels = [
-        (file, str(file.relative_to(folder).with_suffix("")))
-        for file in label_files(source, ".txt")
-        if file.name.lower().partition(".")[0] not in _NOT_LABELS or file == path
-    ]
-    nearby = [folder.absolute(), *folder.absolute().parents][:3]
-    for place in nearby:
+    if source.is_dir():
+        layout.labels = _labels_in(folder, Path())
+    else:
+        layout.labels, layout.unlabelled = {source: source.stem}, []
+    for place in [folder.absolute(), *folder.absolute().parents][:3]:
         if index := child(place, "data.yaml", "dataset.yaml", "data.yml"):
             _take_names(layout, index, _read_index(index))
         elif names := child(place, *_NAME_FILES):
@@ -51,11 +53,23 @@ def find_layout(request: Request) -> Layout:
     return layout
 
 
-def label_path(image: Path) -> Path:
-    """Return an image's label file: under `labels` in place of `images`, or else beside it."""
-    folders = existing([_swapped(image.parent, "images", "labels"), image.parent])
-    files = [folder / f"{image.stem}{suffix}" for folder in folders for suffix in (".txt", ".TXT")]
-    return next(iter(existing(files)), image.with_suffix(".txt"))
+def _labels_in(folder: Path, images: Path) -> dict[Path, str]:
+    """Map the label files below a folder to their images' paths, without the suffix."""
+    return {
+        file: str(images / file.relative_to(folder).with_suffix(""))
+        for file in label_files(folder, ".txt")
+        if file.name.lower().partition(".")[0] not in _NOT_LABELS or _has_rows(file)
+    }
+
+
+def is_yolo_row(words: list[str]) -> bool:
+    return len(words) >= 5 and all(math.isfinite(number(word)) for word in words)
+
+
+def _has_rows(file: Path) -> bool:
+    with contextlib.suppress(ValueError):
+        return any(is_yolo_row(words) for _, words in read_rows(file))
+    return False
 
 
 def _from_index(path: Path, request: Request) -> Layout:
@@ -68,19 +82,41 @@ def _from_index(path: Path, request: Request) -> Layout:
     if request.split or not request.images:  # Images that are given may belong to any part.
         distinct = len({str(value) for value in parts.values()}) > 1
         chosen = [choose_split(chosen, request.split, path, layout.assumed if distinct else None)]
-    for entry in (e for key in chosen for e in _as_list(parts[key], key, path)):
+    for entry in (entry for key in chosen for entry in _as_list(parts[key], key, path)):
         found = _resolve(entry, path, index.get("path"))
-        if found is None and len(chosen) == 1:
+        if found and found.is_file():
+            _take_list(layout, found, path)
+        elif folder := found or _resolve(
+            entry.replace("images", "labels"), path, index.get("path")
+        ):
+            layout.roots.append(folder)
+            labels = existing([_swapped(folder, "images", "labels"), folder])[0]
+            layout.labels |= _labels_in(labels, folder.absolute())
+        elif len(chosen) == 1:
             raise FileNotFoundError(f"{path} names {entry}, which does not exist. Correct it.")
-        if found and found.is_dir():
-            layout.roots.append(found)
-        elif found:
-            lines = [line.strip() for line in read_text(found).split("\n") if line.strip()]
-            layout.listed += [_resolve(x, found, path.parent.absolute()) or Path(x) for x in lines]
-            layout.files.append(found)
-    layout.listed += ImageFinder(layout.roots).files
-    layout.roots = layout.roots or [path.parent]
     return layout
+
+
+def _take_list(layout: Layout, listing: Path, index: Path) -> None:
+    """Add the images that a text file lists, one per line."""
+    layout.files.append(listing)
+    layout.unlabelled = layout.unlabelled or []
+
+    @functools.cache
+    def look_in(stated: Path) -> tuple[Path, dict[str, Path]]:
+        folder = _resolve(str(stated), listing, index.parent.absolute()) or listing.parent
+        labels = existing([_swapped(folder, "images", "labels"), folder])[0]
+        layout.roots.append(folder)
+        files = (file for file in labels.iterdir() if file.suffix.lower() == ".txt")
+        return folder.absolute(), {folded_name(file.stem): file for file in files}
+
+    for line in filter(None, map(str.strip, read_text(listing).split("\n"))):
+        image = Path(line.replace("\\", "/"))
+        folder, labels = look_in(image.parent)
+        if file := labels.get(folded_name(image.stem)):
+            layout.labels[file] = str(folder / image.name)
+        else:
+            layout.unlabelled.append(str(folder / image.name))
 
 
 def _read_index(path: Path) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""From photos with boxes to what `adapt` and `fit` take: crops, and backgrounds."""

@@ -1,0 +1,54 @@
+"""The grid on which a box and its margin are judged."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from comp_keras.core.aliases import Tensor
+
+MARGIN = 1 / 6  # Of the box's side, on each side. Saved models depend on it, and on the grid.
+GRID, BORDER = 16, 2  # Cells along a crop, and along its margin.
+BOX_CELLS = GRID - 2 * BORDER
+FINE = 4  # Places of a mask along one cell.
+MASK_SIDE = FINE * BOX_CELLS
+
+_CENTRES = ((np.arange(GRID) + 0.5 - BORDER) / BOX_CELLS).astype("float32")  # 0 to 1 in the box.
+_WITHIN = (_CENTRES > 0) & (_CENTRES < 1)
+IN_BOX = np.outer(_WITHIN, _WITHIN).astype("float32").ravel()
+RADII = 2 * np.hypot(*np.meshgrid(_CENTRES - 0.5, _CENTRES - 0.5)).ravel()  # 1 on the ellipse.
+
+
+class Layout(NamedTuple):
+    """What the boxes alone say of a crop's cells. Each is (B, cells), with values 0 or 1."""
+
+    in_photo: Tensor
+    shared: Tensor  # Inside another box.
+
+
+def layout_of(box: Tensor, others: Tensor, size: Tensor) -> Layout:
+    """Describe one box's (cells,), among (K, 4) other boxes in a photo of a height and width."""
+    photo = tf.concat([[0.0, 0.0], tf.cast(size, "float32")[::-1]], axis=0)
+    return Layout(_covered(box, photo[None]), _covered(box, others))
+
+
+def box_part(cells: Tensor) -> Tensor:
+    """Enlarge (B, cells) values to a mask's (B, side, side), which spans the box."""
+    fine = tf.image.resize(tf.reshape(cells, (-1, GRID, GRID, 1)), (FINE * GRID,) * 2)
+    return without_margin(fine)[..., 0]
+
+
+def without_margin(fine: Tensor) -> Tensor:
+    return fine[:, FINE * BORDER : -FINE * BORDER, FINE * BORDER : -FINE * BORDER]
+
+
+def cells_of(masks: Tensor) -> Tensor:
+    """Shrink (B, side, side) masks of boxes to the (B, cells) of their crops."""
+    cells = tf.nn.avg_pool2d(masks[..., None], FINE, FINE, "VALID")[..., 0]
+    return tf.reshape(tf.pad(cells, [[0, 0], [BORDER] * 2, [BORDER] * 2]), (-1, GRID * GRID))
+
+
+def _covered(box: Tensor, boxes: Tensor) -> Tensor:
+    centres = box[:2, None] + _CENTRES * (box[2:, None] - box[:2, None])
+    within = tf.cast((centres >= boxes[:, :2, None]) & (centres < boxes[:, 2:, None]), "float32")
+    return tf.reshape(tf.minimum(tf.matmul(within[:, 1], within[:, 0], transpose_a=True), 1), [-1])
