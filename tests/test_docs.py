@@ -15,7 +15,7 @@ from PIL import Image
 import comp_keras as ck
 from comp_keras.workflows import backbone_choice
 from comp_keras_main import main
-from tests.helpers import ROOT, save_coco, stripes, write_coco, write_folder
+from tests.helpers import ROOT, save_coco, stripes, write_coco, write_disc_photos, write_folder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -48,6 +48,8 @@ def readers_files(tmp_path, monkeypatch, adapted):
     Image.radial_gradient("L").convert("LA").resize((20, 20)).rotate(30).save("cutouts/a.png")
     coco = save_coco(tmp_path / "coco", write_coco(tmp_path / "coco" / "images"))
     coco.rename("coco/annotations.json")
+    for folder in ("street/train", "street/test"):
+        write_disc_photos(tmp_path / folder, 2)
     adapted.save("model.keras")
     classifiers = [
         coarse_cnn(top=[layers.GlobalAveragePooling2D(), layers.Dense(count)]) for count in (3, 6)

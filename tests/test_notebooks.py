@@ -4,7 +4,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.helpers import ROOT, save_coco, write_coco, write_folder
+from tests.helpers import ROOT, save_coco, write_coco, write_dinov2, write_disc_photos, write_folder
 
 NO_DOWNLOAD = """
 import keras, unittest.mock
@@ -31,6 +31,22 @@ def run(tmp_path):
         return text, sum("image/png" in output.get("data", ()) for output in outputs)
 
     return run
+
+
+def test_boxes_on_drawings(run):
+    text, pictures = run("0_boxes", "BACKBONE, PHOTOS, COPIES = None, 20, 64")
+    assert "20 photos, 60 boxes, 4 classes" in text
+    assert pictures == 3
+
+
+def test_boxes_on_a_users_labels(run, tmp_path):
+    labels = str(write_disc_photos(tmp_path / "photos", 10))
+    write_dinov2(tmp_path)
+    text, pictures = run(
+        "0_boxes", f"LABELS, BACKBONE, SIZE, COPIES = {labels!r}, {str(tmp_path)!r}, 56, 16"
+    )
+    assert "10 photos, 30 boxes, 3 classes" in text
+    assert pictures == 3
 
 
 def test_occlusion_says_that_it_falls_back_without_imagenet_weights(run):

@@ -63,5 +63,6 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "Mean of 13 cells" in result.stdout
-    assert len(list((tmp_path / "here").glob("*.png"))) == 6
+    assert len(list((tmp_path / "here").glob("*.png"))) == 7
+    assert (tmp_path / "here" / "report.html").is_file()
     assert len(list((tmp_path / "here").glob("saved_models/*/1/saved_model.pb"))) == 2

@@ -13,15 +13,15 @@ from comp_keras.data.shapes import CLASS_NAMES, draw_shape
 from comp_keras.layers.base import check_count
 from comp_keras.pixels.clutter import clutter_image
 
-_HEIGHT, _WIDTH = 240, 400
+_HEIGHT, _WIDTH = 150, 280
 _SIDES = (70, 110)
-_MOST_HIDDEN = 0.5
+_MOST_HIDDEN = 0.4
 
 
 def toy_photos(folder: PathLike, count: int, *, seed: int = 0, masks: bool = False) -> Path:
-    """Draw photos of four objects each into a folder, and return their COCO file.
+    """Draw photos of three objects each into a folder, and return their COCO file.
 
-    A box spans its whole object, of which later ones may hide up to half. With `masks`, the file
+    A box spans its whole object, of which later ones may hide up to 40%. With `masks`, the file
     also has what is seen of each.
     """
     folder, rng = Path(folder), np.random.default_rng(seed)
@@ -29,7 +29,7 @@ def toy_photos(folder: PathLike, count: int, *, seed: int = 0, masks: bool = Fal
     images, annotations = [], list[dict[str, Any]]()
     for number in range(1, check_count("count", count) + 1):
         scenery = Image.fromarray(clutter_image(rng) // 3 + 110).resize((_WIDTH, _HEIGHT))
-        labels = rng.integers(len(CLASS_NAMES), size=4).tolist()
+        labels = rng.integers(len(CLASS_NAMES), size=3).tolist()
         shapes = _paste([draw_shape(CLASS_NAMES[label], rng) for label in labels], scenery, rng)
         name = f"drawing_{number:03}.png"
         scenery.save(folder / name)

@@ -79,13 +79,13 @@ def draw_object(
     """Draw one object's box and its two (S, S) maps."""
     left, top, right, bottom = box
     axes.add_patch(
-        Rectangle((left, top), right - left, bottom - top, fill=False, ec=colour, lw=0.8)
+        Rectangle((left, top), right - left, bottom - top, fill=False, ec=colour, lw=0.6)
     )
     centres = np.clip((np.arange(len(visible) + 2) - 0.5) / len(visible), 0, 1)
     x, y = left + centres * (right - left), top + centres * (bottom - top)
     seen, hidden = (np.pad(maps, 1) for maps in (visible, shape - visible))
     if seen.max() > 0.5:
-        axes.contourf(x, y, seen, [0.5, 2], colors=[(*colour, 0.35)])
+        axes.contourf(x, y, seen, [0.5, 2], colors=[(*colour, 0.2)])
         axes.contour(x, y, seen, [0.5], colors=[colour], linewidths=1.6)
     if hidden.max() > 0.5:
         hatch = axes.contourf(x, y, hidden, [0.5, 2], colors="none", hatches=["////"])

@@ -30,7 +30,9 @@ class Neighbours:
         places = (self._start[..., None] + (self._end - self._start)[..., None] * steps)[..., None]
         offsets = tf.clip_by_value(places * theirs - 0.5, 0, theirs - 1) - tf.range(float(theirs))
         weights = tf.nn.relu(1 - tf.abs(offsets)) * tf.cast(tf.abs(places - 0.5) < 0.5, "float32")
-        return tf.matmul(weights[:, 1] @ tf.gather(maps, self.rows), weights[:, 0], transpose_b=True)
+        return tf.matmul(
+            weights[:, 1] @ tf.gather(maps, self.rows), weights[:, 0], transpose_b=True
+        )
 
     def spread(self, values: Tensor) -> Tensor:
         """Put (K,) values in their rows among all N. The others get 0."""

@@ -7,11 +7,13 @@ import keras
 import numpy as np
 
 from comp_keras.backbones.paper_cnns import paper_cnn
+from comp_keras.compnet.model import CompositionalNet
 from comp_keras.compnet.net import compositional_net
 from comp_keras.core.aliases import Note
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.data.boxes.read import read_boxes
 from comp_keras.data.folders import ImageArrays
+from comp_keras.data.scenes import Scenes
 from comp_keras.data.shapes import CLASS_NAMES, toy_scenes
 from comp_keras.data.toy_photos import toy_photos
 from comp_keras.evaluation.classifiers import class_scores
@@ -29,58 +31,39 @@ from comp_keras.scenes.explain import explain_photo
 from comp_keras.serving.export import export
 
 
-def show_photos(out: Path, note: Note) -> Iterator[str]:
+def small_cnn(note: Note) -> keras.Model:
+    note("Training a small CNN with a dense head, on unoccluded pictures.")
+    train = _single_objects(320, seed=0)
+    keras.utils.set_random_seed(0)
+    cnn = paper_cnn("mnist", len(CLASS_NAMES), scale=0.5, image_size=64, max_convolutions=1)
+    cnn.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    cnn.fit(train.images, train.object_labels[:, 0], epochs=8, verbose=0)
+    return cnn
+
+
+def show_photos(cnn: keras.Model, out: Path, note: Note) -> Iterator[str]:
     note("Drawing photos with boxes, and adapting a CompositionalNet to them.")
     train, test = (
         read_boxes(toy_photos(out / "drawings" / part, count, seed=seed))
-        for seed, (part, count) in enumerate((("train", 100), ("test", 25)))
+        for seed, (part, count) in enumerate((("train", 120), ("test", 30)))
     )
-    model = compositional_net(
-        paper_cnn("mnist", len(CLASS_NAMES), scale=0.5, image_size=64, max_convolutions=1),
-        len(CLASS_NAMES),
-        layers="block3_pool",
-        preprocess="raw",
-        class_names=CLASS_NAMES,
-        seed=0,
-        num_kernels=96,
-        background_kernels=48,
-        occluded_copies=1000,
-    )
+    model = _wrapped(cnn, ["block2_pool", "block3_pool"], copies=400)
     model.adapt(train, verbose=0)
     model.save(out / "boxes.keras")
     outcomes = judge_photos(PixelClassifier(model), test, verbose=False)
     (out / "report.html").write_text(report_page(outcomes, "Drawings with boxes"), "utf-8")
     yield f"Accuracy on {len(outcomes.rows)} boxes: {outcomes.summary()['accuracy']:.1%}"
-    crowded = max(test, key=lambda photo: np.count_nonzero(photo.occluded))
+    crowded = max(test, key=lambda photo: np.sum(np.asarray(photo.occluded)))
     image = crowded.read()
     scene = explain_photo(model, image, crowded.boxes)
     plot_photo(image, crowded.boxes, scene).savefig(out / "boxes.png")
 
 
-def show_compositional_net(out: Path, note: Note) -> Iterator[str]:
-    train, test = (
-        toy_scenes(n, seed=seed, image_size=64, object_scale=(0.9, 1))
-        for seed, n in enumerate((320, 64))
-    )
+def show_compositional_net(cnn: keras.Model, out: Path, note: Note) -> Iterator[str]:
+    note("Adapting another to single objects, and hiding them.")
+    train, test = _single_objects(320, seed=0), _single_objects(64, seed=1)
     labels = train.object_labels[:, 0]
-    note("Training a small CNN with a dense head, on unoccluded pictures.")
-    keras.utils.set_random_seed(0)
-    cnn = paper_cnn("mnist", len(CLASS_NAMES), scale=0.5, image_size=64, max_convolutions=1)
-    cnn.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    cnn.fit(train.images, labels, epochs=8, verbose=0)
-
-    note("Wrapping it as a CompositionalNet.")
-    model = compositional_net(
-        cnn,
-        len(CLASS_NAMES),
-        layers="block3_pool",
-        preprocess="raw",
-        class_names=CLASS_NAMES,
-        seed=0,
-        num_kernels=96,
-        background_kernels=48,
-        occluded_copies=2000,
-    )
+    model = _wrapped(cnn, ["block3_pool"], copies=2000)
     model.adapt(train.images, labels, verbose=0)
     data = ImageArrays(test.images, test.object_labels[:, 0], CLASS_NAMES, test.masks)
     for name, classifier in (("Dense head", cnn), ("CompositionalNet", model)):
@@ -123,3 +106,21 @@ def show_teaching(out: Path, note: Note) -> Iterator[str]:
     plot_maps(test.images[:8], traces).savefig(out / "back_traces.png")
     model.save(out / "taught.keras")
     note(f"Exported {export(model, out / 'saved_models' / 'taught')}.")
+
+
+def _single_objects(count: int, seed: int) -> Scenes:
+    return toy_scenes(count, seed=seed, image_size=64, object_scale=(0.9, 1))
+
+
+def _wrapped(cnn: keras.Model, layers: list[str], copies: int) -> CompositionalNet:
+    return compositional_net(
+        cnn,
+        len(CLASS_NAMES),
+        layers=layers,
+        preprocess="raw",
+        class_names=CLASS_NAMES,
+        seed=0,
+        num_kernels=96,
+        background_kernels=48,
+        occluded_copies=copies,
+    )

@@ -38,7 +38,7 @@ def run(box_model, tmp_path, monkeypatch, capsys):
 
 
 def test_predict_gives_what_explain_photo_does_in_every_form(run, box_model):
-    photo = ck.data.read_boxes(LABELS)[1]
+    photo = ck.data.read_boxes(LABELS)[3]
     scene = ck.explain_photo(box_model, photo.read(), photo.boxes)
     command = ("predict", "m.keras", photo.path, "--boxes", LABELS)
     output = run(*command, "--json", "--maps", "photos")

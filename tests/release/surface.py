@@ -26,7 +26,15 @@ REQUIRED = "<required>"
 # The members of Keras subclasses that the manual offers. Their other methods serve the package.
 MODEL_METHODS = ("compile", "fit", "predict", "save", "save_weights", "serve")
 OFFERED = {
-    "CompositionalNet": (*MODEL_METHODS, "adapt", "explain", "adapted", "fitted_settings"),
+    "CompositionalNet": (
+        *MODEL_METHODS,
+        "adapt",
+        "explain",
+        "adapted",
+        "fitted_settings",
+        "calibrated",
+        "knows_boxes",
+    ),
     "TaughtModel": MODEL_METHODS,
     "CompositionalHead": ("__init__", "call", "from_arrays", "set_occlusion_prior"),
     "MixtureLikelihood": ("__init__", "call", "set_mixtures"),

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import comp_keras as ck
 from comp_keras.core.wrapper import FORMAT_VERSION
-from tests.fixtures.make_format import WEIGHTS
+from tests.fixtures.make_format import WEIGHTS, scene_of
 from tests.helpers import (
     FIXTURES,
     NAMES,
@@ -90,6 +90,13 @@ def test_released_formats_open_whole(path, tmp_path):
     model = keras.saving.load_model(tmp_path / "again.keras")
     assert_answers_as_recorded(model, path)
     assert int(model.optimizer.iterations) == 1
+
+
+@pytest.mark.parametrize("path", released("boxes.keras"))
+def test_what_boxes_taught_is_kept(path):
+    scene = scene_of(keras.saving.load_model(path))
+    for key, values in np.load(path.with_name("boxes_scene.npz")).items():
+        assert_allclose(scene[key], values, atol=0.01, err_msg=key)
 
 
 @pytest.mark.parametrize("path", released("*.weights.h5"))

@@ -10,7 +10,7 @@ from comp_keras.compnet.adaptation.corpus import CLEAN, DIFFICULT, Corpus, Examp
 from comp_keras.compnet.adaptation.hold_out import Split
 from comp_keras.compnet.adaptation.linear_term import logistic_regression
 from comp_keras.compnet.adaptation.observe import observe
-from comp_keras.compnet.adaptation.outlines import stored_crops
+from comp_keras.compnet.adaptation.outlines import stored_crops, stored_specs
 from comp_keras.compnet.adaptation.temperatures import cross_entropy
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.compnet.parts import Parts
@@ -58,7 +58,7 @@ def fit_box_classifier(
 
 
 def _pooled(outliner: Outliner, store: FeatureStore, examples: Sequence[Example]) -> Array:
-    @tf.function(reduce_retracing=True)
+    @tf.function(input_signature=stored_specs(store))
     def own_mean(features: list[Tensor], layout: Layout) -> Tensor:
         cells = outliner.cells(features)
         return pool(cells, own_weights(FigureGround(cells, layout)))

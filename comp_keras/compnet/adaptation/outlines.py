@@ -1,6 +1,7 @@
 """Learning from boxes what each class looks like against its surroundings, and its shapes."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -60,6 +61,12 @@ def stored_crops(
         yield place, features, Layout(*np.stack(layouts, axis=1).astype("float32"))
 
 
+def stored_specs(store: FeatureStore) -> list[Any]:
+    """Describe the features and the layout from `stored_crops`."""
+    cells = tf.TensorSpec((None, GRID * GRID))
+    return [[store.spec(layer) for layer in range(store.columns)], Layout(cells, cells)]
+
+
 def _mean_feature(outliner: Outliner, store: FeatureStore, examples: Sequence[Example]) -> Array:
     batches = stored_crops(store, examples)
     sums = [np.mean(outliner.cells(features), axis=1).sum(axis=0) for _, features, _ in batches]
@@ -69,7 +76,9 @@ def _mean_feature(outliner: Outliner, store: FeatureStore, examples: Sequence[Ex
 def _masks(outliner: Outliner, sample: Sample) -> Array:
     """Return the (N, side, side) booleans of the paintable examples."""
 
-    @tf.function(reduce_retracing=True)
+    pixels, numbers = tf.TensorSpec(sample.pixels.spec(0).shape), tf.TensorSpec((None,), "int64")
+
+    @tf.function(input_signature=[*stored_specs(sample.store), pixels, numbers])
     def outline(features: list[Tensor], layout: Layout, crops: Tensor, labels: Tensor) -> Tensor:
         cells = outliner.cells(features)
         return FigureGround(cells, layout).mask(crops, outliner.class_scores(cells, labels)) > 0.5
