@@ -6,6 +6,7 @@ to register its classes. That takes seconds, and `--help` should not wait for it
 
 import argparse
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -23,7 +24,10 @@ _DATA_HELP = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if getattr(args, "coco_sub", False) and args.min_area:
+        parser.error("--coco-sub has its own least area. Leave --min-area out.")
     try:
         with _held_back_stderr():
             if os.environ.setdefault("KERAS_BACKEND", "tensorflow") != "tensorflow":
@@ -40,11 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         if os.environ.get("COMP_KERAS_DEBUG"):
             raise
-        print(f"comp-keras: {error}", file=sys.stderr)
-        return 1
+        message, status = str(error), 1
     except KeyboardInterrupt:
-        print("comp-keras: interrupted.", file=sys.stderr)
-        return 130
+        message, status = "interrupted.", 130
+    gc.collect()  # Closes the progress bars, so that the message gets a line of its own.
+    print(f"comp-keras: {message}", file=sys.stderr)
+    return status
 
 
 def build_parser() -> argparse.ArgumentParser:

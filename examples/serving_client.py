@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 
 
 def upright_png(path: str) -> bytes:
-    """Apply the EXIF rotation, which the server ignores, and use a format that it reads."""
+    """Turn any image upright, and into a format that the server reads."""
     file = io.BytesIO()
     with Image.open(path) as image:
         ImageOps.exif_transpose(image).convert("RGB").save(file, "PNG", compress_level=1)

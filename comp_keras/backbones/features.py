@@ -1,4 +1,4 @@
-"""Finding, choosing and copying the feature maps of a model."""
+"""Finding and choosing the feature maps of a model."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,6 @@ from comp_keras.backbones.tokens import (
     token_grids,
     unknown_grid,
 )
-from comp_keras.core.aliases import Shape
 
 _POOLS = (keras.layers.MaxPooling2D, keras.layers.AveragePooling2D)
 _ACTIVATIONS = (
@@ -89,7 +88,7 @@ def find_slots(
 
 
 def stage_outputs(graph: Graph) -> list[str]:
-    """Name the last pooling or residual-block output at strides 16 and 32.
+    """Name the last pooling or block output at strides 16 and 32.
 
     A stride without one gives its last map. A shallow network gives its two deepest strides.
     """
@@ -100,12 +99,13 @@ def stage_outputs(graph: Graph) -> list[str]:
     block_ends = [
         after if isinstance(after.operation, _ACTIVATIONS) and _is_sum(step) else step
         for step, after in itertools.pairwise([*trunk, trunk[-1]])
-        if isinstance(step.operation, _POOLS) or _is_sum(step)
+        if isinstance(step.operation, _POOLS) or _is_sum(step) or _is_join(step)
     ]
+    joins = list(filter(_is_join, steps))
     names = []
     for stride in chosen:
-        # Later entries win: block ends over other trunk maps, and those over side branches.
-        ranked = [step for step in (*steps, *trunk, *block_ends) if _is_stage(step, stride)]
+        # Later entries win: block ends, then other trunk maps, then joins, then side branches.
+        ranked = [step for step in (*steps, *joins, *trunk, *block_ends) if _is_stage(step, stride)]
         names.append(ranked[-1].name)
     return names
 
@@ -122,56 +122,13 @@ def topmost_outputs(graph: Graph) -> list[str]:
     return [step.name for step in (*ends, trunk[-1])][-2:]
 
 
-def copy_up_to(
-    graph: Graph, slots: Sequence[Slot], shape: Shape, after: Mapping[Slot, keras.Layer] = {}
-) -> keras.Model:
-    """Copy the layers and weights that lead to the slots into one flat model.
-
-    A slot that is in `after` goes through that layer on its way out.
-    """
-    copies: dict[int, Any] = {}
-
-    def call_copy(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        original = step.operation
-        if not isinstance(original, keras.Layer):
-            return original(*args, **kwargs)
-        if id(original) in copies:
-            return copies[id(original)](*args, **kwargs)
-        name = step.name.split("#")[0].replace("/", "_")
-        copy = copies[id(original)] = copy_layer(original, name)
-        outputs = copy(*args, **kwargs)
-        copy_weights(original, copy)
-        return outputs
-
-    images = keras.Input(shape, name="backbone_images")
-    values = graph.run(images, slots, call_copy)
-    outputs = [after[slot](values[slot]) if slot in after else values[slot] for slot in slots]
-    return keras.Model(images, outputs, name="backbone")
-
-
-def copy_layer(layer: keras.Layer, name: str) -> keras.Layer:
-    """Return an unbuilt, trainable layer with the same configuration."""
-    if isinstance(layer, keras.layers.Lambda):  # Its config would lose the function's globals.
-        return keras.layers.Lambda(layer.function, arguments=layer.arguments, name=name)
-    return type(layer).from_config({**layer.get_config(), "name": name, "trainable": True})
-
-
-def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
-    """Copy weights between built layers of one configuration."""
-    target.set_weights(source.get_weights())
-    if isinstance(target, keras.layers.Normalization):
-        target.finalize_state()  # It computes with a copy of its weights.
-
-
-def mend_frozen_layers(model: keras.Model) -> None:
-    """Freeze the insides of frozen layers. Keras loads those of an attention layer as trainable."""
-    for layer in model.layers:
-        if not layer.trainable:
-            layer.trainable = True  # Assigning the value that it has would do nothing.
-            layer.trainable = False
-
-
 def _map_steps(graph: Graph, grids: Mapping[Slot, TokenGrid] = {}) -> list[Step]:
+    for step in graph.steps:
+        if getattr(step.operation, "data_format", None) == "channels_first":
+            raise ValueError(
+                f"Layer {step.name!r} is `channels_first`, but feature maps need their channels "
+                'last. Build the model with `data_format="channels_last"`, and copy its weights.'
+            )
     single = (step for step in graph.steps if len(step.outputs) == 1)
     steps = [step for step in single if step.outputs[0].stride or step.outputs[0] in grids]
     if not steps:
@@ -207,6 +164,10 @@ def _trunk(graph: Graph) -> list[Step]:
 
 def _is_sum(step: Step) -> bool:
     return type(step.operation).__name__ == "Add" and len(step.inputs) > 1
+
+
+def _is_join(step: Step) -> bool:
+    return isinstance(step.operation, keras.layers.Concatenate)
 
 
 def _is_stage(step: Step, stride: float) -> bool:

@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-from comp_keras.backbones.features import copy_up_to, find_slots, layer_list, stage_outputs
+from comp_keras.backbones.copying import copy_up_to
+from comp_keras.backbones.features import find_slots, layer_list, stage_outputs
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.tokens import (
     is_transformer,

@@ -1,6 +1,7 @@
 """What all commands print."""
 
 import contextlib
+import io
 import json
 import logging
 import math
@@ -17,6 +18,8 @@ def start_quietly() -> None:
     for name in ("tensorflow", "absl", "huggingface_hub"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.formatwarning = lambda message, *_, **__: f"comp-keras: warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name may not fit its encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     tf.zeros(1)
 
 

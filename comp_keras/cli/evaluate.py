@@ -25,7 +25,7 @@ from comp_keras.evaluation.occlusion import evaluate_occlusion
 from comp_keras.evaluation.outcomes import judge_images, judge_photos
 from comp_keras.evaluation.report import GROUP_HEADINGS, report_page
 from comp_keras.evaluation.summaries import multi_label_summary
-from comp_keras.pixels.files import list_files, read_images
+from comp_keras.pixels.files import image_files, read_images
 from comp_keras.workflows.outputs import Inputs, Pictures, require_writable
 
 
@@ -44,8 +44,7 @@ def run(args: argparse.Namespace) -> None:
     if args.occluders and not any(image.shape[-1] == 4 for image in occluders):
         raise ValueError("--occluders holds no RGBA cut-out. Pass opaque images as --textures.")
     data = _labelled_data(args, classifier)
-    painted_on = (path for f in (*args.textures, *args.occluders) for path in list_files(f)[0])
-    inputs = Inputs([args.model, *files_of(data), *painted_on])
+    inputs = Inputs([args.model, *files_of(data), *image_files(args.textures + args.occluders)])
     if isinstance(data, Photos):
         note_if_rough(args, classifier)
         outcomes = judge_photos(classifier, data)

@@ -17,6 +17,7 @@ from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA, CocoInstan
 from comp_keras.data.folders import ImageFolder, LabelledImages
 from comp_keras.data.photo_crops import PhotoCrops
 from comp_keras.layers.box_grid import MARGIN
+from comp_keras.pixels.files import walk_files
 from comp_keras.workflows.backbone_choice import Backbone, choose_backbone
 from comp_keras.workflows.workspace import Workspace
 
@@ -41,7 +42,9 @@ def load_backbone(args: argparse.Namespace) -> Backbone:
 
 
 def open_workspace(args: argparse.Namespace, images: Iterable[Path]) -> Workspace:
-    return Workspace(args.out, vars(args), [*images, args.data, Path(args.backbone)], note)
+    backbone = Path(args.backbone)
+    weights = walk_files(backbone) if backbone.is_dir() else [backbone]
+    return Workspace(args.out, vars(args), [*images, args.data, *weights], note)
 
 
 def load_coco(args: argparse.Namespace, classes: Sequence[str] | None) -> CocoInstances:

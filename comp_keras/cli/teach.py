@@ -18,8 +18,8 @@ def run(args: argparse.Namespace) -> None:
     backbone = load_backbone(args)
     refuse_transformer(Graph(backbone.model))
     coco.check_images()
-    workspace = open_workspace(args, (record.path for record in coco.records))
-    with progress_to_stderr():
+    files = [record.path for record in coco.records]
+    with open_workspace(args, files) as workspace, progress_to_stderr():
         model = teach(
             backbone,
             coco,
@@ -32,4 +32,4 @@ def run(args: argparse.Namespace) -> None:
             layers=args.layers,
             variant=args.variant,
         )
-    workspace.finish(model)
+        workspace.finish(model)

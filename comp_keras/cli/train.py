@@ -4,9 +4,10 @@ import argparse
 
 from comp_keras.cli.console import note, progress_mode, progress_to_stderr
 from comp_keras.cli.loading import files_of, load_backbone, load_data, open_workspace
+from comp_keras.compnet.batches import MAX_BACKGROUNDS, at_most
 from comp_keras.compnet.net import compositional_net
 from comp_keras.core.photos import Photos
-from comp_keras.pixels.files import list_files, read_images
+from comp_keras.pixels.files import image_files, read_small
 from comp_keras.workflows.outputs import check_model_path
 from comp_keras.workflows.training import train
 
@@ -18,7 +19,10 @@ def run(args: argparse.Namespace) -> None:
         data = _trainable(data)
     if len(data.class_names) < 2:
         raise ValueError(f"{args.data} has only the class {data.class_names[0]!r}. Add another.")
-    backgrounds = read_images(*args.backgrounds)
+    all_backgrounds = image_files(args.backgrounds)
+    backgrounds = [read_small(path) for path in at_most(MAX_BACKGROUNDS, all_backgrounds)]
+    if len(backgrounds) < len(all_backgrounds):
+        note(f"Using {len(backgrounds):,} of the {len(all_backgrounds):,} backgrounds.")
     base, preprocess, size = load_backbone(args)
     model = compositional_net(
         base,
@@ -33,21 +37,17 @@ def run(args: argparse.Namespace) -> None:
     if not isinstance(data, Photos):
         data.check_images()
 
-    files = [
-        *files_of(data),
-        *(path for folder in args.backgrounds for path in list_files(folder)[0]),
-    ]
-    workspace = open_workspace(args, files)
-    with progress_to_stderr():
+    files = [*files_of(data), *all_backgrounds]
+    with open_workspace(args, files) as workspace, progress_to_stderr():
         model = train(
             model, data, backgrounds, workspace, epochs=args.epochs, verbose=progress_mode()
         )
+        workspace.finish(model)
     for layer, settings in model.fitted_settings.items():
         values = (
             f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in settings.items()
         )
         note(f"{layer}: {', '.join(values)}")
-    workspace.finish(model)
 
 
 def _trainable(photos: Photos) -> Photos:

@@ -12,26 +12,17 @@ from comp_keras.compnet.features.cached_data import CachedData
 from comp_keras.compnet.recipes.optimizers import OPTIMIZER_NAME
 from comp_keras.core.arguments import callbacks_of, check_is_data
 from comp_keras.core.distribution import has_backup
-from comp_keras.core.labels import check_labels
 
 
 class FitCall:
     """The `arguments` of one call, with a `validation_split` already made."""
 
-    def __init__(self, arguments: dict[str, Any], num_classes: int, batch_size: int) -> None:
+    def __init__(self, arguments: dict[str, Any], batch_size: int) -> None:
         self.arguments = arguments = dict(arguments)
-        self.num_classes = num_classes
-        x, y, validation = (arguments.get(key) for key in ("x", "y", "validation_data"))
+        x, validation = arguments.get("x"), arguments.get("validation_data")
         check_is_data(x)
-        if isinstance(x, list):  # Keras would take each image for an input of its own.
-            arguments["x"] = np.asarray(x)
         if isinstance(x, dict):
             raise ValueError("`x` must be images. Masks are for `teach_compositionality`.")
-        if y is not None:
-            check_labels(y, num_classes)
-            arguments["y"] = np.asarray(y)
-        if isinstance(validation, tuple | list) and len(validation) > 1:
-            check_labels(validation[1], num_classes, "Validation label")
         self.batch_size = arguments.get("batch_size") or batch_size
         if not is_stream(x):
             arguments["batch_size"] = self.batch_size
@@ -75,8 +66,10 @@ class FitCall:
         """Replace the training data with its cached features."""
         if class_weight := self.arguments.pop("class_weight", None):
             cached.weigh_classes(class_weight)
+        keeps_batches = is_stream(self.arguments["x"]) and not self.arguments.get("batch_size")
         batches = cached.dataset(
-            self.batch_size, rng if self.arguments.get("shuffle", True) else None
+            cached.largest_batch if keeps_batches else self.batch_size,
+            rng if self.arguments.get("shuffle", True) else None,
         )
         for key in ("y", "sample_weight", "batch_size"):
             self.arguments.pop(key, None)

@@ -1,16 +1,18 @@
 """The CompositionalNet model, after Kortylewski et al. (2020)."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.backbones.features import mend_frozen_layers
+from comp_keras.backbones.copying import mend_frozen_layers
 from comp_keras.compnet import inference, losses, training
-from comp_keras.compnet.batches import read_batches
+from comp_keras.compnet.batches import is_stream, read_batches
 from comp_keras.compnet.explanation import explain_images
 from comp_keras.compnet.fit_call import FitCall
 from comp_keras.compnet.inference import Judgement
@@ -19,8 +21,8 @@ from comp_keras.compnet.photos.source import PhotoSource, replace_photos
 from comp_keras.compnet.recipes.recipe import Recipe, Settings
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike, Shape, Tensor
-from comp_keras.core.arguments import fit_arguments
-from comp_keras.core.labels import Crossentropy, check_labels, label_columns
+from comp_keras.core.arguments import stacked
+from comp_keras.core.labels import Crossentropy, label_columns
 from comp_keras.core.photos import Photos
 from comp_keras.core.progress import Progress
 from comp_keras.core.wrapper import Wrapper, policy_of
@@ -162,17 +164,18 @@ class CompositionalNet(Wrapper):
             steps: How many batches to read; needed if `x` never ends.
             verbose: 0 hides the progress on standard error.
         """
+        if batch_size and (is_stream(x) or isinstance(x, Photos)):
+            warnings.warn("`batch_size` has no effect: it is for arrays.", stacklevel=2)
+        names = self.class_names
         if isinstance(x, Photos):
             source = PhotoSource(self, x, adapts=True, y=y, steps=steps)
-            training.adapt(
-                self, source.batches(), source.backgrounds(backgrounds), Progress(bool(verbose))
-            )
-            self.class_names = source.class_names
-            return
-        if y is not None:
-            check_labels(y, self.num_classes)
-        batches = read_batches(x, y, batch_size=batch_size, steps=steps)
-        training.adapt(self, batches, backgrounds, Progress(bool(verbose)))
+            batches, names = source.batches(), source.class_names
+            backgrounds = source.backgrounds(backgrounds)
+        else:
+            batches = read_batches(*self.matched(x, y), batch_size=batch_size, steps=steps)
+        with self._size_on_trial():
+            training.adapt(self, batches, backgrounds, Progress(bool(verbose)))
+        self.class_names = names
 
     def fit(
         self,
@@ -192,12 +195,19 @@ class CompositionalNet(Wrapper):
                 a path, the features are kept there, and a later call takes over those of the same
                 images in the same order.
         """
-        arguments = fit_arguments(self, args, kwargs)
+        arguments = self.matched_arguments(args, kwargs)
         source = replace_photos(self, arguments)
-        call = FitCall(arguments, self.num_classes, self.recipe.batch_size)
+        call = FitCall(arguments, self.recipe.batch_size)
         restores = self.built and call.restores_backup(self.distribute_strategy)
         adapts = not self.adapted and not restores
-        training.prepare_fit(self, call, backgrounds, cache_features, source, adapts=adapts)
+        if backgrounds is not None and self.adapted:
+            warnings.warn(
+                "`backgrounds` has no effect, since the model is adapted already. Pass them to "
+                "`adapt`.",
+                stacklevel=2,
+            )
+        with self._size_on_trial():
+            training.prepare_fit(self, call, backgrounds, cache_features, source, adapts=adapts)
         self.class_names = source.class_names if source else self.class_names
         call.decay_rate(self.optimizer, self.recipe.learning_rate_decay)
         self._awaits_backup = restores  # Under a strategy, Keras traces before it restores.
@@ -225,7 +235,7 @@ class CompositionalNet(Wrapper):
             default recipe.
         """
         self.check_ready()
-        return explain_images(self, images, class_id, batch_size)
+        return explain_images(self, stacked(images), class_id, batch_size)
 
     def serve(self, images: Tensor) -> dict[str, Tensor]:
         outputs = self.answer(images)
@@ -359,6 +369,16 @@ class CompositionalNet(Wrapper):
             distribution.copy_from_chief(self.distribute_strategy, layer.weights)
         self._chosen = chosen
         self._adapted.assign(1)
+
+    @contextlib.contextmanager
+    def _size_on_trial(self) -> Iterator[None]:
+        """Give up a size that was adopted from data, if adapting on that data fails."""
+        before = self.image_size, self.image_shape
+        try:
+            yield
+        finally:
+            if not self.heads[0].built:
+                self.image_size, self.image_shape = before
 
     def _set_image_size(self, size: Sequence[int]) -> None:
         self.image_size = (int(size[0]), int(size[1]))

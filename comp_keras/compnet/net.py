@@ -5,12 +5,13 @@ from typing import Any
 
 import keras
 
-from comp_keras.backbones.features import copy_layer, copy_weights
+from comp_keras.backbones.copying import copy_layer, copy_weights
 from comp_keras.backbones.graph import image_shape
 from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.backbones.tapping import tap
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.compnet.recipes.presets import make_recipe
+from comp_keras.compnet.recipes.recipe import Recipe
 from comp_keras.core.aliases import Shape, Size
 from comp_keras.core.arguments import checked_size
 from comp_keras.core.wrapper import check_base
@@ -22,7 +23,7 @@ def compositional_net(
     num_classes: int,
     *,
     layers: str | Sequence[str] | None = None,
-    recipe: str = "auto",
+    recipe: str | Recipe = "auto",
     preprocess: str | keras.Layer | None = None,
     image_size: int | Size | None = None,
     class_names: Sequence[str] | None = None,
@@ -37,7 +38,7 @@ def compositional_net(
         num_classes: Number of classes.
         layers: One name or several (CompNet-Multi); see `feature_layers`. Defaults to the last
             pooling or block outputs at strides 16 and 32, or to a transformer's last tokens.
-        recipe: `"auto"`, `"paper"`, or `"reference"` for the authors' code.
+        recipe: `"auto"`, `"paper"`, `"reference"` for the authors' code, or a `Recipe`.
         preprocess: A `keras.applications` family, a layer or `"raw"`. With it the model takes RGB
             pixels from 0 to 255, and without it whatever `base` takes.
         image_size: Only for a base without a fixed size. Defaults to that of the first images.

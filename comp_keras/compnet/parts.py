@@ -52,9 +52,14 @@ def make_parts(heads: list[CompositionalHead], recipe: Recipe, size: Size, chann
     return parts
 
 
+def blank_head(head: CompositionalHead, grid: Size, depth: int) -> CompositionalHead:
+    """Return a built, trainable head with another's settings."""
+    blank = CompositionalHead.from_config({**head.get_config(), "trainable": True})
+    blank.build((None, *grid, depth))
+    return blank
+
+
 def copy_head(head: CompositionalHead) -> CompositionalHead:
-    """Return a built, trainable head like this one, with its weights."""
-    copy = CompositionalHead.from_config({**head.get_config(), "trainable": True})
-    copy.build((None, *head.mixture.grid, head.vmf.kernels.shape[-1]))
+    copy = blank_head(head, head.mixture.grid, head.vmf.kernels.shape[-1])
     copy.set_weights(head.get_weights())
     return copy

@@ -1,5 +1,6 @@
 """What a CompositionalNet's `adapt` and `fit` do: read the user's data, and adapt or cache it."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from comp_keras.compnet.features.cached_data import CachedData
 from comp_keras.compnet.features.extraction import unit_feature_store
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.compnet.fit_call import FitCall
-from comp_keras.compnet.parts import copy_head, make_parts
+from comp_keras.compnet.parts import blank_head, make_parts
 from comp_keras.compnet.photos.source import PhotoSource
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike
@@ -110,6 +111,9 @@ def _sample(
     sample = sample_images(
         batches, store, model.num_classes, model.recipe.occluded_copies, store_all=store_all
     )
+    if sample.left_out:
+        causes = ", ".join(f"{count:,} {cause}" for cause, count in sample.left_out.items())
+        warnings.warn(f"Adapting leaves out {causes}.", stacklevel=1)
     found = {example.label for example in sample.examples}
     if missing := [name for label, name in enumerate(model.class_names) if label not in found]:
         raise ValueError(
@@ -126,18 +130,24 @@ def _adapt_to(
 
     So the model's own parts may be distributed, and an interruption harms none of them.
     """
-    if not model.heads[0].built:
-        rows = [example.row for example in sample.examples]
-        model.build_parts([sample.store.grid(rows, layer) for layer in range(len(model.heads))])
+    rows, layers = [example.row for example in sample.examples], range(len(model.heads))
+    grids = [
+        head.mixture.grid if head.built else sample.store.grid(rows, layer)
+        for layer, head in enumerate(model.heads)
+    ]
+    depths = [sample.store.shape(rows[0], layer)[-1] for layer in layers]
     assert model.image_size is not None  # The first batch has set it, if nothing else had.
     value_range = (0, 255) if model.preprocess is not None else sample.black_and_white
     canvas = Canvas((*model.image_size, sample.channels), value_range)
     rng = np.random.default_rng(model.seed)
 
     def work() -> tuple[list[list[Array]], list[dict[str, Any]]]:
-        heads = [copy_head(head) for head in model.heads]
+        heads = list(map(blank_head, model.heads, grids, depths))
         parts = make_parts(heads, model.recipe, canvas.shape[:2], sample.channels)
         chosen = adapt_parts(parts, sample, backgrounds, canvas, model.recipe, rng, progress)
         return [layer.get_weights() for layer in parts.layers], chosen
 
-    model.take_adapted(*distribution.on_one_device(work))
+    weights, chosen = distribution.on_one_device(work)
+    if not model.heads[0].built:
+        model.build_parts(grids)
+    model.take_adapted(weights, chosen)

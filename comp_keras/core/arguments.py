@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from comp_keras.core.aliases import Shape, Size
+from comp_keras.core.labels import printable
 from comp_keras.core.photos import Photos
 from comp_keras.layers.base import as_size
 
@@ -41,6 +43,22 @@ def check_is_data(x: Any) -> None:
         )
 
 
+def stacked(x: Any) -> Any:
+    """Turn a list of images into an array. Keras would take each for an input of its own."""
+    if isinstance(x, dict):
+        return {key: stacked(value) for key, value in x.items()}
+    if not isinstance(x, list | tuple):
+        return x
+    if len(x) == 1 and np.ndim(x[0]) == 4:  # As Keras takes a list of one input.
+        return x[0]
+    if len(shapes := {np.shape(row) for row in x}) > 1:
+        raise ValueError(
+            f"The list holds arrays of several shapes, such as {sorted(shapes)[:2]}. Resize or pad "
+            "them to one."
+        )
+    return np.asarray(x)
+
+
 def checked_class_names(class_names: Sequence[str] | None, num_classes: int) -> list[str]:
     """Return one name per class. Without names, classes are called by their number."""
     if class_names is None:
@@ -49,7 +67,7 @@ def checked_class_names(class_names: Sequence[str] | None, num_classes: int) -> 
         raise ValueError(
             f"`class_names` must list {num_classes} names, one per class, but got {class_names!r}."
         )
-    return [str(name) for name in class_names]
+    return [printable(str(name)) for name in class_names]
 
 
 def checked_size(image_size: Any, shape: Shape) -> Size | None:

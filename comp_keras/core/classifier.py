@@ -61,7 +61,8 @@ class PixelClassifier:
             self.preprocess = None
         if shape[2] not in (1, 3):
             raise ValueError(
-                f"The model takes {shape[2]} channels, but image files give RGB or grey."
+                f"The model takes {shape[2]} channels, but image files give RGB or grey. "
+                "Its input must have the channels last."
             )
         self.channels = shape[2]
         self.class_names = checked_class_names(class_names, count)

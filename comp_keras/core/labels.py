@@ -22,6 +22,13 @@ def class_numbers(labels: Array, num_outputs: int) -> Array:
     return numbers.reshape(-1).astype(int)
 
 
+def has_one_class(labels: Array, num_outputs: int) -> Array:
+    """Tell which of some checked labels name one class, unlike a row of zeros or of several."""
+    if not has_class_columns(labels, num_outputs):
+        return np.ones(len(labels), bool)
+    return np.sum(labels == labels.max(axis=1, keepdims=True), axis=1) == 1
+
+
 def label_columns(labels: Tensor, num_outputs: int) -> Tensor:
     """Return labels with one float32 column per output."""
     if has_class_columns(labels, num_outputs):
@@ -52,6 +59,11 @@ def check_labels(labels: Any, num_outputs: int, what: str = "Label") -> None:
             "Number the classes from 0, and pass their names as `class_names`."
         )
     if has_class_columns(labels, num_outputs):
+        if not ((labels >= 0) & (labels <= 1)).all():
+            raise ValueError(
+                f"{what} rows must hold values from 0 to 1, but range from {labels.min()} to "
+                f"{labels.max()}. Pass one-hot rows, or one class number per image."
+            )
         return
     _check_label_shape(labels.shape, num_outputs)
     last = max(num_outputs, 2) - 1
@@ -98,9 +110,14 @@ class Crossentropy(keras.losses.Loss):
         return {**super().get_config(), "from_logits": self.from_logits, "sigmoid": self.sigmoid}
 
 
+def printable(name: str) -> str:
+    """Spell out the bytes of a file name that are not UTF-8, so that it can be saved and shown."""
+    return name.encode("utf-8", "backslashreplace").decode().replace("\\udc", "\\x")
+
+
 def canonical_name(name: str) -> str:
     """macOS writes accents as separate characters, and other systems do not."""
-    return unicodedata.normalize("NFC", name)
+    return unicodedata.normalize("NFC", printable(name))
 
 
 def folded_name(name: str) -> str:

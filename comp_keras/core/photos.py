@@ -10,7 +10,7 @@ import numpy as np
 from pycocotools import mask as mask_tools
 
 from comp_keras.core.aliases import Array, Size
-from comp_keras.core.labels import canonical_name
+from comp_keras.core.labels import canonical_name, folded_name
 from comp_keras.pixels.files import read_image
 
 MAX_BOXES = 5000  # Per photo.
@@ -158,9 +158,21 @@ class Photos(Sequence[Photo]):
         return {name: found[number] for number, name in enumerate(self.class_names)}
 
     def numbers_in(self, class_names: Sequence[str]) -> Array:
-        """Return each of our classes' number among other names, or -1."""
+        """Return each of our classes' number among other names, or -1.
+
+        Letter case may differ, as between KITTI's `Car` and VOC's `car`, if only one name fits.
+        """
         number_of = {canonical_name(name): number for number, name in enumerate(class_names)}
-        numbers = [number_of.get(canonical_name(name), -1) for name in self.class_names]
+        ours, theirs = (Counter(map(folded_name, n)) for n in (self.class_names, class_names))
+        loosely = {
+            key: number
+            for number, key in enumerate(map(folded_name, class_names))
+            if ours[key] == theirs[key] == 1
+        }
+        numbers = [
+            number_of.get(canonical_name(name), loosely.get(folded_name(name), -1))
+            for name in self.class_names
+        ]
         return np.array(numbers, "int32")
 
     def with_classes(self, class_names: Sequence[str]) -> "Photos":

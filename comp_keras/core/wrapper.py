@@ -1,7 +1,11 @@
 """What the two wrappers share: declared input, class names, loss logs, workers and the format."""
 
+import contextlib
+import inspect
+import os
 import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -9,10 +13,13 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.backbones.graph import image_shape
+from comp_keras.backbones.graph import PROBE_SIDE, image_shape
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Shape, Size, Tensor
-from comp_keras.core.arguments import callbacks_of, checked_class_names, fit_arguments
+from comp_keras.core.arguments import callbacks_of, checked_class_names, fit_arguments, stacked
+from comp_keras.core.atomic import written_aside
+from comp_keras.core.classes import by_name
+from comp_keras.core.labels import check_labels
 from comp_keras.core.mended_strategy import mended
 
 FORMAT_VERSION = 3
@@ -103,8 +110,34 @@ class Wrapper(keras.Model):
             self.check_scale(images)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        x = stacked(x)
         self.check_images(x)
         return super().predict(x, *args, **kwargs)
+
+    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(*self.matched(x, y), *args, **kwargs)
+
+    def matched(self, x: Any, y: Any = None, what: str = "Label") -> tuple[Any, Any]:
+        """Return labelled data with lists as arrays, its labels checked and matched by name."""
+        if y is not None:
+            check_labels(y := np.asarray(y), self.label_columns, what)
+        return by_name(stacked(x), self.class_names), y
+
+    def matched_arguments(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        """Return the arguments of `fit` by name, with its data `matched`."""
+        arguments = fit_arguments(self, args, kwargs)
+        arguments["x"], arguments["y"] = self.matched(arguments.get("x"), arguments.get("y"))
+        if isinstance(validation := arguments.get("validation_data"), tuple | list):
+            x, y, *weights = (*validation, None) if len(validation) == 1 else validation
+            arguments["validation_data"] = (*self.matched(x, y, "Validation label"), *weights)
+        elif validation is not None:
+            arguments["validation_data"] = self.matched(validation)[0]
+        return arguments
+
+    @property
+    def label_columns(self) -> int:
+        """The width of one-hot labels."""
+        return self.num_classes
 
     @property
     def distribute_strategy(self) -> Any:
@@ -127,16 +160,38 @@ class Wrapper(keras.Model):
             return super().fit(**{**arguments, "callbacks": callbacks})
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """As in Keras. Of several workers all must call it, and the chief alone writes the file."""
+        """As in Keras. Of several workers all must call it, and the chief alone writes the file.
+
+        An earlier file stays whole if saving fails.
+        """
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError(f"Keras could not load {filepath} again. End the name in .keras.")
-        with distribution.path_for_worker(self.distribute_strategy, filepath) as path:
-            super().save(path, *args, **kwargs)
+        self._write(super().save, filepath, args, kwargs)
 
     def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """As `save`, for the weights."""
+        self._write(super().save_weights, filepath, args, kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        """As in Keras, for the probabilities alone. `comp_keras.export` gives all outputs."""
+        self.check_ready()
+        sides = self.image_size or self.image_shape[:2]
+        self(ops.zeros((1, *(side or PROBE_SIDE for side in sides), self.image_shape[2])))
+        arguments = inspect.signature(super().export).bind(*args, **kwargs).arguments
+        if arguments.get("input_signature") is None:
+            arguments["input_signature"] = [keras.InputSpec("float32", (None, *self.image_shape))]
+        super().export(**arguments.pop("kwargs", {}), **arguments)
+
+    def _write(self, save: Any, filepath: Any, args: Any, kwargs: Any) -> None:
+        """Put a local file in place whole. Folders, shards and remote paths are left to Keras."""
+        options = inspect.signature(save).bind(filepath, *args, **kwargs).arguments
+        is_local = isinstance(filepath, str | os.PathLike) and "://" not in str(filepath)
+        is_one_file = options.get("zipped") is not False and not options.get("max_shard_size")
+        may_replace = is_local and (options.get("overwrite", True) or not Path(filepath).exists())
         with distribution.path_for_worker(self.distribute_strategy, filepath) as path:
-            super().save_weights(path, *args, **kwargs)
+            aside = written_aside if may_replace and is_one_file else contextlib.nullcontext
+            with aside(path) as draft:
+                save(draft, *args, **kwargs)
 
     def compiled_loss_mean(self, y: Any, y_pred: Tensor, sample_weight: Any) -> Tensor:
         """Return the compiled loss over this replica's rows, with the layers' own penalties."""

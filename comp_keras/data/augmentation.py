@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array
+from comp_keras.core.classes import named
 from comp_keras.layers.base import check_between, check_count
 from comp_keras.pixels.occluders import Occluders, cut_out
 
@@ -59,4 +60,5 @@ def _augmented(
         return (tf.ensure_shape(changed, images.shape), *rest)
 
     states = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
-    return tf.data.Dataset.zip(batches, states).map(augment)
+    augmented = tf.data.Dataset.zip(batches, states).map(augment)
+    return named(augmented, getattr(batches, "class_names", None))

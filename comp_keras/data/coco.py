@@ -1,24 +1,27 @@
 """COCO files as a stream of images with instance masks."""
 
-import contextlib
 import dataclasses
-import io
-import json
-from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 from pycocotools import mask as mask_tools
-from pycocotools.coco import COCO
 
 from comp_keras.core.aliases import Array, PathLike, Size
+from comp_keras.core.classes import named
+from comp_keras.core.labels import canonical_name
+from comp_keras.core.photos import RunLengths
+from comp_keras.data.boxes.assembly import check_box_count, notice_fractions
+from comp_keras.data.boxes.coco import read_coco
+from comp_keras.data.boxes.sheets import Mark, Request
+from comp_keras.data.finding import ImageFinder
+from comp_keras.data.run_lengths import to_run_lengths
 from comp_keras.data.scenes import Scenes
 from comp_keras.layers.base import as_size
-from comp_keras.pixels.files import read_image
+from comp_keras.pixels.files import MAX_PIXELS, read_image
 from comp_keras.pixels.resizing import resize_array
 
 # The first 20 classes after person, and the least area, in Stone et al.'s COCO-sub.
@@ -28,6 +31,7 @@ COCO_SUB_CLASSES = (
     *("dog", "horse", "sheep", "cow", "elephant"),
 )
 COCO_SUB_MIN_AREA = 7000
+_UNUSABLE = "annotations without a usable mask"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +58,7 @@ class CocoInstances:
 
     Args:
         annotations: The JSON file.
-        images: The folder that its `file_name`s start from. Defaults to the file's own.
+        images: A folder that holds its images. Defaults to the usual places.
         classes: The class names to keep, in this order. Defaults to all, in the order of their ids.
         min_area: Objects with fewer pixels are not labelled.
         keep_empty: Whether to keep images without a labelled object, as negatives.
@@ -74,14 +78,8 @@ class CocoInstances:
     ) -> None:
         self.path = Path(annotations)
         self.folder = self.path.parent if images is None else Path(images)
-        self.skipped: Counter[str] = Counter()
-        try:
-            self._read(_load_index(self.path), classes, min_area, keep_empty)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(
-                f"{self.path} is not in COCO's instance format ({type(error).__name__}: {error}). "
-                "It needs `images` with sizes, `annotations` and `categories`."
-            ) from error
+        self._finds_folder = images is None
+        self._read(classes, min_area, keep_empty)
 
     @classmethod
     def coco_sub(cls, annotations: PathLike, images: PathLike | None = None) -> "CocoInstances":
@@ -113,13 +111,12 @@ class CocoInstances:
         return (self.areas > 0).astype("float32")
 
     def summary(self) -> str:
-        """Say in one line what was read and what was skipped."""
+        """Say what was read and what was skipped."""
         objects = sum(i.label >= 0 for record in self.records for i in record.instances)
         text = (
             f"{self.path}: {len(self)} images, {objects} objects, {len(self.class_names)} classes"
         )
-        skipped = ", ".join(f"{count} {reason}" for reason, count in self.skipped.items())
-        return f"{text}; skipped {skipped}" if skipped else text
+        return "\n".join([text, *self.skipped.lines("  skipped "), *self._assumed.lines("  ")])
 
     def check_images(self) -> None:
         """Read every image once, so that a bad one is named before long work starts."""
@@ -130,8 +127,8 @@ class CocoInstances:
         """Return an image, turned the way that its masks were drawn."""
         if not record.path.is_file():
             raise FileNotFoundError(
-                f"{self.path} lists {record.path}, which does not exist. Give the folder that "
-                "its file names start from (`images`, or --images)."
+                f"{self.path} lists {record.path}, which does not exist. Name a folder that "
+                "holds just one image of that name (`images`, or --images)."
             )
         for upright in (True, False):  # Tools differ on whether they apply the EXIF rotation.
             pixels = read_image(record.path, upright=upright)
@@ -184,7 +181,8 @@ class CocoInstances:
         scenes = rows.map(load, num_parallel_calls=tf.data.AUTOTUNE)
         scenes = _flip_half(scenes, seed) if flip else scenes
         padding = ({"images": 0.0, "masks": 0, "object_labels": -1}, 0.0)
-        return scenes.padded_batch(batch_size, padding_values=padding).prefetch(2)
+        batches = scenes.padded_batch(batch_size, padding_values=padding).prefetch(2)
+        return named(batches, self.class_names)
 
     def scenes(self, image_size: int | Size) -> Scenes:
         """Load everything into memory, as the measures of context and localisation need."""
@@ -196,51 +194,58 @@ class CocoInstances:
         pixels = np.stack([image.round().astype("uint8") for image in images])
         return Scenes(pixels, np.stack(masks), np.stack(padded), self.class_names)
 
-    def _read(
-        self, coco: COCO, classes: Sequence[str] | None, min_area: float, keep_empty: bool
-    ) -> None:
-        names = {key: str(coco.cats[key]["name"]) for key in sorted(coco.cats)}
-        self.category_names = list(dict.fromkeys(names.values()))
+    def _read(self, classes: Sequence[str] | None, min_area: float, keep_empty: bool) -> None:
+        reading = read_coco(Request(self.path, [], None, None))
+        self.skipped, self.category_names = reading.skipped, reading.class_names or []
         self.class_names = list(self.category_names if classes is None else classes)
-        if classes is not None and not set(classes) & set(self.category_names):
+        number_of = {canonical_name(name): number for number, name in enumerate(self.class_names)}
+        if classes is not None and not number_of.keys() & map(canonical_name, self.category_names):
             raise ValueError(
                 f"{self.path} has none of the classes {list(classes)}. "
                 f"It has {self.category_names}."
             )
-        number_of = {name: number for number, name in enumerate(self.class_names)}
-        if len(coco.imgs) < len(coco.dataset["images"]):
-            raise ValueError(f"{self.path} gives several images one id. Give each its own.")
-        for image_id, entries in coco.imgToAnns.items():
-            if image_id not in coco.imgs:
-                self.skipped["annotations of unlisted images"] += len(entries)
+        notice_fractions(reading)
+        self._assumed = reading.assumed
+        roots = reading.roots if self._finds_folder else [self.folder]
+        located = ImageFinder(roots).find_all([sheet.names for sheet in reading.sheets])
 
         self.records: list[Record] = []
-        found_mask = False
-        for image_id, image in coco.imgs.items():
-            size, instances = (int(image["height"]), int(image["width"])), []
-            for entry in coco.imgToAnns.get(image_id, []):
-                rle = self._run_lengths(entry, size)
-                area = int(mask_tools.area(rle)) if rle else 0
-                if entry["category_id"] not in names:
-                    self.skipped["annotations of unlisted categories"] += 1
-                elif not rle or not area:
-                    self.skipped["annotations without a usable mask"] += 1
-                else:
-                    category = number_of.get(names[entry["category_id"]], -1)
-                    unlabelled = int(entry.get("iscrowd") or 0) or area < min_area
+        masks = crowds = 0
+        for sheet, found in zip(reading.sheets, located, strict=True):
+            if sheet.size is None or sheet.size[0] * sheet.size[1] > MAX_PIXELS:
+                self.skipped.add("images without a usable `height` and `width`", sheet.where)
+                continue
+            check_box_count(sheet)
+            instances = []
+            for mark in sheet.marks:
+                if rle := self._run_lengths(mark, sheet.size):
+                    area = int(mask_tools.area(rle))
+                    category = number_of.get(canonical_name(mark.name), -1)
+                    unlabelled = mark.ignored or area < min_area
                     instances.append(Instance(rle, area, category, -1 if unlabelled else category))
-                    found_mask = True
+                    masks, crowds = masks + 1, crowds + mark.ignored
             if keep_empty or any(instance.label >= 0 for instance in instances):
                 instances.sort(key=lambda instance: -instance.area)
-                self.records.append(Record(self._locate(image["file_name"]), size, instances))
+                path = found.path or self.folder / sheet.names[0].replace("\\", "/")
+                self.records.append(Record(path, sheet.size, instances))
             else:
                 self.skipped["images without a labelled object"] += 1
-        if not found_mask:
-            boxes = self.skipped["annotations without a usable mask"]
-            content = "boxes only" if boxes else "no annotation of a listed image and category"
+        if crowds:
+            cause = "crowds (`iscrowd`, which CVAT sets on brush masks) have no label"
+            self._assumed.add(cause, "", crowds)
+        self._check_usable(masks, crowds, min_area)
+
+    def _check_usable(self, masks: int, crowds: int, min_area: float) -> None:
+        if not masks:
+            content = "boxes only" if self.skipped[_UNUSABLE] else "no usable annotation"
             raise ValueError(
                 f"{self.path} has {content}, but object masks are needed. Export it as instance "
-                "segmentation, with polygons or RLE."
+                f"segmentation, with polygons or RLE. {' '.join(self.skipped.lines('Skipped '))}"
+            )
+        if masks == crowds:
+            raise ValueError(
+                f"Every mask in {self.path} is marked as a crowd, as CVAT marks brush masks. Set "
+                "`iscrowd` to 0 for single objects."
             )
         if not self.labels.any():
             raise ValueError(
@@ -248,29 +253,14 @@ class CocoInstances:
                 "Choose other classes, or lower the least area."
             )
 
-    def _run_lengths(self, entry: dict[str, Any], size: Size) -> dict[str, Any] | None:
-        shape = entry.get("segmentation")
-        if not shape:
-            return None
-        if isinstance(shape, dict):
-            counts, mask_size = shape["counts"], tuple(shape["size"])
-            if not counts:
-                return None
-            listed = isinstance(counts, list)
-            if mask_size != size or (listed and sum(counts) != size[0] * size[1]):
-                raise ValueError(
-                    f"Annotation {entry['id']} in {self.path} has a {mask_size} mask that does not "
-                    f"fill its {size} image, so it would not line up. Export the annotations again."
-                )
-            return mask_tools.frPyObjects(shape, *size) if listed else shape
-        outlines = shape if isinstance(shape[0], list) else [shape]
-        polygons = [p for p in (np.ravel(o).tolist() for o in outlines) if len(p) >= 6]
-        if polygons and len(polygons) < len(outlines):
-            self.skipped["polygons of under three points"] += len(outlines) - len(polygons)
-        return mask_tools.merge(mask_tools.frPyObjects(polygons, *size)) if polygons else None
-
-    def _locate(self, file_name: str) -> Path:
-        return self.folder / PurePosixPath(file_name.replace("\\", "/"))
+    def _run_lengths(self, mark: Mark, size: Size) -> RunLengths | None:
+        try:
+            if mark.outline is not None:
+                return to_run_lengths(mark.outline, size, fractions=mark.fractions)
+            self.skipped.add(_UNUSABLE, mark.where)
+        except ValueError as error:
+            self.skipped.add(_UNUSABLE, f"{mark.where}, one of the {error}")
+        return None
 
 
 def decode_mask(instance: Instance) -> Array:
@@ -287,18 +277,3 @@ def _flip_half(scenes: tf.data.Dataset, seed: int | None = None) -> tf.data.Data
 
     coins = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
     return tf.data.Dataset.zip(scenes, coins).map(mirror)
-
-
-def _load_index(path: Path) -> COCO:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} does not exist. Give the path of a COCO JSON file.")
-    coco = COCO()
-    try:
-        coco.dataset = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}). Export it again.") from error
-    for number, entry in enumerate(coco.dataset["annotations"]):
-        entry.setdefault("id", number)
-    with contextlib.redirect_stdout(io.StringIO()):
-        coco.createIndex()
-    return coco

@@ -1,5 +1,6 @@
 """Folders with one subfolder of images per class."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, PathLike, Size
+from comp_keras.core.classes import named, renumbering
 from comp_keras.core.labels import canonical_name
+from comp_keras.data.boxes.splits import SPLITS
 from comp_keras.layers.base import as_size
+from comp_keras.pixels.depth import to_eight_bits, white_of
 from comp_keras.pixels.files import is_clutter, list_files, read_image
 from comp_keras.pixels.resizing import resize
 
@@ -66,11 +70,15 @@ class LabelledImages:
         rows = tf.data.Dataset.from_tensor_slices((np.arange(len(self)), self.labels))
         rows = rows.shuffle(len(self), seed) if shuffle else rows
         images = rows.map(load, num_parallel_calls=tf.data.AUTOTUNE)
-        return images.batch(1 if keep_aspect_ratio else batch_size).prefetch(2)
+        batches = images.batch(1 if keep_aspect_ratio else batch_size).prefetch(2)
+        return named(batches, self.class_names)
 
 
 class ImageArrays(LabelledImages):
-    """Images in memory, with the masks of their objects if those are known."""
+    """Images in memory, with the masks of their objects if those are known.
+
+    Pixels range from 0 to 255, or as floats from 0 to 1.
+    """
 
     def __init__(
         self,
@@ -84,11 +92,20 @@ class ImageArrays(LabelledImages):
                 f"Each image needs one label, and one mask if there are any, but got {len(images)} "
                 f"images and {len(labels)} labels."
             )
+        self._white = 255
+        if any(np.asarray(image).dtype != np.uint8 for image in images):
+            ranges = np.array([(np.min(image), np.max(image)) for image in images], float)
+            is_float = np.asarray(images[0]).dtype.kind == "f"
+            try:
+                self._white = white_of(ranges.min(), ranges.max(), is_float)
+            except ValueError as error:
+                raise ValueError(f"`images` cannot be read: {error}.") from error
         self.images, self.masks = images, masks
         self.labels, self.class_names = np.asarray(labels, "int32"), list(class_names)
 
     def read(self, row: int) -> Array:
-        return np.asarray(self.images[row], "uint8")
+        pixels = np.atleast_3d(to_eight_bits(np.asarray(self.images[row]), self._white))
+        return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels
 
     def read_mask(self, row: int) -> Array | None:
         return None if self.masks is None else np.asarray(self.masks[row]) > 0
@@ -116,6 +133,12 @@ class ImageFolder(LabelledImages):
         if not folders:
             raise ValueError(
                 f"{folder} has no class folders. Put the images in one subfolder per class."
+            )
+        nested = all(len(image.relative_to(self.folder).parts) != 2 for image in images)
+        if nested and {name.lower() for name, _ in folders} <= {*SPLITS, "training", "testing"}:
+            raise ValueError(
+                f"{folder} holds the parts {[name for name, _ in folders]} of a data set, which "
+                f"are no classes. Give one of them, such as {folders[-1][1]}."
             )
         self.class_names = list(class_names or dict(folders))
         number_of = {canonical_name(name): number for number, name in enumerate(self.class_names)}
@@ -147,15 +170,19 @@ class ImageFolder(LabelledImages):
         return text
 
 
-def check_labelled(data: Any, class_names: Sequence[str]) -> None:
-    """Refuse anything but some images of a model's classes."""
+def under_classes(data: Any, class_names: Sequence[str]) -> LabelledImages:
+    """Return some images under a model's classes, matched by name. Anything else is refused."""
     if not isinstance(data, LabelledImages):
         raise TypeError(
             "`data` must be an `ImageFolder`, `ImageArrays` or `CocoCrops` of `comp_keras.data`, "
             f"but is a {type(data).__name__}."
         )
+    if (numbers := renumbering(data.class_names, class_names)) is not None:
+        data = copy.copy(data)
+        data.labels, data.class_names = numbers[data.labels], list(class_names)
     if not len(data) or data.labels.max() >= len(class_names):
         raise ValueError(
             f"`data` must have images, of the model's {len(class_names)} classes only. "
             "Read it with the model's `class_names`."
         )
+    return data

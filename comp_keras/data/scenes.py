@@ -9,6 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from comp_keras.core.aliases import Array
+from comp_keras.core.classes import named, renumbering
 
 MIN_VISIBLE = 0.5  # The share of each object that later ones are asked to leave visible.
 _PLACEMENT_TRIES = 20
@@ -105,6 +106,14 @@ class Scenes:
         classes = np.arange(len(self.class_names))
         return (self.object_labels[:, :, None] == classes).any(axis=1).astype("float32")
 
+    def under_classes(self, class_names: Sequence[str] | None) -> "Scenes":
+        """Number the objects as a model does, by name, if it has `class_names`."""
+        numbers = None if class_names is None else renumbering(self.class_names, class_names)
+        if class_names is None or numbers is None:
+            return self
+        labels = np.append(numbers, -1)[self.object_labels]
+        return Scenes(self.images, self.masks, labels, list(class_names))
+
     def class_mask(self, row: SupportsIndex, label: int | np.integer) -> Array:
         """Return where an image shows objects of one class."""
         return np.isin(self.masks[row], np.flatnonzero(self.object_labels[row] == label) + 1)
@@ -113,7 +122,8 @@ class Scenes:
         self, batch_size: int = 32, *, shuffle: bool = False, seed: int | None = None
     ) -> tf.data.Dataset:
         rows = tf.data.Dataset.from_tensor_slices((self.inputs, self.labels))
-        return (rows.shuffle(len(self), seed) if shuffle else rows).batch(batch_size)
+        rows = rows.shuffle(len(self), seed) if shuffle else rows
+        return named(rows.batch(batch_size), self.class_names)
 
 
 def compose_scenes(

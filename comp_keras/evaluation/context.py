@@ -15,6 +15,7 @@ def context_precision(model: keras.Model, scenes: Scenes, *, seed: int = 0) -> d
     Out of context, a class's objects are pasted, at their own place, on a random one of the scenes
     without that class. Those scenes are the negatives both times.
     """
+    scenes = scenes.under_classes(getattr(model, "class_names", None))
     rng, scores = np.random.default_rng(seed), class_scores(model, scenes.images)
     inside, outside = [], []
     for label, present in enumerate(scenes.labels.T > 0):

@@ -8,13 +8,14 @@ import tensorflow as tf
 
 from comp_keras.backbones.features import find_slots, topmost_outputs
 from comp_keras.backbones.graph import Graph, Step
+from comp_keras.backbones.outputs import last_step, squash_of
 from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.labels import check_labels
 from comp_keras.data.scenes import Scenes
 from comp_keras.layers.mask_reapply import shrink_mask
 from comp_keras.teaching.model import TaughtModel
 
 _BATCH_SIZE = 16
-_SQUASHES = ("softmax", "sigmoid")
 
 
 def activation_shift(
@@ -58,22 +59,28 @@ def guided_backpropagation(model: keras.Model, images: Array, class_ids: Array) 
     Only positive gradients pass through each ReLU (Springenberg et al. 2015).
     """
     graph = _graph(model)
-    output = graph.outputs[0]
+    output, last = graph.outputs[0], last_step(graph)
+    squashes = squash_of(last) is not None
+    check_labels(class_ids, max(output.shape[-1], 2), "`class_ids`")
 
     def guided(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layer = step.operation
         activation = getattr(layer, "activation", None)
         name = getattr(activation, "__name__", type(layer).__name__).lower()
-        if output in step.outputs and name in _SQUASHES:
-            if not isinstance(layer, keras.layers.Dense):
+        if step is last and squashes:
+            if isinstance(layer, keras.layers.Dense):
+                return tf.cast(args[0], "float32") @ layer.kernel  # The bias has no gradient.
+            if not getattr(layer, "weights", None):
                 return args[0]
-            return tf.cast(args[0], "float32") @ layer.kernel  # The bias has no gradient.
+            return tf.math.log(_infer(step, args, kwargs) + 1e-30)  # Its logits are out of reach.
         result = _infer(step, args, kwargs)
         return _positive_gradients(result) if name in ("relu", "relu6") else result
 
     @tf.function(reduce_retracing=True)
     def trace(pixels: Tensor, classes: Tensor) -> Tensor:
         logits = graph.run(_prepare(model, pixels), [output], guided)[output]
+        if output.shape[-1] == 1:  # It stands for two classes.
+            logits = tf.concat([-logits / 2, logits / 2], axis=-1)
         chosen = tf.gather(logits, tf.cast(classes, "int32"), batch_dims=1)
         return tf.reduce_sum(tf.abs(tf.gradients(chosen, pixels)[0]), axis=-1)
 
@@ -82,6 +89,7 @@ def guided_backpropagation(model: keras.Model, images: Array, class_ids: Array) 
 
 def localization_mass(model: keras.Model, scenes: Scenes) -> float:
     """Return the mean share of a class's guided back-trace that falls inside its mask."""
+    scenes = scenes.under_classes(getattr(model, "class_names", None))
     rows, labels = np.nonzero(scenes.labels)
     traces = guided_backpropagation(model, scenes.images[rows], labels)
     masks = np.stack([scenes.class_mask(*pair) for pair in zip(rows, labels, strict=True)])

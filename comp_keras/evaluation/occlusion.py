@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.classifier import PixelClassifier
-from comp_keras.data.folders import LabelledImages, check_labelled
+from comp_keras.data.folders import LabelledImages, under_classes
 from comp_keras.evaluation.metrics import calibration_error
 from comp_keras.explaining.plots import plot_curves
 from comp_keras.pixels.occluders import DIFFUSE, KINDS, LEVELS, Occluders
@@ -55,7 +55,7 @@ def evaluate_occlusion(
         raise ValueError(
             "The occlusion benchmark needs one class per image, but the model is multi-label."
         )
-    check_labelled(data, classifier.class_names)
+    data = under_classes(data, classifier.class_names)
     report = OcclusionReport()
     cells = (*CELLS, *DIFFUSE_CELLS) if diffuse else CELLS
     batches = occluded_batches(data, classifier.resize, occluders, cells, seed)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.classifier import PixelClassifier
-from comp_keras.data.folders import LabelledImages, check_labelled
+from comp_keras.data.folders import LabelledImages, under_classes
 from comp_keras.explaining.part_plots import (
     STRIP_LENGTH,
     SupportingPart,
@@ -58,7 +58,7 @@ class Explainer:
                 f"Model {model.name!r} has no parts to draw. Make one with `compositional_net` or "
                 "`comp-keras train`."
             )
-        check_labelled(data, model.class_names)
+        data = under_classes(data, model.class_names)
         self._classifier = PixelClassifier(model, preprocess=preprocess)
         self._model, self._data, self._layer = model, data, model.parts.finest_first[0]
         if layer is not None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import struct
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +12,15 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from comp_keras.core.aliases import Array, PathLike, Size
+from comp_keras.pixels.depth import WHITES, to_eight_bits, white_of, without_alpha
 
 MAX_PIXELS = 170_000_000  # Just under the size at which Pillow itself refuses a file.
 IMAGE_SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg"),
     *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
+PROGRESS_SUFFIX = ".keras.progress"  # Of the folder in which a training run keeps its state.
+_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP", "TGA", "ICO")
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
@@ -42,12 +47,13 @@ def read_image(path: PathLike, *, keep_alpha: bool = False, upright: bool = True
     with _opened(path) as image:
         image.load()
         orientation = _orientation(image) if upright else 1
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype("uint8"))
+        if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey, not scale it.
+            image = Image.fromarray(_from_deep_grey(np.asarray(image), path))
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     pixels = turn_upright(pixels, orientation)
-    transparent = pixels.shape[-1] == 4 and pixels[..., 3].min() < 128
-    return pixels if keep_alpha and transparent else pixels[..., :3]
+    if pixels.shape[-1] == 3 or (keep_alpha and pixels[..., 3].min() < 128):
+        return pixels
+    return without_alpha(pixels)
 
 
 def read_header(path: PathLike) -> Header:
@@ -66,21 +72,28 @@ def turn_upright(pixels: Array, orientation: int) -> Array:
 
 def is_clutter(path: Path) -> bool:
     """Tell the files and folders that operating systems and tools leave behind."""
-    return any(part.startswith(".") or part.lower() in _CLUTTER for part in path.parts)
+    return any(
+        part.startswith(".") or part.lower() in _CLUTTER for part in path.parts
+    ) or path.name.endswith(PROGRESS_SUFFIX)
 
 
 def walk_files(folder: Path) -> Iterator[Path]:
-    """Yield the files in and below a folder, sorted. A link back to a folder above is left out."""
-    above = {folder: {os.path.realpath(folder)}}
-    found = []
+    """Yield the files in and below a folder, sorted. No link leads to a folder a second time."""
+    root, found = folder.resolve(), []
+    seen = {root, *root.parents}
+
+    def is_new(path: Path) -> bool:
+        target = Path(os.path.realpath(path))
+        inside = target.is_relative_to(root) and not is_clutter(target.relative_to(root))
+        if target in seen or (inside and path.is_symlink()):  # Then the folder itself counts.
+            return False
+        seen.add(target)
+        return True
+
     for parent, folders, names in os.walk(folder, followlinks=True):
-        chain = above.pop(Path(parent))
-        for name in list(folders):
-            path = Path(parent, name)
-            if is_clutter(Path(name)) or (target := os.path.realpath(path)) in chain:
-                folders.remove(name)
-            else:
-                above[path] = chain | {target}
+        folders[:] = [
+            n for n in sorted(folders) if not is_clutter(Path(n)) and is_new(Path(parent, n))
+        ]
         found.append((parent, sorted(name for name in names if not is_clutter(Path(name)))))
     return (Path(parent, name) for parent, names in sorted(found) for name in names)
 
@@ -103,16 +116,34 @@ def read_images(*folders: PathLike, max_side: int = 512) -> list[Array]:
 
     Files with transparent parts come back as RGBA cut-outs, and the others as RGB.
     """
-    images = []
+    return [read_small(path, max_side) for path in image_files(folders)]
+
+
+def image_files(folders: Iterable[PathLike]) -> list[Path]:
+    """List the images of some folders, each of which must have some."""
+    files = []
     for folder in folders:
-        paths, _ = list_files(folder)
-        if not paths:
+        if not (paths := list_files(folder)[0]):
             raise ValueError(f"{folder} holds no images. Add some, or leave the folder out.")
-        for path in paths:
-            image = Image.fromarray(read_image(path, keep_alpha=True))
-            image.thumbnail((max_side, max_side))
-            images.append(np.asarray(image))
-    return images
+        files += paths
+    return files
+
+
+def read_small(path: Path, max_side: int = 512) -> Array:
+    image = Image.fromarray(read_image(path, keep_alpha=True))
+    image.thumbnail((max_side, max_side))
+    return np.asarray(image)
+
+
+def _from_deep_grey(values: Array, path: PathLike) -> Array:
+    white = white_of(values.min(), values.max(), values.dtype.kind == "f")
+    if 1 < white < WHITES[-1] and values.any():
+        warnings.warn(
+            f"Some images have no value above {white}, though their format allows more, so that is "
+            f"taken for white. One lies in {Path(path).parent}. Save them with 8 bits to choose.",
+            stacklevel=1,
+        )
+    return to_eight_bits(values, white)
 
 
 @contextlib.contextmanager
@@ -127,7 +158,7 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
         raise FileNotFoundError(f"{path} does not exist. Check the path.") from error
     except Image.DecompressionBombError as error:
         raise ValueError(f"{path} has over {MAX_PIXELS:,} pixels. Scale it down.") from error
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, TypeError, struct.error, EOFError) as error:
         raise ValueError(
             f"{path} is not a readable image ({error}). Save it again as JPEG or PNG, or remove it."
         ) from error
@@ -140,8 +171,11 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _opens(path: Path) -> bool:
+    """Tell an image without its suffix. Pillow also knows formats that hold other data."""
+    if not path.is_file():
+        return False
     try:
-        with Image.open(path):
+        with Image.open(path, formats=_FORMATS):
             return True
-    except OSError:
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return False

@@ -16,15 +16,15 @@ _UNANSWERED = {"class_id": -1, "in_front": 0.5}  # Any other output is 0.
 def box_function(classifier: PixelClassifier) -> Any:
     """Return a function from (B,) encoded photos and their (B, N, 4) boxes to (B, N, ...) outputs.
 
-    A box that is empty within its photo, or not finite, gets the `class_id` -1. So rows of zeros
-    pad photos to one N, and one client's mistake does not fail a batch that it shares.
+    A box that is empty within its photo or not finite gets the `class_id` -1, as do all boxes of
+    a file that is declined. So rows of zeros pad photos to one N.
     """
     model, size, specs = classifier.model, classifier.image_size, scene_specs(classifier.model)
 
     def explain(row: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-        image, count = decode(row[0]), tf.shape(row[1], "int64")[0]
+        (image, decoded), count = decode(row[0]), tf.shape(row[1], "int64")[0]
         boxes = clipped(row[1], tf.shape(image)[:2])
-        finite = tf.reduce_all(tf.math.is_finite(row[1]), axis=1)
+        finite = decoded & tf.reduce_all(tf.math.is_finite(row[1]), axis=1)
         usable = finite & tf.reduce_all(boxes[:, 2:] - boxes[:, :2] >= LEAST_SIDE, axis=1)
         boxes = tf.boolean_mask(boxes, usable)
         winners = tf.fill(tf.shape(boxes)[:1], -1)

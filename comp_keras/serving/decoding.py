@@ -1,24 +1,110 @@
-"""Decoding image files inside an exported graph, to the pixels that `read_image` gives."""
+"""Decoding image files inside an exported graph: to the pixels of `read_image`, or not at all."""
 
 import tensorflow as tf
 
 from comp_keras.core.aliases import Tensor
+from comp_keras.pixels.depth import INK_DISTANCE, WHITES
+from comp_keras.pixels.files import MAX_PIXELS
+from comp_keras.serving.file_bytes import FileBytes, exif_orientation
 
-_EXIF_MARK = list(b"Exif\0\0")
-_EXIF_REACH = 1 << 17  # Bytes from the start of a JPEG. One segment has at most half as many.
-_ORIENTATION_TAG, _ENTRY_BYTES = 0x0112, 12
+
+def decode(file: Tensor) -> tuple[Tensor, Tensor]:
+    """Return upright RGB uint8 and True, or one black pixel and False.
+
+    A graph cannot catch an error, but a dataset can drop the element that raised one.
+    """
+    decoded = tf.data.Dataset.from_tensors(file).map(lambda one: (_decode(one), True))
+    declined = tf.data.Dataset.from_tensors((tf.zeros((1, 1, 3), "uint8"), False))
+    return decoded.ignore_errors().concatenate(declined).take(1).get_single_element()
 
 
-def decode(file: Tensor) -> Tensor:
-    """Decode to upright RGB uint8. TensorFlow's default for JPEG is faster, and differs."""
-    pixels = tf.cond(
-        tf.io.is_jpeg(file),
-        lambda: _upright(
-            tf.io.decode_jpeg(file, channels=3, dct_method="INTEGER_ACCURATE"), _orientation(file)
-        ),
-        lambda: tf.io.decode_image(file, channels=3, expand_animations=False),
-    )
+def _decode(file: Tensor) -> Tensor:
+    data = FileBytes(file)
+    readers = {b"\xff\xd8": _jpeg, b"\x89P": _png, b"GI": _gif, b"BM": _bmp, b"RI": _webp}
+    known = tf.equal(tf.strings.substr(file, 0, 2), list(readers))
+    file = _only_if(tf.reduce_any(known), file)
+    branches = [lambda read=read: read(file, data) for read in readers.values()]
+    pixels = tf.switch_case(tf.argmax(known, output_type="int32"), branches)
     return tf.ensure_shape(pixels, (None, None, 3))
+
+
+def _jpeg(file: Tensor, data: FileBytes) -> Tensor:
+    height, width, _ = tf.unstack(tf.image.extract_jpeg_shape(file, "int64"))
+    file = _only_if(height * width <= MAX_PIXELS, file)
+    # TensorFlow's default method is faster, and differs from Pillow's.
+    pixels = tf.io.decode_jpeg(file, channels=3, dct_method="INTEGER_ACCURATE")
+    return _upright(pixels, exif_orientation(data, data.find(b"Exif\0\0")))
+
+
+def _png(file: Tensor, data: FileBytes) -> Tensor:
+    width, height = (data.number(place, 4) for place in (16, 20))
+    file = _only_if(width * height <= MAX_PIXELS, file)
+    depth, kind = data.at(24), data.at(25)
+
+    def deep_grey() -> Tensor:
+        values = tf.cast(tf.io.decode_png(file, channels=1, dtype="uint16"), "int32")
+        white = tf.reduce_min(tf.boolean_mask(WHITES, tf.reduce_max(values) <= WHITES))
+        return tf.tile(tf.cast(values // ((white + 1) // 256), "uint8"), (1, 1, 3))
+
+    def colour() -> Tensor:
+        return tf.cond(
+            (kind >= 4) | (data.find(b"tRNS") > 0),
+            lambda: _without_alpha(tf.io.decode_png(file, channels=4)),
+            lambda: tf.io.decode_png(file, channels=3),
+        )
+
+    pixels = tf.cond((depth == 16) & (kind == 0), deep_grey, colour)
+    return _upright(pixels, exif_orientation(data, data.find(b"eXIf")))
+
+
+def _gif(file: Tensor, data: FileBytes) -> Tensor:
+    width, height = (data.number(place, 2, little_endian=True) for place in (6, 8))
+    control = data.find(b"\x21\xf9\x04")  # TensorFlow paints a transparent colour black.
+    opaque = (control == 0) | (data.at(control) % 2 == 0)
+    return _any_image(_only_if(opaque & (width * height <= MAX_PIXELS), file))
+
+
+def _bmp(file: Tensor, data: FileBytes) -> Tensor:
+    header, width, height, packing = (
+        data.number(p, 4, little_endian=True) for p in (14, 18, 22, 30)
+    )
+    height, bits = tf.minimum(height, 2**32 - height), data.at(28)  # It may be negative.
+    plain = (packing == 0) & tf.reduce_any(tf.equal(bits, [8, 24, 32]))
+    file = _only_if((header >= 40) & plain & (width * height <= MAX_PIXELS), file)
+
+    def from_palette() -> Tensor:
+        palette = data.at(14 + header + 4 * tf.range(256, dtype="int64")[:, None] + [2, 1, 0])
+        numbers = tf.cast(tf.io.decode_bmp(file, channels=0)[..., 0], "int32")
+        return tf.gather(tf.cast(palette, "uint8"), numbers)
+
+    return tf.cond(bits == 8, from_palette, lambda: _any_image(file))
+
+
+def _webp(file: Tensor, data: FileBytes) -> Tensor:
+    """Take a still image without alpha or EXIF. None has a side over 16,384."""
+    kind, flags, packed = data.at(15), data.at(20), data.number(21, 4, little_endian=True)
+    lossy, extended = (
+        data.number(first, count, little_endian=True)
+        % limit
+        * (data.number(first + count, count, little_endian=True) % limit)
+        for first, count, limit in ((26, 2, 2**14), (24, 3, 2**24))
+    )
+    lossless = (packed % 2**14) * (packed // 2**14 % 2**14)
+    fits = (kind == ord(" ")) & (lossy <= MAX_PIXELS)
+    fits |= (kind == ord("L")) & (lossless <= MAX_PIXELS) & (packed // 2**28 % 2 == 0)
+    fits |= (
+        (kind == ord("X")) & (extended <= MAX_PIXELS) & (tf.bitwise.bitwise_and(flags, 0x1A) == 0)
+    )
+    return _any_image(_only_if(fits, file))
+
+
+def _any_image(file: Tensor) -> Tensor:
+    return tf.io.decode_image(file, channels=3, expand_animations=False)
+
+
+def _only_if(condition: Tensor, file: Tensor) -> Tensor:
+    """Return the file, or else nothing, at which every decoder fails."""
+    return tf.where(condition, file, "")
 
 
 def _upright(pixels: Tensor, orientation: Tensor) -> Tensor:
@@ -28,24 +114,18 @@ def _upright(pixels: Tensor, orientation: Tensor) -> Tensor:
     return tf.reverse(pixels, tf.where(mirrored)[:, 0])
 
 
-def _orientation(jpeg: Tensor) -> Tensor:
-    """Read the orientation from the first EXIF directory. Without one, it is 1."""
-    data = tf.cast(tf.io.decode_raw(tf.strings.substr(jpeg, 0, _EXIF_REACH), "uint8"), "int32")
+def _without_alpha(rgba: Tensor) -> Tensor:
+    """As `without_alpha`. Where no pixel is transparent, or all are, a mean is NaN."""
+    rgb, shows = tf.cast(rgba[..., :3], "float32"), rgba[..., 3] >= 128
+    ground = tf.reduce_mean(tf.cast(tf.boolean_mask(rgb, ~shows), "float64"), axis=0)
+    gaps = tf.abs(tf.boolean_mask(rgb, shows) - tf.cast(ground, "float32"))
+    alike = tf.cast(tf.reduce_all(gaps < INK_DISTANCE, axis=1), "float64")
 
-    def at(places: Tensor) -> Tensor:
-        return tf.gather(data, tf.clip_by_value(places, 0, tf.size(data) - 1))
+    def on_paper() -> Tensor:
+        alpha, paper = (
+            tf.cast(rgba[..., 3:], "float32") / 255,
+            tf.where(tf.reduce_mean(ground) < 128, 255.0, 0.0),
+        )
+        return tf.cast(tf.round(alpha * rgb + (1 - alpha) * paper), "uint8")
 
-    segments = tf.cast(tf.where((data[:-1] == 0xFF) & (data[1:] == 0xE1)), "int32")
-    is_exif = tf.reduce_all(at(segments + 4 + tf.range(6)) == _EXIF_MARK, axis=1)
-    start = tf.concat([tf.boolean_mask(segments[:, 0], is_exif), [0]], axis=0)[0] + 10
-    little_endian = at(start) == ord("I")
-
-    def short(places: Tensor) -> Tensor:
-        first, second = at(places), at(places + 1)
-        return tf.where(little_endian, first + 256 * second, 256 * first + second)
-
-    directory = start + short(start + tf.where(little_endian, 4, 6))
-    entries = directory + 2 + _ENTRY_BYTES * tf.range(short(directory))
-    values = short(tf.boolean_mask(entries, short(entries) == _ORIENTATION_TAG) + 8)
-    value = tf.concat([values, [1]], axis=0)[0]
-    return tf.where(tf.reduce_any(is_exif) & (value <= 8), value, 1)
+    return tf.cond(tf.reduce_mean(alike) > 0.5, on_paper, lambda: rgba[..., :3])

@@ -1,8 +1,10 @@
 """Writing a model as the next version of a SavedModel."""
 
+import contextlib
+import errno
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, PathLike, Size
+from comp_keras.core.atomic import named_write_errors
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.layers.base import check_count
 from comp_keras.pixels.clutter import clutter_image
@@ -66,7 +69,8 @@ def export(
         ) from error
     with staging:
         draft = Path(staging.name, "draft")
-        _write(classifier, draft)
+        with named_write_errors(base):
+            _write(classifier, draft)
         number = max(_versions(base), default=0) + 1 if version is None else version
         _refuse_existing(base, number)
         return draft.rename(base / str(number))  # Fails, rather than replaces, in a race.
@@ -87,7 +91,8 @@ def _write(classifier: PixelClassifier, folder: Path) -> None:
     signatures = build_signatures(classifier)
     module = tf.Module()  # Holds only what the signatures read: no optimizer, no second copy.
     module.weights = list({id(v): v for f in signatures.values() for v in f.variables}.values())
-    tf.saved_model.save(module, str(folder), signatures)
+    with _system_errors():
+        tf.saved_model.save(module, str(folder), signatures)
 
     sample = clutter_image(np.random.default_rng(0))
     requests = {
@@ -99,9 +104,19 @@ def _write(classifier: PixelClassifier, folder: Path) -> None:
         boxes = tf.constant([[[0, 0, 0.7, 0.8], [0.4, 0.3, 1, 1]]]) * min(sample.shape[:2])
         request = requests["serve_boxes"] = {**requests["serving_default"], "boxes": boxes}
         expected["serve_boxes"] = signatures["serve_boxes"](**request)["probabilities"]
-    write_warmup(folder, requests)
+    with _system_errors():
+        write_warmup(folder, requests)
     _compare(folder, requests, expected)
     _report_unservable_ops(signatures["serve_pixels"].graph.as_graph_def())
+
+
+@contextlib.contextmanager
+def _system_errors() -> Iterator[None]:
+    """Turn TensorFlow's errors of writing into Python's."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise OSError(errno.EIO, error.message.strip().split("; ")[-1].split("\n")[0]) from error
 
 
 def _compare(folder: Path, requests: dict[str, Any], expected: dict[str, Array]) -> None:

@@ -10,6 +10,8 @@ from comp_keras.core.classifier import PixelClassifier
 from comp_keras.serving.boxes import box_function
 from comp_keras.serving.decoding import decode
 
+_FLAG = tf.TensorSpec((), "bool")
+
 
 def build_signatures(classifier: PixelClassifier) -> dict[str, Any]:
     """Trace `serving_default`, for encoded files, and `serve_pixels`, for RGB from 0 to 255.
@@ -29,14 +31,17 @@ def build_signatures(classifier: PixelClassifier) -> dict[str, Any]:
 
     @tf.function(input_signature=[tf.TensorSpec((None,), tf.string, name="image_bytes")])
     def serve_files(image_bytes: Tensor) -> dict[str, Tensor]:
+        def resized(file: Tensor) -> tuple[Tensor, Tensor]:
+            pixels, decoded = decode(file)
+            return classifier.resize(pixels), decoded
+
         if classifier.keep_aspect_ratio:
-            return describe(_one_by_one(classifier, image_bytes))
-        images = tf.map_fn(
-            lambda file: classifier.resize(decode(file)),
-            image_bytes,
-            fn_output_signature=tf.TensorSpec((*size, 3)),
-        )
-        return describe(classifier(images))
+            outputs, decoded = _one_by_one(classifier, image_bytes)
+        else:
+            specs = (tf.TensorSpec((*size, 3)), _FLAG)
+            images, decoded = tf.map_fn(resized, image_bytes, fn_output_signature=specs)
+            outputs = classifier(images)
+        return {key: _blank(rows, decoded, key) for key, rows in describe(outputs).items()}
 
     functions = {"serving_default": serve_files, "serve_pixels": serve_pixels}
     if isinstance(classifier.model, CompositionalNet):
@@ -44,16 +49,23 @@ def build_signatures(classifier: PixelClassifier) -> dict[str, Any]:
     return {name: function.get_concrete_function() for name, function in functions.items()}
 
 
-def _one_by_one(classifier: PixelClassifier, files: Tensor) -> dict[str, Tensor]:
+def _blank(rows: Tensor, answered: Tensor, key: str) -> Tensor:
+    """Give the rows without an answer the `class_id` -1, no name, and zeros."""
+    filler = tf.constant({"class_id": -1, "class_name": ""}.get(key, 0), rows.dtype)
+    return tf.where(answered[(..., *[None] * (len(rows.shape) - 1))], rows, filler)
+
+
+def _one_by_one(classifier: PixelClassifier, files: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """Classify images of differing shapes. Their maps are stretched to one grid, to be stacked."""
     with tf.init_scope():
         square = classifier(tf.zeros((1, *classifier.image_size, 3)))
     specs = {key: tf.TensorSpec(value.shape[1:]) for key, value in square.items()}
 
-    def classify(file: Tensor) -> dict[str, Tensor]:
-        outputs = classifier(classifier.resize(decode(file))[None])
+    def classify(file: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        pixels, decoded = decode(file)
+        outputs = classifier(classifier.resize(pixels)[None])
         row = {key: batch[0] for key, batch in outputs.items()}
         stretched = tf.image.resize(row["occlusion"][..., None], specs["occlusion"].shape)
-        return {**row, "occlusion": stretched[..., 0]}
+        return {**row, "occlusion": stretched[..., 0]}, decoded
 
-    return tf.map_fn(classify, files, fn_output_signature=specs)
+    return tf.map_fn(classify, files, fn_output_signature=(specs, _FLAG))

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 from sklearn.linear_model import LogisticRegression
 
-from comp_keras.backbones.features import copy_up_to, feature_layers, find_slots
+from comp_keras.backbones.copying import copy_up_to
+from comp_keras.backbones.features import feature_layers, find_slots
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.core.aliases import Size

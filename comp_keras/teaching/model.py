@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
 from comp_keras.backbones.features import find_slots, layer_list, topmost_outputs
@@ -16,11 +17,11 @@ from comp_keras.backbones.tokens import refuse_transformer
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Shape, Tensor
 from comp_keras.core.arguments import check_is_data, checked_size
-from comp_keras.core.labels import Crossentropy, check_labels, has_class_columns
+from comp_keras.core.labels import Crossentropy, has_class_columns
 from comp_keras.core.wrapper import Wrapper, check_base, policy_of
 from comp_keras.layers.mask_reapply import MaskReapply
 from comp_keras.teaching.losses import AUTO, compositional_loss
-from comp_keras.teaching.objects import Objects, check_arrays, choose_objects
+from comp_keras.teaching.objects import Objects, check_arrays, choose_objects, fit_for_xla
 from comp_keras.teaching.streams import refuse_geometric_layers, run_masked
 
 VARIANTS = ("full", "object_only", "no_mask")
@@ -160,12 +161,17 @@ class TaughtModel(Wrapper):
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. `x` holds `images`, `masks` and, for several objects, `object_labels`."""
         check_is_data(x)
-        check_arrays(x, self.num_classes)
+        arguments = self.matched_arguments((x, y, *args), kwargs)
+        check_arrays(x := arguments["x"], self.num_classes)
         if isinstance(x, dict):
             self.check_scale(x.get("images"))
-        if y is not None:
-            check_labels(y, self.num_outputs)
-        return super().fit(x, y, *args, **kwargs)
+        if self.jit_compile is True and isinstance(x, tf.data.Dataset):
+            arguments["x"] = fit_for_xla(x, self.num_outputs, pads=self.objects != "all")
+        return super().fit(**arguments)
+
+    @property
+    def label_columns(self) -> int:
+        return self.num_outputs
 
     def forward(self, inputs: Any, training: bool | None) -> Any:
         if not isinstance(inputs, dict):
@@ -191,6 +197,16 @@ class TaughtModel(Wrapper):
         logs = super().test_step(data)
         return {name: value for name, value in logs.items() if name not in LOSS_NAMES}
 
+    def get_metrics_result(self) -> dict[str, Any]:
+        """Leave out the losses that plain images do not have, as `test_step` does.
+
+        Unless both name the same figures, Keras reports the plain mean of the replicas' logs.
+        """
+        results = super().get_metrics_result()
+        if tf.executing_eagerly() and not float(self.loss_trackers[0].count.numpy()):
+            return {name: value for name, value in results.items() if name not in LOSS_NAMES}
+        return results
+
     def compute_loss(
         self,
         x: Any = None,
@@ -200,7 +216,8 @@ class TaughtModel(Wrapper):
         training: bool = True,
     ) -> Tensor:
         if not isinstance(y_pred, dict):
-            return super().compute_loss(x, y, y_pred, sample_weight, training)
+            loss = self.compiled_loss_mean(y, y_pred, sample_weight)
+            return distribution.replica_loss(loss, ops.shape(y_pred)[0])
         objects = Objects(*x["objects"])
         batch_size, per_image = ops.shape(objects.shares)
         weights = objects.shares * ops.cast(per_image, "float32")

@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.distribution import batch_uniform
-from comp_keras.core.labels import assert_in_range, has_class_columns
+from comp_keras.core.labels import assert_in_range, has_class_columns, label_columns
 
 KEYS = ("images", "masks", "object_labels")
+_WIDTHS = tuple(4**power for power in range(2, 10))
 
 
 class Objects(NamedTuple):
@@ -33,8 +35,7 @@ def choose_objects(
     if "object_labels" in x:
         labels = ops.cast(x["object_labels"], "int32")
         labels = labels[:, None] if len(labels.shape) == 1 else labels
-        assert_in_range(labels, -1, max(num_outputs, 2), "`object_labels`")
-        assert_in_range(masks, 0, ops.shape(labels)[1] + 1, "`masks` index `object_labels`, so")
+        _assert_objects(labels, masks, num_outputs)
         if not labels.shape[1]:  # A batch without any object may have no column.
             missing = ops.maximum(1 - ops.shape(labels)[1], 0)
             labels = ops.pad(labels, [[0, 0], [0, missing]], constant_values=-1)
@@ -60,6 +61,33 @@ def choose_objects(
         labels=ops.maximum(labels, 0),
         shares=usable / ops.maximum(ops.sum(usable, axis=1, keepdims=True), 1.0),
     )
+
+
+def fit_for_xla(batches: tf.data.Dataset, num_outputs: int, pads: bool) -> tf.data.Dataset:
+    """Check labels in the dataset, since XLA drops the step's checks.
+
+    XLA also compiles once per shape, so with `pads`, `object_labels` get a width of 16, 64 or so.
+    """
+
+    def prepare(x: Any, *rest: Tensor) -> Any:
+        if rest:
+            label_columns(rest[0], num_outputs)
+        if not isinstance(x, dict) or len(getattr(x.get("object_labels"), "shape", ())) != 2:
+            return x, *rest
+        labels = ops.cast(x["object_labels"], "int32")
+        _assert_objects(labels, ops.cast(x["masks"], "int32"), num_outputs)
+        if pads and labels.shape[1] is None:
+            width = ops.shape(labels)[1]
+            missing = ops.min(tf.boolean_mask(_WIDTHS, width <= _WIDTHS)) - width
+            labels = tf.pad(labels, [[0, 0], [0, missing]], constant_values=-1)
+        return {**x, "object_labels": labels}, *rest
+
+    return batches.map(prepare) if isinstance(batches.element_spec, tuple) else batches
+
+
+def _assert_objects(labels: Tensor, masks: Tensor, num_outputs: int) -> None:
+    assert_in_range(labels, -1, max(num_outputs, 2), "`object_labels`")
+    assert_in_range(masks, 0, ops.shape(labels)[1] + 1, "`masks` index `object_labels`, so")
 
 
 def check_arrays(x: Any, num_classes: int) -> None:

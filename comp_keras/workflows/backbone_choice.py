@@ -12,6 +12,7 @@ from comp_keras.backbones.pretrained import LOADABLE, pretrained
 from comp_keras.core.aliases import Size
 from comp_keras.core.arguments import checked_size
 from comp_keras.core.model_files import load_model
+from comp_keras.core.wrapper import Wrapper
 
 DEFAULT_SIZE = (224, 224)
 
@@ -31,6 +32,11 @@ def choose_backbone(name: str, preprocess: str | None, image_size: int | None) -
     }
     if name.endswith(".keras"):
         base = load_model(Path(name))
+        if isinstance(base, Wrapper):
+            raise ValueError(
+                f"--backbone {name} is a trained comp_keras model. Pass the network that it was "
+                "made from, or a taught model's `base_model`, saved by itself."
+            )
     elif "/" in name or Path(name).is_dir():
         base = pretrained(name)  # A ResNet's size stays free, so that aspect ratios can be kept.
         if image_size and None not in image_shape(base):

@@ -48,7 +48,8 @@ def train(
         )
     model.fit(
         batches,
-        backgrounds=backgrounds,
+        backgrounds=None if resumed else backgrounds,
+        batch_size=model.recipe.batch_size,
         cache_features=workspace.folder / "features",
         epochs=epochs,
         initial_epoch=epochs_done,

@@ -6,13 +6,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import filelock
 import keras
 
 from comp_keras.core.aliases import Note
+from comp_keras.core.atomic import named_write_errors
+from comp_keras.core.wrapper import FORMAT_VERSION
+from comp_keras.pixels.files import PROGRESS_SUFFIX
+from comp_keras.workflows.outputs import Inputs
+
+_STAMP, _LOCK = "fingerprint", "lock"
 
 
 class Workspace:
     """A folder beside the output. It is kept only for the same arguments and input files.
+
+    One run at a time holds it, until that leaves its `with` block or ends.
 
     Args:
         out: Where the finished model goes.
@@ -25,22 +34,20 @@ class Workspace:
         self, out: Path, arguments: dict[str, Any], inputs: Iterable[Path], note: Note
     ) -> None:
         self.out, self.note = out, note
-        self.folder = self.out.with_name(f"{self.out.name}.progress")
-        stamps = [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in inputs if p.is_file()]
-        fingerprint = hashlib.sha256(
-            ascii((sorted(arguments.items()), stamps)).encode()
-        ).hexdigest()
-        stamp = self.folder / "fingerprint"
-        if stamp.is_file() and stamp.read_text() == fingerprint:
-            note(f"Resuming from {self.folder}.")
-            return
-        if stamp.is_file():
-            note(f"Starting anew, since the arguments or files differ from those of {self.folder}.")
-            shutil.rmtree(self.folder)
-        elif self.folder.exists() and any(self.folder.iterdir()):
-            raise FileExistsError(f"{self.folder} is in the way. Move it, or choose another --out.")
-        self.folder.mkdir(exist_ok=True)
-        stamp.write_text(fingerprint)
+        self.folder = self.out.with_name(self.out.stem + PROGRESS_SUFFIX)
+        inputs = [path for path in inputs if path.is_file()]
+        Inputs(inputs).refuse(out, "--out")
+        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
+        run = (FORMAT_VERSION, sorted(arguments.items()), stamps)
+        with named_write_errors(self.folder):
+            self._claim()
+            self._keep_or_clear(hashlib.sha256(ascii(run).encode()).hexdigest())
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
     def resume(self) -> tuple[keras.Model | None, int]:
         """Return the last checkpoint, if any, and the number of epochs that it has seen."""
@@ -49,7 +56,7 @@ class Workspace:
 
     def checkpoint(self, model: keras.Model, epochs_done: int) -> None:
         older = self._checkpoints()
-        self._save(model, self.folder / f"epoch-{epochs_done}.keras")
+        model.save(self.folder / f"epoch-{epochs_done}.keras")
         for path in older:
             path.unlink()
 
@@ -59,15 +66,39 @@ class Workspace:
         )
 
     def finish(self, model: keras.Model) -> None:
-        self._save(model, self.out)
-        shutil.rmtree(self.folder)
+        model.save(self.out)
+        self._clear()
+        self._lock.release()
+        shutil.rmtree(self.folder, ignore_errors=True)
         self.note(f"Saved {self.out}.")
 
     def _checkpoints(self) -> list[Path]:
         return list(self.folder.glob("epoch-*.keras"))
 
-    def _save(self, model: keras.Model, path: Path) -> None:
-        """Put a file in place whole, so that an older one survives a failure."""
-        draft = self.folder / "draft.keras"
-        model.save(draft)
-        draft.replace(path)
+    def _claim(self) -> None:
+        names = {path.name for path in self.folder.glob("*")}
+        if self.folder.is_file() or (names and not names & {_STAMP, _LOCK}):
+            raise FileExistsError(f"{self.folder} is in the way. Move it, or choose another --out.")
+        self.folder.mkdir(exist_ok=True)
+        self._lock = filelock.FileLock(self.folder / _LOCK, timeout=0)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout as error:
+            raise FileExistsError(
+                f"Another run is training {self.out}. Wait for it, or choose another --out."
+            ) from error
+
+    def _keep_or_clear(self, fingerprint: str) -> None:
+        stamp = self.folder / _STAMP
+        if stamp.is_file() and stamp.read_text() == fingerprint:
+            self.note(f"Resuming from {self.folder}.")
+            return
+        if stamp.is_file():
+            self.note(f"Starting anew: the arguments or files differ from those of {self.folder}.")
+        self._clear()
+        stamp.write_text(fingerprint)
+
+    def _clear(self) -> None:
+        for path in self.folder.iterdir():
+            if path.name != _LOCK:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,3 +1,4 @@
+import pytest
 from matplotlib.figure import Figure
 
 from comp_keras.workflows.outputs import Inputs, Pictures
@@ -10,10 +11,23 @@ def test_progress_is_kept_only_for_the_same_arguments_and_files(tmp_path):
     for seed, change in ((0, False), (0, False), (1, False), (1, True), (1, False)):
         if change:
             photo.write_text("ab")
-        mark = Workspace(tmp_path / "m.keras", {"seed": seed}, [photo], print).folder / "mark"
+        with Workspace(tmp_path / "m.keras", {"seed": seed}, [photo], print) as workspace:
+            mark = workspace.folder / "mark"
         kept.append(mark.exists())
         mark.touch()
     assert kept == [False, True, False, False, True]
+
+
+def test_a_second_run_and_an_output_that_is_an_input_are_refused(tmp_path):
+    out = tmp_path / "m.keras"
+    with Workspace(out, {"seed": 0}, [], print) as first:
+        with pytest.raises(FileExistsError, match="Another run"):
+            Workspace(out, {"seed": 1}, [], print)
+        assert (first.folder / "fingerprint").is_file()
+    out.touch()
+    (tmp_path / "link.keras").symlink_to(out)
+    with pytest.raises(ValueError, match="is an input"):
+        Workspace(out, {}, [tmp_path / "link.keras"], print)
 
 
 def test_pictures_get_legal_names_of_their_own_and_spare_the_inputs(tmp_path):

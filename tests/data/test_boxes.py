@@ -212,6 +212,7 @@ def test_classes_are_chosen_by_name_and_the_others_are_no_background(tmp_path):
     photos = read_boxes(path, classes=[unicodedata.normalize("NFD", "vélo"), "car"])
     assert photos[0].labels.tolist() == [1, 0]
     assert photos[0].ignored.tolist() == [OBJECTS["a"][1][1]]
+    assert photos.numbers_in(["Car", "VÉLO", "Vélo"]).tolist() == [-1, 0]
     assert photos[1:].class_names == photos.class_names
     with pytest.raises(ValueError, match=r"none of the classes \['bus'\]"):
         read_boxes(path, classes=["bus"])
@@ -268,7 +269,7 @@ def test_compressed_run_lengths_are_read_as_pycocotools_reads_them(seed):
         ("a.xml", "<annotation>" * 101, "nested"),
         ("a.xml", "<annotation><object>", "not valid XML"),
         ("a.json", "[" * 200_000, "nested"),
-        ("a.json", '{"images": []}', "not in COCO's format"),
+        ("a.json", '{"images": []}', "not in COCO's instance format"),
         ("data.yaml", "names: " + "[" * 5000, "nested"),
         ("data.yaml", "train: .\nnames: [&a [x, x], [*a, *a]]", "`names`"),
         ("data.yaml", "#" * 2_000_001, "over 2 MB"),

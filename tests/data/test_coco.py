@@ -91,10 +91,7 @@ def test_masks_follow_resizing_and_flips(tmp_path, content):
         (lambda c: c["images"][1].update(width=80), r"1\.png is 40 x 30, but .* records 80 x 30"),
         (lambda c: c["images"][1].update(file_name="gone.png"), "gone.png, which does not exist"),
         (lambda c: c["images"][1].update(id=0), "several images one id"),
-        (
-            lambda c: c["annotations"][0].update(segmentation={"size": [9, 9], "counts": [81]}),
-            "line up",
-        ),
+        (lambda c: [a.update(iscrowd=1) for a in c["annotations"]], "marked as a crowd"),
         (lambda c: c.pop("annotations"), "not in COCO's instance format"),
     ],
 )
@@ -102,6 +99,41 @@ def test_files_that_cannot_be_used_say_why(tmp_path, content, spoil, message):
     spoil(content)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         CocoInstances(save_coco(tmp_path, content)).check_images()
+
+
+@pytest.mark.parametrize(
+    "segmentation",
+    [
+        {"size": [9, 9], "counts": [81]},
+        {"size": SIZE, "counts": "52"},
+        [[1, 1, None, 2, 9, 9]],
+        [["n/a"] * 6],
+    ],
+)
+def test_a_bad_mask_costs_only_its_annotation(tmp_path, content, segmentation):
+    content["annotations"][0]["segmentation"] = segmentation
+    coco = CocoInstances(save_coco(tmp_path, content))
+    assert "11 objects" in coco.summary() and "coco.json annotation 1," in coco.summary()
+
+
+def test_the_habits_of_exporters(tmp_path, content):
+    expected = CocoInstances(save_coco(tmp_path, content)).scenes(SIZE)
+    for category in content["categories"]:
+        category["supercategory"] = "project"
+    content["categories"].append({"id": 99, "name": "project"})
+    for image in content["images"]:
+        image |= {"id": str(image["id"]), "file_name": f"..\\upload\\4\\{image['file_name']}"}
+    for entry in content["annotations"]:
+        entry["segmentation"] = [np.divide(entry["segmentation"][0], SIZE[::-1] * 4).tolist()]
+    coco = CocoInstances(save_coco(tmp_path, content))
+    assert coco.class_names == NAMES and "from 0 to 1" in coco.summary()
+    assert_array_equal(coco.scenes(SIZE).masks, expected.masks)
+    assert_array_equal(coco.scenes(SIZE).images, expected.images)
+
+
+def test_an_object_on_a_larger_one_is_not_hidden(tmp_path, content):
+    content["annotations"][1]["segmentation"] = [[0, 0, 40, 0, 40, 30, 0, 30]]
+    assert CocoCrops(CocoInstances(save_coco(tmp_path, content))).hidden_shares()[1] == 0
 
 
 def test_masks_drawn_without_the_exif_rotation(tmp_path, content):

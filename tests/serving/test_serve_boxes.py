@@ -54,4 +54,4 @@ def test_the_graph_turns_a_jpeg_as_read_image_does(orientation, endian, tmp_path
     exif.endian, exif[0x010F], exif[0x0112] = endian, "maker", orientation
     pixels = np.random.default_rng(0).integers(256, size=(16, 24, 3), dtype="uint8")
     path.write_bytes(encoded(pixels, "JPEG", exif=exif))
-    assert_array_equal(decode(tf.constant(path.read_bytes())), ck.data.read_image(path))
+    assert_array_equal(decode(tf.constant(path.read_bytes()))[0], ck.data.read_image(path))

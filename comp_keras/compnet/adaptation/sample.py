@@ -3,17 +3,21 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from comp_keras.compnet.adaptation.corpus import DIFFICULT, Example
 from comp_keras.compnet.batches import Batch, Framing
 from comp_keras.compnet.features.store import FeatureStore
-from comp_keras.core.labels import class_numbers
+from comp_keras.core.labels import class_numbers, has_one_class
 
 MAX_IMAGES_PER_CLASS = 1000
 HELD_OUT_EVERY = 5
 FEWEST_OUTLINED = 100  # Per class. Crops of boxes keep their pixels also for finding outlines.
 _FIRST_HELD_OUT = 2  # The third image of a class, so that a class of two keeps both.
+_TOO_MANY = (
+    f"images past the first {MAX_IMAGES_PER_CLASS:,} of their class (shuffle sorted data; `fit` "
+    "trains on all)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Sample:
     channels: int
     black_and_white: tuple[float, float]  # Their values, as far as the images show them.
     difficult: Sequence[Example] = ()  # Objects in photos, apart from the `examples`.
+    left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Counted by cause.
 
     @property
     def has_boxes(self) -> bool:
@@ -54,14 +59,20 @@ def sample_images(
     examples, paintable, difficult = [], [], []
     pixels = FeatureStore(lambda images: [images], 1)
     seen: Counter[tuple[int, bool]] = Counter()
+    left_out: Counter[str] = Counter()
     channels, darkest, brightest = 0, math.inf, -math.inf
     for batch in batches:
         labels = class_numbers(batch.labels, num_classes).tolist()
+        usable = has_one_class(batch.labels, num_classes)
         framings: Sequence[Framing | None] = batch.framings or [None] * len(labels)
         rank_in_class = {}  # For each image that is taken, by its index in the batch.
         for index, (weight, framing) in enumerate(zip(batch.row_weights(), framings, strict=True)):
             group = (labels[index], bool(framing and framing.difficult))
-            if weight and seen[group] < MAX_IMAGES_PER_CLASS:
+            if not usable[index]:
+                left_out["images whose label row names no class, or several"] += 1
+            elif weight and seen[group] >= MAX_IMAGES_PER_CLASS:
+                left_out[_TOO_MANY] += 1
+            elif weight:
                 rank_in_class[index] = seen[group]
                 seen[group] += 1
         stored = list(range(len(labels)) if store_all else rank_in_class)
@@ -80,7 +91,7 @@ def sample_images(
         darkest = min(darkest, float(batch.images.min()))
         brightest = max(brightest, float(batch.images.max()))
     value_range = _usual_range(darkest, brightest)
-    return Sample(store, examples, paintable, pixels, channels, value_range, difficult)
+    return Sample(store, examples, paintable, pixels, channels, value_range, difficult, left_out)
 
 
 def _usual_range(darkest: float, brightest: float) -> tuple[float, float]:

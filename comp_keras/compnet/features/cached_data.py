@@ -15,7 +15,7 @@ class CachedData:
     """The labels and sample weights that belong to the first rows of a feature store."""
 
     def __init__(self, store: FeatureStore) -> None:
-        self.store = store
+        self.store, self.largest_batch = store, 1
         self._labels: list[Array] = []  # Numbers or rows, as the user gave them.
         self._weights: list[float] = []
 
@@ -29,6 +29,7 @@ class CachedData:
         for batch in batches:
             self._labels.extend(batch.labels)
             self._weights.extend(batch.row_weights())
+            self.largest_batch = max(self.largest_batch, len(batch.images))
             yield batch
 
     def weigh_classes(self, class_weight: dict[int, float]) -> None:

@@ -5,6 +5,7 @@ short one. HDF5 would not do: it rewrites its index in place, and a kill at that
 file that h5py cannot open. It also takes several times as long to read one row.
 """
 
+import contextlib
 import math
 import os
 import tempfile
@@ -13,12 +14,13 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, Shape, Size
+from comp_keras.core.atomic import named_write_errors
 
 
 class _Row(NamedTuple):
@@ -53,7 +55,7 @@ class FeatureStore:
     ) -> None:
         self.columns, self._extract, self._path, self._salt = columns, extract, path, salt
         self._file = tempfile.TemporaryFile() if path is None else path.open("a+b")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
         self._count, self._lock = 0, threading.Lock()
         self._rows = self._whole_rows()
 
@@ -66,7 +68,9 @@ class FeatureStore:
         checksums = [zlib.crc32(x.tobytes(), self._salt) if self._path else 0 for x in images]
         earlier = [row.checksum for row in self._rows[first : first + count]]
         if checksums != earlier:
-            self._write_from(first, checksums, self._extract(images))
+            maps = self._extract(images)
+            with named_write_errors(self._path or tempfile.gettempdir()):
+                self._write_from(first, checksums, maps)
         self._count += count
         return list(range(first, self._count))
 
@@ -129,6 +133,11 @@ class FeatureStore:
                 break
             rows.append(row)
         return rows
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # A write that failed has been reported, and fails again.
+        file.close()
 
 
 def _header_size(columns: int) -> int:

@@ -45,8 +45,8 @@ _RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
-def make_recipe(name: str, **settings: Any) -> Recipe:
-    """Return a named recipe with some settings replaced."""
+def make_recipe(name: str | Recipe, **settings: Any) -> Recipe:
+    """Return a named recipe, or the given one, with some settings replaced."""
     known = [field.name for field in dataclasses.fields(Recipe)]
     for key in settings:
         if key not in known:
@@ -55,4 +55,6 @@ def make_recipe(name: str, **settings: Any) -> Recipe:
             raise ValueError(
                 f"Unknown setting `{key}`.{guess} The settings are {', '.join(known)}."
             )
+    if isinstance(name, Recipe):
+        return dataclasses.replace(name, **settings)
     return Recipe(**{**_RECIPES[check_choice("recipe", name, tuple(_RECIPES))], **settings})

@@ -26,14 +26,13 @@ Box = tuple[float, float, float, float]
 
 def assemble(reading: Reading, roots: Sequence[Path]) -> tuple[list[Photo], list[str]]:
     """Return the photos and their class names. What is left out is counted in `reading`."""
-    _notice_fractions(reading)
+    notice_fractions(reading)
     located = _locate(reading, ImageFinder(roots))
     # One photo with its sides swapped shows that the labelling tool ignored every rotation.
     unturned = any(_states_stored_size(sheet, header) for _, sheet, header in located)
     usable = []
     for path, sheet, header in located:
-        if len(sheet.marks) > MAX_BOXES:
-            raise LimitError(f"{sheet.where} has over {MAX_BOXES:,} boxes, which is the limit.")
+        check_box_count(sheet)
         if frame := _frame(sheet, header, unturned, reading):
             usable.append((path, sheet, header, _checked_marks(sheet, frame, reading.skipped)))
     found = {mark.name for *_, marks in usable for mark in marks if not mark.ignored}
@@ -42,11 +41,16 @@ def assemble(reading: Reading, roots: Sequence[Path]) -> tuple[list[Photo], list
     return [_photo(*entry, number_of) for entry in usable], names
 
 
-def _notice_fractions(reading: Reading) -> None:
+def check_box_count(sheet: Sheet) -> None:
+    if len(sheet.marks) > MAX_BOXES:
+        raise LimitError(f"{sheet.where} has over {MAX_BOXES:,} boxes, which is the limit.")
+
+
+def notice_fractions(reading: Reading) -> None:
     """Take a file whose every coordinate is at most 1 for one in shares of the image's sides."""
     marks = [mark for sheet in reading.sheets for mark in sheet.marks if not mark.fractions]
     if marks and all(map(_is_within_one, marks)):
-        cause = "boxes with values from 0 to 1 were scaled to their image"
+        cause = "annotations with values from 0 to 1 were scaled to their image"
         reading.assumed.add(cause, marks[0].where, len(marks))
         for mark in marks:
             mark.fractions = True

@@ -21,7 +21,7 @@ def read_coco(request: Request) -> Reading:
         content = _complete_results(content, request, reading)
     if not is_coco(content):
         raise ValueError(
-            f"{path} is not in COCO's format, which needs the lists `images`, `annotations` and "
+            f"{path} is not in COCO's instance format, which needs `images`, `annotations` and "
             "`categories`, or is a list of results. Export it as COCO JSON."
         )
     names = category_names(content, path)
@@ -94,7 +94,7 @@ def _sheets(images: list[Any], path: Path, reading: Reading) -> dict[int | str, 
         size = (int(sides[0]), int(sides[1])) if all(0 < s < math.inf for s in sides) else None
         sheet = Sheet([name], f"{name} in {path}", size=size, image_id=key)
         if sheets.setdefault(key, sheet).names != sheet.names:
-            raise ValueError(f"{path} gives several images the id {key}. Give each its own.")
+            raise ValueError(f"{path} gives several images one id, {key}. Give each its own.")
     return sheets
 
 

@@ -1,0 +1,114 @@
+"""Copying the layers of a model, and checking that the copies compute the same."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from comp_keras.backbones.graph import Graph, Slot, Step
+from comp_keras.core.aliases import Array, Shape
+
+_TOLERANCE = 0.02  # Of an output's largest value. It leaves room for 16-bit arithmetic.
+_REMEDY = "Give it a `get_config` with all its arguments, and keep its state in weights."
+
+
+def copy_up_to(
+    graph: Graph, slots: Sequence[Slot], shape: Shape, after: Mapping[Slot, keras.Layer] = {}
+) -> keras.Model:
+    """Copy the layers and weights that lead to the slots into one flat model.
+
+    A slot that is in `after` goes through that layer on its way out.
+    """
+    copies: dict[int, Any] = {}
+
+    def call_copy(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        original = step.operation
+        if not isinstance(original, keras.Layer):
+            return original(*args, **kwargs)
+        if id(original) in copies:
+            return copies[id(original)](*args, **kwargs)
+        name = step.name.split("#")[0].replace("/", "_")
+        try:
+            copy = copies[id(original)] = copy_layer(original, name)
+            outputs = copy(*args, **kwargs)
+            copy_weights(original, copy)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            cause = str(error).strip().splitlines()[-1][:200]
+            raise ValueError(
+                f"Layer {step.name!r} cannot be copied ({cause}). {_REMEDY}"
+            ) from error
+        return outputs
+
+    images = keras.Input(shape, name="backbone_images")
+    values = graph.run(images, slots, call_copy)
+    _check_copies(graph, slots, copies)
+    outputs = [after[slot](values[slot]) if slot in after else values[slot] for slot in slots]
+    return keras.Model(images, outputs, name="backbone")
+
+
+def copy_layer(layer: keras.Layer, name: str) -> keras.Layer:
+    """Return an unbuilt, trainable layer with the same configuration."""
+    if isinstance(layer, keras.layers.Lambda):  # Its config would lose the function's globals.
+        return keras.layers.Lambda(layer.function, arguments=layer.arguments, name=name)
+    with warnings.catch_warnings(action="ignore"):  # Keras warns of lambdas that it cannot save.
+        config = {**layer.get_config(), "name": name, "trainable": True}
+    # A config only names the author's own functions and classes, so hand over the things.
+    own = {key: value for key in config if callable(value := getattr(layer, key, None))}
+    foreign = {key: value for key, value in own.items() if not _is_from_keras(value)}
+    classes = {type(x).__name__: type(x) for x in foreign.values() if isinstance(x, keras.Layer)}
+    functions = {key: x for key, x in foreign.items() if not isinstance(x, keras.Layer)}
+    with keras.saving.custom_object_scope(classes):
+        return type(layer).from_config(config | functions)
+
+
+def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
+    """Copy weights between built layers of one configuration."""
+    target.set_weights(source.get_weights())
+    if isinstance(target, keras.layers.Normalization):
+        target.finalize_state()  # It computes with a copy of its weights.
+
+
+def mend_frozen_layers(model: keras.Model) -> None:
+    """Freeze the insides of frozen layers. Keras loads those of an attention layer as trainable."""
+    for layer in model.layers:
+        if not layer.trainable:
+            layer.trainable = True  # Assigning the value that it has would do nothing.
+            layer.trainable = False
+
+
+def _check_copies(graph: Graph, slots: Sequence[Slot], copies: Mapping[int, Any]) -> None:
+    """Run each layer and its copy on what one image of noise brings it."""
+
+    def run(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if "training" in kwargs:
+            kwargs = {**kwargs, "training": False}
+        return layer(*args, **kwargs)
+
+    def compare(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outputs = run(step.operation, args, kwargs)
+        copy = copies.get(id(step.operation))
+        differs = copy is not None and not _alike(outputs, run(copy, args, kwargs))
+        if differs and _alike(outputs, run(step.operation, args, kwargs)):  # Else it is random.
+            raise ValueError(f"A copy of layer {step.name!r} gives other outputs. {_REMEDY}")
+        return outputs
+
+    noise = np.random.default_rng(0).uniform(0, 255, (1, *graph.input.shape[1:]))
+    graph.run(keras.ops.convert_to_tensor(noise, "float32"), slots, compare)
+
+
+def _is_from_keras(thing: Any) -> bool:
+    return (getattr(thing, "__module__", None) or "").split(".")[0] == "keras"
+
+
+def _alike(first: Any, second: Any) -> bool:
+    return all(
+        a.shape == b.shape and np.abs(a - b).max(initial=0) <= _TOLERANCE * np.abs(a).max(initial=0)
+        for a, b in zip(_finite(first), _finite(second), strict=True)
+    )
+
+
+def _finite(outputs: Any) -> list[Array]:
+    floats = (np.asarray(keras.ops.cast(x, "float32")) for x in keras.tree.flatten(outputs))
+    return [np.nan_to_num(values, posinf=0, neginf=0) for values in floats]

@@ -1,0 +1,43 @@
+"""Reading the header of a file inside a graph."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from comp_keras.core.aliases import Tensor
+
+_REACH = 1 << 17  # Bytes from the start. A JPEG's EXIF segment has at most half as many.
+_ORIENTATION_TAG, _ENTRY_BYTES = 0x0112, 12
+
+
+class FileBytes:
+    """The start of a file. All numbers are int64, and a place past the end gives the last byte."""
+
+    def __init__(self, file: Tensor) -> None:
+        self._bytes = tf.io.decode_raw(tf.strings.substr(file + "\0", 0, _REACH), "uint8")
+
+    def at(self, places: Any) -> Tensor:
+        places = tf.minimum(tf.cast(places, "int64"), tf.size(self._bytes, "int64") - 1)
+        return tf.cast(tf.gather(self._bytes, places), "int64")
+
+    def number(self, places: Any, count: int, little_endian: Any = False) -> Tensor:
+        """Read an unsigned number of `count` bytes at each place."""
+        digits = self.at(tf.cast(places, "int64")[..., None] + tf.range(count, dtype="int64"))
+        factors = tf.constant([256**power for power in range(count)], "int64")
+        return tf.reduce_sum(digits * tf.where(little_endian, factors, factors[::-1]), axis=-1)
+
+    def find(self, mark: bytes) -> Tensor:
+        """Return the place after the first occurrence of some bytes, or 0."""
+        starts = tf.where(self._bytes == mark[0])
+        whole = tf.reduce_all(self.at(starts + list(range(len(mark)))) == list(mark), axis=1)
+        return tf.pad(tf.boolean_mask(starts[:, 0], whole) + len(mark), [[0, 1]])[0]
+
+
+def exif_orientation(data: FileBytes, start: Tensor) -> Tensor:
+    """Read the orientation from the EXIF data that starts at a place. Without any, it is 1."""
+    little_endian = data.at(start) == ord("I")
+    directory = start + data.number(start + 4, 4, little_endian)
+    entries = directory + 2 + _ENTRY_BYTES * tf.range(data.number(directory, 2, little_endian))
+    tagged = tf.boolean_mask(entries, data.number(entries, 2, little_endian) == _ORIENTATION_TAG)
+    value = tf.pad(data.number(tagged + 8, 2, little_endian), [[0, 1]])[0]
+    return tf.where((start > 0) & (value <= 8), value, tf.ones_like(value))
