@@ -50,7 +50,7 @@ def main() -> None:
             model, BoxProbe(cache, train), read(data / "voc_photos/test")
         ),
         "time": lambda: box_measures.time(
-            keras.saving.load_model(saved), read(data / "voc_photos/test")[:30]
+            keras.saving.load_model(saved), read(data / "voc_photos/test")[:12]
         ),
     }
     for name in args.measures:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from comp_keras.backbones.graph import Graph, Slot, Step
+from comp_keras.backbones.graph import PROBE_SIDE, Graph, Slot, Step
 from comp_keras.core.aliases import Array, Shape
 
 _TOLERANCE = 0.02  # Of an output's largest value. It leaves room for 16-bit arithmetic.
@@ -43,7 +43,7 @@ def copy_up_to(
 
     images = keras.Input(shape, name="backbone_images")
     values = graph.run(images, slots, call_copy)
-    _check_copies(graph, slots, copies)
+    _check_copies(graph, slots, copies, shape)
     outputs = [after[slot](values[slot]) if slot in after else values[slot] for slot in slots]
     return keras.Model(images, outputs, name="backbone")
 
@@ -78,7 +78,9 @@ def mend_frozen_layers(model: keras.Model) -> None:
             layer.trainable = False
 
 
-def _check_copies(graph: Graph, slots: Sequence[Slot], copies: Mapping[int, Any]) -> None:
+def _check_copies(
+    graph: Graph, slots: Sequence[Slot], copies: Mapping[int, Any], shape: Shape
+) -> None:
     """Run each layer and its copy on what one image of noise brings it."""
 
     def run(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -94,7 +96,11 @@ def _check_copies(graph: Graph, slots: Sequence[Slot], copies: Mapping[int, Any]
             raise ValueError(f"A copy of layer {step.name!r} gives other outputs. {_REMEDY}")
         return outputs
 
-    noise = np.random.default_rng(0).uniform(0, 255, (1, *graph.input.shape[1:]))
+    sides = [
+        side or min(traced, PROBE_SIDE)
+        for side, traced in zip(shape, graph.input.shape[1:], strict=True)
+    ]
+    noise = np.random.default_rng(0).uniform(0, 255, (1, *sides))
     graph.run(keras.ops.convert_to_tensor(noise, "float32"), slots, compare)
 
 

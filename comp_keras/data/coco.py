@@ -137,7 +137,7 @@ class CocoInstances:
         raise ValueError(
             f"{record.path} is {pixels.shape[1]} x {pixels.shape[0]}, but {self.path} records "
             f"{record.size[1]} x {record.size[0]}, so its masks would not line up. Use the images "
-            "that were annotated, or export the annotations again."
+            "that were annotated (`images`, or --images), or export the annotations again."
         )
 
     def read_scene(self, row: int, image_size: Size) -> tuple[Array, Array, Array]:

@@ -126,7 +126,7 @@ def test_the_reference_recipe_takes_any_shape_and_decays_its_rate():
     model = small_net("reference", small_cnn((None, None)), layers="pool2")
     history = model.fit(data, epochs=2, cache_features=True, verbose=0).history
     assert model.heads[0].mixture.grid == (7, 6)
-    assert int(model.optimizer.iterations) == 24
+    assert int(model.optimizer.iterations) == 4  # The cache keeps the batches of six.
     assert float(model.optimizer.learning_rate) == pytest.approx(0.01 * 0.98**2)
     assert np.isfinite(history["loss"]).all()
     assert model.explain(stripes(1, (40, 80))[0])["occlusion"].shape == (3, 5, 10)

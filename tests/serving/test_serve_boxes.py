@@ -11,6 +11,7 @@ from comp_keras.serving.decoding import decode
 from tests.helpers import NAMES, disc_photo
 
 BOXES = np.float32([[-5, 10, 50, 50], [32, 14, 72, 54], [90, 30, 126, 66]])
+traced_decode = tf.function(decode, input_signature=[tf.TensorSpec((), tf.string)])
 
 
 def encoded(image, form="PNG", **options):
@@ -54,4 +55,4 @@ def test_the_graph_turns_a_jpeg_as_read_image_does(orientation, endian, tmp_path
     exif.endian, exif[0x010F], exif[0x0112] = endian, "maker", orientation
     pixels = np.random.default_rng(0).integers(256, size=(16, 24, 3), dtype="uint8")
     path.write_bytes(encoded(pixels, "JPEG", exif=exif))
-    assert_array_equal(decode(tf.constant(path.read_bytes()))[0], ck.data.read_image(path))
+    assert_array_equal(traced_decode(path.read_bytes())[0], ck.data.read_image(path))
