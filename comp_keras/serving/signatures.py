@@ -1,5 +1,6 @@
 """The serving signatures."""
 
+import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -45,7 +46,14 @@ def build_signatures(classifier: PixelClassifier) -> dict[str, Any]:
 
     functions = {"serving_default": serve_files, "serve_pixels": serve_pixels}
     if isinstance(classifier.model, CompositionalNet):
-        functions["serve_boxes"] = box_function(classifier)
+        if isinstance(classifier.model.weights[0].value, tf.distribute.DistributedValues):
+            warnings.warn(
+                "The export lacks `serve_boxes`, which cannot be traced on distributed weights. "
+                "To get it, save the model, and load and export it outside the strategy.",
+                stacklevel=4,
+            )
+        else:
+            functions["serve_boxes"] = box_function(classifier)
     return {name: function.get_concrete_function() for name, function in functions.items()}
 
 
