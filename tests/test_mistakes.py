@@ -1,6 +1,7 @@
 """Input that could lose a file, or give a wrong answer in silence."""
 
 import errno
+import gc
 import io
 import os
 
@@ -16,7 +17,17 @@ import comp_keras as ck
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.outputs import output_activation
 from comp_keras.serving.decoding import decode
-from tests.helpers import NAMES, small_cnn, small_net, stripes, write_folder
+from comp_keras.teaching.objects import fit_for_xla
+from tests.helpers import (
+    NAMES,
+    small_classifier,
+    small_cnn,
+    small_net,
+    stripes,
+    two_object_scenes,
+    write_folder,
+)
+from tests.image_writers import image_files
 
 
 def test_a_save_that_fails_leaves_the_earlier_file(adapted, tmp_path, monkeypatch):
@@ -90,35 +101,11 @@ def test_deep_grey_keeps_its_contrast(white, dtype, tmp_path):
         assert_allclose(pixels[..., 1], 255 * ramp, atol=1.01)
 
 
-def image_files():
-    rng = np.random.default_rng(0)
-    rgba, ink = (
-        Image.fromarray(rng.integers(256, size=(9, 12, 4), dtype="uint8")),
-        np.zeros((9, 12, 4), "uint8"),
-    )
-    rgb, ink[2:5, :, 3], exif = rgba.convert("RGB"), 255, Image.Exif()
-    exif[0x0112] = 6
-    deep = Image.fromarray(rng.integers(4096, size=(9, 12), dtype="uint16"))
-    return {
-        "ink": (Image.fromarray(ink), "PNG", {}, True),
-        "alpha": (rgba, "PNG", {}, True),
-        "12 bits": (deep, "PNG", {}, True),
-        "turned": (rgb, "PNG", {"exif": exif}, True),
-        "palette": (rgb.quantize(9), "BMP", {}, True),
-        "bmp": (rgb, "BMP", {}, True),
-        "gif": (rgb.quantize(9), "GIF", {}, True),
-        "webp": (rgb, "WEBP", {"lossless": True}, True),
-        "one bit": (rgb.convert("1"), "BMP", {}, False),
-        "clear gif": (rgb.quantize(9), "GIF", {"transparency": 0}, False),
-        "clear webp": (rgba, "WEBP", {}, False),
-        "tiff": (rgb, "TIFF", {}, False),
-    }
-
-
 @pytest.mark.filterwarnings("ignore:Some images have no value above")
-def test_an_export_decodes_as_predict_does_or_declines(tmp_path):
+@pytest.mark.parametrize("seed", range(3))
+def test_an_export_decodes_as_predict_does_or_declines(seed, tmp_path):
     run = tf.function(decode, input_signature=[tf.TensorSpec((), tf.string)])
-    for name, (image, form, options, answered) in image_files().items():
+    for name, (image, form, options, answered) in image_files(seed).items():
         image.save(file := io.BytesIO(), form, **options)
         (tmp_path / "a").write_bytes(file.getvalue())
         pixels, decoded = run(file.getvalue())
@@ -169,3 +156,54 @@ def test_own_functions_are_copied_and_a_wrong_copy_is_refused():
     )
     with pytest.raises(ValueError, match="channels_first"):
         small_net(base=first)
+
+
+def test_a_model_that_is_dropped_leaves_no_graph_behind():
+    def graphs_after_a_fold(recipe):
+        small_net(recipe, layers="pool2").fit(*stripes(4), verbose=0)
+        ck.teach_compositionality(small_cnn(), num_classes=3).fit(*two_object_scenes(), verbose=0)
+        keras.utils.clear_session()
+        gc.collect()
+        return sum(issubclass(type(thing), tf.Graph) for thing in gc.get_objects())
+
+    assert graphs_after_a_fold("paper") >= graphs_after_a_fold("auto")
+
+
+def test_keras_export_gives_the_probabilities(adapted, tmp_path):
+    adapted.export(str(tmp_path), verbose=False)
+    images, loaded = stripes(1)[0].astype("float32"), tf.saved_model.load(tmp_path)
+    assert_allclose(loaded.serve(images), adapted(images), atol=1e-5)
+
+
+def test_arguments_work_as_one_would_guess_or_are_reported():
+    model = ck.compositional_net(small_cnn(), 3, recipe=ck.Recipe(num_kernels=7))
+    assert model.recipe.num_kernels == 7
+    model, (images, labels) = small_net(), stripes(4)
+    with pytest.warns(UserWarning, match="No pixel is above 1"):
+        model.adapt(images, labels, backgrounds=list(images[:2] / 255), verbose=0)
+    batches = tf.data.Dataset.from_tensor_slices((images, labels)).batch(3)
+    with pytest.warns(UserWarning, match="`backgrounds` has no effect"):
+        model.fit(batches, backgrounds=images, cache_features=True, verbose=0)
+    assert int(model.optimizer.iterations) == 4
+
+
+def test_one_sigmoid_is_traced_as_two_classes():
+    one, two = (small_classifier(*head) for head in (("sigmoid", 1), ("softmax", 2)))
+    two.layers[-1].kernel.assign(one.layers[-1].kernel.numpy() * [-0.5, 0.5])
+    traces = [
+        ck.evaluation.guided_backpropagation(m, stripes(1)[0][:2], [0, 1]) for m in (one, two)
+    ]
+    assert_allclose(*traces, atol=1e-7)
+
+
+def test_teaching_under_xla_pads_and_checks_a_datasets_objects():
+    x, y = two_object_scenes()
+    x["object_labels"][3, 0] = 7
+    taught = ck.teach_compositionality(small_classifier())
+    taught.compile(jit_compile=True)
+    with pytest.raises(tf.errors.OpError, match="object_labels"):
+        taught.fit(tf.data.Dataset.from_tensors((x, y)), verbose=0)
+    widths = tf.data.Dataset.range(1, 19, 8).map(
+        lambda n: ({"masks": [[[0]]], "object_labels": tf.zeros((1, n), "int32")}, y[:1])
+    )
+    assert [x["object_labels"].shape[1] for x, _ in fit_for_xla(widths, 3, True)] == [16, 16, 64]

@@ -119,7 +119,10 @@ def topmost_outputs(graph: Graph) -> list[str]:
         for step, after in itertools.pairwise(trunk)
         if not isinstance(after.operation, finishers)
     ]
-    return [step.name for step in (*ends, trunk[-1])][-2:]
+    # Where every block reaches back over the one before, as in NASNet, the trunk is just the stem.
+    least = (trunk[-1].outputs[0].stride or 0) / 8
+    near = [step for step in ends[-1:] if (step.outputs[0].stride or 0) >= least]
+    return [step.name for step in (*near, trunk[-1])]
 
 
 def _map_steps(graph: Graph, grids: Mapping[Slot, TokenGrid] = {}) -> list[Step]:
@@ -163,7 +166,10 @@ def _trunk(graph: Graph) -> list[Step]:
 
 
 def _is_sum(step: Step) -> bool:
-    return type(step.operation).__name__ == "Add" and len(step.inputs) > 1
+    """Tell a block's residual sum, also where a layer of the author's own takes it."""
+    alike = [slot for slot in step.inputs if slot.shape == step.outputs[0].shape]
+    kind = type(step.operation).__name__
+    return (kind == "Add" and len(step.inputs) > 1) or (len(alike) > 1 and kind != "Multiply")
 
 
 def _is_join(step: Step) -> bool:

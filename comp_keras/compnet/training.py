@@ -30,7 +30,7 @@ def adapt(
     model: "CompositionalNet", batches: Iterator[Batch], backgrounds: Any, progress: Progress
 ) -> None:
     """Adapt a model to labelled batches."""
-    backgrounds = read_backgrounds(backgrounds, model.image_shape[2])
+    backgrounds = _backgrounds(model, backgrounds)
     sample = _sample(model, _checked(model, batches, progress), _feature_store(model))
     _adapt_to(model, sample, backgrounds, progress)
 
@@ -67,7 +67,7 @@ def prepare_fit(
     batches = _checked(model, training_batches(), progress)
     training = CachedData(_feature_store(model, None if cache is True else Path(cache)))
     if adapts:
-        backgrounds = read_backgrounds(backgrounds, model.image_shape[2])
+        backgrounds = _backgrounds(model, backgrounds)
         sample = _sample(model, training.note_labels(batches), training.store, store_all=True)
         _adapt_to(model, sample, backgrounds, progress)
     else:
@@ -77,6 +77,12 @@ def prepare_fit(
         validation = CachedData(unit_feature_store(model.features, model.layer_names, (), None))
         validation.add(_checked(model, validation_batches, progress))
         call.validate_on(validation)
+
+
+def _backgrounds(model: "CompositionalNet", given: Any) -> list[Array]:
+    images = read_backgrounds(given, model.image_shape[2])
+    model.check_scale(np.array([image.max(initial=0) for image in images]))
+    return images
 
 
 def _checked(

@@ -95,6 +95,18 @@ def on_one_device(work: Callable[[], Any]) -> Any:
         return thread.submit(work).result()
 
 
+def without_all_reduce(step: Callable[..., Any], *args: Any) -> Any:
+    """Call a function that applies gradients, and keep Keras from summing them over one replica.
+
+    That sum has a custom gradient, with which TensorFlow would keep the graph and its weights for
+    good. Under a strategy this is a plain call.
+    """
+    context = tf.distribute.get_replica_context()
+    if tf.distribute.has_strategy() or context is None:
+        return step(*args)
+    return context.merge_call(lambda _: step(*args))
+
+
 def has_workers(strategy: Any) -> bool:
     multi_worker = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
     return multi_worker and bool(strategy.cluster_resolver.cluster_spec().jobs)

@@ -121,5 +121,5 @@ def canonical_name(name: str) -> str:
 
 
 def folded_name(name: str) -> str:
-    """Return a file's name as the most lenient file systems compare it."""
-    return canonical_name(name).casefold()
+    """Return a name without letter case, wide letters and special spaces, to compare it by."""
+    return unicodedata.normalize("NFKC", printable(name)).casefold()

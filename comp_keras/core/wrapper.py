@@ -159,6 +159,9 @@ class Wrapper(keras.Model):
         with distribution.callbacks_for_worker(strategy, callbacks_of(arguments)) as callbacks:
             return super().fit(**{**arguments, "callbacks": callbacks})
 
+    def train_step(self, data: Any) -> dict[str, Tensor]:
+        return distribution.without_all_reduce(super().train_step, data)
+
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """As in Keras. Of several workers all must call it, and the chief alone writes the file.
 

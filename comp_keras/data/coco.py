@@ -1,6 +1,7 @@
 """COCO files as a stream of images with instance masks."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -125,7 +126,7 @@ class CocoInstances:
 
     def read_pixels(self, record: Record) -> Array:
         """Return an image, turned the way that its masks were drawn."""
-        if not record.path.is_file():
+        if not os.path.isfile(record.path):  # noqa: PTH113 (`Path` raises for an overlong name.)
             raise FileNotFoundError(
                 f"{self.path} lists {record.path}, which does not exist. Name a folder that "
                 "holds just one image of that name (`images`, or --images)."
@@ -143,12 +144,13 @@ class CocoInstances:
     def read_scene(self, row: int, image_size: Size) -> tuple[Array, Array, Array]:
         """Return one resized image, its map of object numbers, and the objects' labels."""
         record = self.records[row]
+        pixels = self.read_pixels(record)  # It bears out the size that the masks take.
         numbers = np.zeros(record.size, "int32")
         for number, instance in enumerate(record.instances, start=1):
             numbers[decode_mask(instance)] = number
         shrunk = Image.fromarray(numbers).resize(image_size[::-1], Image.Resampling.NEAREST)
         labels = np.array([instance.label for instance in record.instances] or [-1], "int32")
-        return resize_array(self.read_pixels(record), image_size), np.asarray(shrunk), labels
+        return resize_array(pixels, image_size), np.asarray(shrunk), labels
 
     def dataset(
         self,

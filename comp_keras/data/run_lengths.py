@@ -7,6 +7,7 @@ from pycocotools import mask as mask_tools
 
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.photos import RunLengths
+from comp_keras.data.label_files import number
 
 MAX_OUTLINE = 5_000_000  # Pixels along one object's polygons, each of which takes memory.
 _MOST_GROUPS = 7  # Of five bits, in one compressed count.
@@ -62,7 +63,7 @@ def _from_counts(outline: dict[str, Any], size: Size) -> RunLengths:
         raise ValueError("masks with broken run lengths") from error
     pixels = size[0] * size[1]
     in_range = runs.ndim == 1 and ((runs >= 0) & (runs <= pixels)).all()
-    if tuple(outline["size"]) != size or not in_range or runs.sum() != pixels:
+    if tuple(map(number, outline["size"])) != size or not in_range or runs.sum() != pixels:
         raise ValueError("masks whose run lengths do not fill their image")
     return mask_tools.frPyObjects({"size": list(size), "counts": runs.tolist()}, *size)
 

@@ -155,6 +155,8 @@ def compose_scenes(
         )
     if not len(backgrounds):
         raise ValueError("`backgrounds` is empty. Pass at least one RGB image.")
+    if any(np.asarray(background).dtype != np.uint8 for background in backgrounds):
+        raise ValueError("`backgrounds` must be uint8, from 0 to 255. Scale and convert them.")
     if not 0 < object_scale[0] <= object_scale[1] <= 1:
         raise ValueError(f"`object_scale` must be a range within (0, 1], but got {object_scale}.")
     rng = np.random.default_rng(seed)

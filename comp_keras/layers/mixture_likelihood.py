@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
 from comp_keras.core.aliases import Array, Shape, Tensor
@@ -77,6 +78,7 @@ class MixtureLikelihood(HeadLayer):
         """As `call`. `alpha` stands in for the weight."""
         if alpha is None:
             alpha = _as_if_clipped(ops.convert_to_tensor(self.mixtures))
+            alpha.set_shape(self.mixtures.shape)
         *_, classes, mixtures, count = alpha.shape
         alpha = ops.reshape(fit_to_grid(alpha, likelihoods.grid), (-1, classes * mixtures, count))
         flat = likelihoods.log_mixture(alpha, 1 - self.occlusion_prior)
@@ -113,6 +115,8 @@ class _Clip(keras.constraints.Constraint):
         return ops.clip(alpha, _BELOW_ZERO, 1.0)
 
 
+# Traced once: TensorFlow keeps every graph that holds a custom gradient for good.
+@tf.function(input_signature=[tf.TensorSpec(None)])
 @ops.custom_gradient
 def _as_if_clipped(alpha: Tensor) -> Tensor:
     """Give no gradient to a coefficient that training has pushed below zero, as a clip would."""

@@ -56,14 +56,10 @@ class VMFActivation(HeadLayer):
     def likelihoods(self, features: Tensor) -> tuple[Likelihoods, Tensor]:
         """Return L, and each position's cosine to its nearest kernel."""
         exponents, shift = self._exponents(features), safe_shift(self.concentration)
-
-        @ops.custom_gradient  # One product, where the automatic gradient takes four passes.
-        def exponentiate(values: Tensor) -> Tensor:
-            scaled = ops.where(values > 0, ops.exp(values - shift), 0.0)
-            return scaled, lambda upstream: upstream * scaled
-
+        # As an offset, the cut at zero leaves the gradient one product.
+        scaled = ops.exp(exponents + ops.where(exponents > 0, -shift, LOG_FLOOR))
         nearest = ops.max(exponents, axis=-1) / self.concentration
-        return Likelihoods(exponentiate(exponents), shift), nearest
+        return Likelihoods(scaled, shift), nearest
 
     def _exponents(self, features: Tensor) -> Tensor:
         directions = unit_length(ops.cast(features, "float32"))

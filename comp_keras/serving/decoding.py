@@ -5,7 +5,7 @@ import tensorflow as tf
 from comp_keras.core.aliases import Tensor
 from comp_keras.pixels.depth import INK_DISTANCE, WHITES
 from comp_keras.pixels.files import MAX_PIXELS
-from comp_keras.serving.file_bytes import FileBytes, exif_orientation
+from comp_keras.serving.file_bytes import HEADER_BYTES, FileBytes, after, orientation
 
 
 def decode(file: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,7 +33,8 @@ def _jpeg(file: Tensor, data: FileBytes) -> Tensor:
     file = _only_if(height * width <= MAX_PIXELS, file)
     # TensorFlow's default method is faster, and differs from Pillow's.
     pixels = tf.io.decode_jpeg(file, channels=3, dct_method="INTEGER_ACCURATE")
-    return _upright(pixels, exif_orientation(data, data.find(b"Exif\0\0")))
+    start = tf.strings.substr(file, 0, HEADER_BYTES)  # Further pictures may follow, with their own.
+    return _upright(pixels, orientation(start, after(start, b"Exif\0\0")))
 
 
 def _png(file: Tensor, data: FileBytes) -> Tensor:
@@ -54,14 +55,17 @@ def _png(file: Tensor, data: FileBytes) -> Tensor:
         )
 
     pixels = tf.cond((depth == 16) & (kind == 0), deep_grey, colour)
-    return _upright(pixels, exif_orientation(data, data.find(b"eXIf")))
+    return _upright(pixels, orientation(file, after(file, b"eXIf")))
 
 
 def _gif(file: Tensor, data: FileBytes) -> Tensor:
     width, height = (data.number(place, 2, little_endian=True) for place in (6, 8))
     control = data.find(b"\x21\xf9\x04")  # TensorFlow paints a transparent colour black.
     opaque = (control == 0) | (data.at(control) % 2 == 0)
-    return _any_image(_only_if(opaque & (width * height <= MAX_PIXELS), file))
+    # The first frame must fill the screen: it starts at 0, 0 and repeats the screen's size.
+    frame = after(file, b",\0\0\0\0")
+    fills = tf.strings.substr(frame, 0, 4) == tf.strings.substr(file + "\0" * 10, 6, 4)
+    return _any_image(_only_if(opaque & fills & (width * height <= MAX_PIXELS), file))
 
 
 def _bmp(file: Tensor, data: FileBytes) -> Tensor:
@@ -73,7 +77,9 @@ def _bmp(file: Tensor, data: FileBytes) -> Tensor:
     file = _only_if((header >= 40) & plain & (width * height <= MAX_PIXELS), file)
 
     def from_palette() -> Tensor:
-        palette = data.at(14 + header + 4 * tf.range(256, dtype="int64")[:, None] + [2, 1, 0])
+        entries, count = tf.range(256, dtype="int64")[:, None], data.number(46, 4, True)
+        palette = data.at(14 + header + 4 * entries + [2, 1, 0])
+        palette *= tf.cast((entries < count) | (count == 0), "int64")
         numbers = tf.cast(tf.io.decode_bmp(file, channels=0)[..., 0], "int32")
         return tf.gather(tf.cast(palette, "uint8"), numbers)
 
@@ -81,7 +87,7 @@ def _bmp(file: Tensor, data: FileBytes) -> Tensor:
 
 
 def _webp(file: Tensor, data: FileBytes) -> Tensor:
-    """Take a still image without alpha or EXIF. None has a side over 16,384."""
+    """Take a still image without alpha, EXIF or XMP. None has a side over 16,384."""
     kind, flags, packed = data.at(15), data.at(20), data.number(21, 4, little_endian=True)
     lossy, extended = (
         data.number(first, count, little_endian=True)
@@ -93,7 +99,7 @@ def _webp(file: Tensor, data: FileBytes) -> Tensor:
     fits = (kind == ord(" ")) & (lossy <= MAX_PIXELS)
     fits |= (kind == ord("L")) & (lossless <= MAX_PIXELS) & (packed // 2**28 % 2 == 0)
     fits |= (
-        (kind == ord("X")) & (extended <= MAX_PIXELS) & (tf.bitwise.bitwise_and(flags, 0x1A) == 0)
+        (kind == ord("X")) & (extended <= MAX_PIXELS) & (tf.bitwise.bitwise_and(flags, 0x1E) == 0)
     )
     return _any_image(_only_if(fits, file))
 
@@ -107,10 +113,10 @@ def _only_if(condition: Tensor, file: Tensor) -> Tensor:
     return tf.where(condition, file, "")
 
 
-def _upright(pixels: Tensor, orientation: Tensor) -> Tensor:
+def _upright(pixels: Tensor, turn: Tensor) -> Tensor:
     """As `turn_upright`."""
-    pixels = tf.cond(orientation > 4, lambda: tf.transpose(pixels, (1, 0, 2)), lambda: pixels)
-    mirrored = tf.reduce_any(tf.equal(orientation, [[3, 4, 7, 8], [2, 3, 6, 7]]), axis=1)
+    pixels = tf.cond(turn > 4, lambda: tf.transpose(pixels, (1, 0, 2)), lambda: pixels)
+    mirrored = tf.reduce_any(tf.equal(turn, [[3, 4, 7, 8], [2, 3, 6, 7]]), axis=1)
     return tf.reverse(pixels, tf.where(mirrored)[:, 0])
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from comp_keras.core.aliases import Tensor
 
-_REACH = 1 << 17  # Bytes from the start. A JPEG's EXIF segment has at most half as many.
+HEADER_BYTES = 1 << 17  # A JPEG's EXIF segment has at most half as many.
 _ORIENTATION_TAG, _ENTRY_BYTES = 0x0112, 12
 
 
@@ -14,7 +14,7 @@ class FileBytes:
     """The start of a file. All numbers are int64, and a place past the end gives the last byte."""
 
     def __init__(self, file: Tensor) -> None:
-        self._bytes = tf.io.decode_raw(tf.strings.substr(file + "\0", 0, _REACH), "uint8")
+        self._bytes = tf.io.decode_raw(tf.strings.substr(file + "\0", 0, HEADER_BYTES), "uint8")
 
     def at(self, places: Any) -> Tensor:
         places = tf.minimum(tf.cast(places, "int64"), tf.size(self._bytes, "int64") - 1)
@@ -33,11 +33,18 @@ class FileBytes:
         return tf.pad(tf.boolean_mask(starts[:, 0], whole) + len(mark), [[0, 1]])[0]
 
 
-def exif_orientation(data: FileBytes, start: Tensor) -> Tensor:
-    """Read the orientation from the EXIF data that starts at a place. Without any, it is 1."""
-    little_endian = data.at(start) == ord("I")
-    directory = start + data.number(start + 4, 4, little_endian)
+def after(file: Tensor, mark: bytes) -> Tensor:
+    """Return what follows the first occurrence of some bytes, or nothing."""
+    return tf.concat([tf.strings.split([file], mark, maxsplit=1).values[1:], [""]], axis=0)[0]
+
+
+def orientation(file: Tensor, exif: Tensor) -> Tensor:
+    """Read the orientation as Pillow does: from the EXIF data, or else from the file's XMP."""
+    data, xmp = FileBytes(exif), FileBytes(after(file, b"tiff:Orientation"))
+    little_endian = data.at(0) == ord("I")
+    directory = data.number(4, 4, little_endian)
     entries = directory + 2 + _ENTRY_BYTES * tf.range(data.number(directory, 2, little_endian))
     tagged = tf.boolean_mask(entries, data.number(entries, 2, little_endian) == _ORIENTATION_TAG)
-    value = tf.pad(data.number(tagged + 8, 2, little_endian), [[0, 1]])[0]
-    return tf.where((start > 0) & (value <= 8), value, tf.ones_like(value))
+    digit = xmp.at(tf.where(xmp.at(0) == ord(">"), 1, 2)) - ord("0")  # After `>` or `="`.
+    value = tf.concat([data.number(tagged + 8, 2, little_endian), [digit]], axis=0)[0]
+    return tf.where((value >= 1) & (value <= 8), value, tf.ones_like(value))

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from matplotlib.figure import Figure
 
 from comp_keras.backbones.paper_cnns import paper_cnn
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.compnet.net import compositional_net
 from comp_keras.core.aliases import Note
+from comp_keras.core.atomic import written_aside
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.data.boxes.read import read_boxes
 from comp_keras.data.folders import ImageArrays
@@ -51,12 +53,13 @@ def show_photos(cnn: keras.Model, out: Path, note: Note) -> Iterator[str]:
     model.adapt(train, verbose=0)
     model.save(out / "boxes.keras")
     outcomes = judge_photos(PixelClassifier(model), test, verbose=False)
-    (out / "report.html").write_text(report_page(outcomes, "Drawings with boxes"), "utf-8")
+    with written_aside(out / "report.html") as draft:
+        draft.write_text(report_page(outcomes, "Drawings with boxes"), "utf-8")
     yield f"Accuracy on {len(outcomes.rows)} boxes: {outcomes.summary()['accuracy']:.1%}"
     crowded = max(test, key=lambda photo: np.sum(np.asarray(photo.occluded)))
     image = crowded.read()
     scene = explain_photo(model, image, crowded.boxes)
-    plot_photo(image, crowded.boxes, scene).savefig(out / "boxes.png")
+    _save(plot_photo(image, crowded.boxes, scene), out / "boxes.png")
 
 
 def show_compositional_net(cnn: keras.Model, out: Path, note: Note) -> Iterator[str]:
@@ -74,11 +77,11 @@ def show_compositional_net(cnn: keras.Model, out: Path, note: Note) -> Iterator[
         occluded, _ = Occluders().paint(image, kind, "L1", rng, mask)
         result = model.explain(occluded[None])
         title = f"{CLASS_NAMES[result['class_id'][0]]} {result['probabilities'].max():.0%}"
-        plot_occlusion(occluded, result["occlusion"][0], title).savefig(
-            out / f"occlusion_{kind}.png"
+        _save(
+            plot_occlusion(occluded, result["occlusion"][0], title), out / f"occlusion_{kind}.png"
         )
     explainer = Explainer(model, ImageArrays(train.images, labels, CLASS_NAMES), verbose=False)
-    explainer.plot_prediction(occluded).savefig(out / "parts.png")
+    _save(explainer.plot_prediction(occluded), out / "parts.png")
     model.save(out / "compositional_net.keras")
     note(f"Exported {export(model, out / 'saved_models' / 'compositional_net')}.")
 
@@ -103,9 +106,14 @@ def show_teaching(out: Path, note: Note) -> Iterator[str]:
         accuracy = top_k_accuracy(test.labels, class_scores(model, test.images))
         yield f"{title:<24}{accuracy:>16.1%}{localization_mass(model, test):>26.1%}"
         traces[title] = guided_backpropagation(model, test.images[:8], test.object_labels[:8, 0])
-    plot_maps(test.images[:8], traces).savefig(out / "back_traces.png")
+    _save(plot_maps(test.images[:8], traces), out / "back_traces.png")
     model.save(out / "taught.keras")
     note(f"Exported {export(model, out / 'saved_models' / 'taught')}.")
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with written_aside(path) as draft:
+        figure.savefig(draft)
 
 
 def _single_objects(count: int, seed: int) -> Scenes:

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 
 import comp_keras as ck
 from comp_keras.backbones import hub, resnet
+from comp_keras.backbones.features import stage_outputs, topmost_outputs
+from comp_keras.backbones.graph import Graph
 from tests.helpers import small_cnn, stripes
 
 _CONVNEXT = "convnext_tiny_stage_{}_block_{}_identity_add"
@@ -43,6 +45,20 @@ def test_keras_applications(name):
         taps = keras.Model(base.input, [base.get_layer(n).output for n in model.layer_names])
         for copied, own in zip(model.backbone(images), taps(images), strict=True):
             assert_allclose(copied, own, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "choose", "expected"),
+    [
+        ("DenseNet121", stage_outputs, ["conv4_block24_concat", "conv5_block16_concat"]),
+        ("InceptionResNetV2", stage_outputs, ["block17_20_ac", "custom_scale_layer_39"]),
+        ("NASNetMobile", topmost_outputs, ["activation_187"]),
+    ],
+)
+def test_default_layers_of_blocks_without_a_plain_sum(name, choose, expected):
+    keras.utils.clear_session()
+    base = getattr(keras.applications, name)(weights=None, input_shape=(96, 96, 3))
+    assert choose(Graph(base)) == expected
 
 
 def test_nested_models_with_clashing_names_and_state(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -176,6 +177,20 @@ def test_mistakes_get_a_message(work, monkeypatch, capsys, arguments, message):
     assert run(*arguments.split()) == 1
     assert message in capsys.readouterr().err
     assert not list(work.glob("x*"))
+
+
+def test_a_full_disk_is_named_and_leaves_no_half_export(work, tmp_path, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    options = ["--backbone", work / "cnn.keras", "--out", tmp_path / "m.keras"]
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))
+    try:
+        trained = run("train", work / "train", *options)
+        exported = run("export", work / "cnn.keras", tmp_path / "served", "--preprocess", "raw")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert trained == exported == 1
+    assert capsys.readouterr().err.count(f"comp-keras: Cannot write to {tmp_path}") == 2
+    assert not list(tmp_path.glob("served/*"))
 
 
 def test_a_keras_application_gets_its_familys_preprocessing(work, tmp_path, monkeypatch, capsys):

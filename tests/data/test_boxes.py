@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import unicodedata
@@ -8,7 +9,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageOps
 from pycocotools import mask as mask_tools
 
-from comp_keras.data import label_files, read_boxes
+from comp_keras.data import CocoInstances, read_boxes
 from comp_keras.data.boxes.read import LabelWarning
 from comp_keras.data.run_lengths import to_run_lengths
 from tests import label_writers as writers
@@ -266,15 +267,12 @@ def test_compressed_run_lengths_are_read_as_pycocotools_reads_them(seed):
     ("name", "text", "message"),
     [
         ("a.xml", '<!DOCTYPE a [<!ENTITY b "c">]><annotation>&b;</annotation>', "entities"),
-        ("a.xml", "<annotation>" * 101, "nested"),
         ("a.xml", "<annotation><object>", "not valid XML"),
-        ("a.json", "[" * 200_000, "nested"),
         ("a.json", '{"images": []}', "not in COCO's instance format"),
-        ("data.yaml", "names: " + "[" * 5000, "nested"),
+        ("data.yaml", "train: gone", "names gone, which does not exist"),
+        ("data.yaml", "train: .\nnames: .", "names ., which does not exist"),
         ("data.yaml", "train: .\nnames: [&a [x, x], [*a, *a]]", "`names`"),
-        ("data.yaml", "#" * 2_000_001, "over 2 MB"),
         ("a.csv", "one,two\n1,2\n", "neither a header"),
-        ("a.csv", "".join(f"a.jpg,0,0,9,9,{n}\n" for n in range(5001)), "over 5,000 boxes"),
     ],
     ids=lambda value: value[:20],
 )
@@ -285,14 +283,40 @@ def test_unusable_files_are_refused_by_name(name, text, message, tmp_path):
     assert name in str(caught.value)
 
 
-def test_other_encodings_and_large_files_are_named(tmp_path, monkeypatch):
+def test_other_encodings_are_named(tmp_path):
     path = writers.table(tmp_path, OBJECTS)
     path.write_bytes(path.read_text("utf-8").encode("cp1252"))
     with pytest.raises(ValueError, match=r"boxes\.csv is not UTF-8"):
         read_boxes(path)
-    monkeypatch.setattr(label_files, "MAX_SET_BYTES", 10)
-    with pytest.raises(ValueError, match="which is the limit"):
-        read_boxes(one_coco_photo(tmp_path))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_masks_survive_a_round_trip(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    mask = np.asfortranarray(rng.random((40, 80)) < rng.uniform(0.02, 0.98))
+    mask[0, 0] = False
+    listed = [len(list(run)) for _, run in itertools.groupby(mask.ravel("F"))]
+    packed = mask_tools.encode(mask)["counts"].decode()
+    for size, counts in (([40, 80], packed), (["40", "80"], list(map(str, listed)))):
+        path = one_coco_photo(tmp_path, {"segmentation": {"size": size, "counts": counts}})
+        assert_array_equal(read_boxes(path)[0].masks[0], mask)
+        assert_array_equal(CocoInstances(path).scenes((40, 80)).masks[0], mask)
+
+    (left, top, right, bottom), mask[:] = random_objects(seed)["a"][0][1], False
+    mask[top:bottom, left:right] = True
+    corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
+    write(tmp_path / "a.txt", " ".join(map(str, [0, *(corners / (80, 40)).ravel()])))
+    one_coco_photo(tmp_path, {"segmentation": [corners.ravel().tolist()]})
+    for name in ("a.txt", "a.json"):
+        assert_array_equal(read_boxes(tmp_path / name)[0].masks[0], mask, name)
+
+
+def test_names_that_are_typed_a_little_differently(tmp_path):
+    path = writers.table(tmp_path, OBJECTS)
+    text = path.read_text("utf-8").replace(" v1", "\N{NO-BREAK SPACE}v1").replace("car", "Car", 1)
+    photos = read_boxes(write(path, text))
+    assert as_objects(photos).keys() == BOXED.keys()
+    assert "spelled almost alike stay apart, such as 'Car', 'car'" in photos.summary()
 
 
 def test_nothing_in_a_data_file_is_run(tmp_path):

@@ -116,6 +116,14 @@ def test_a_bad_mask_costs_only_its_annotation(tmp_path, content, segmentation):
     assert "11 objects" in coco.summary() and "coco.json annotation 1," in coco.summary()
 
 
+def test_an_image_of_half_a_pixel_or_with_an_overlong_name(tmp_path, content):
+    content["images"][0]["width"], content["images"][1]["file_name"] = 0.5, "x" * 5000
+    coco = CocoInstances(save_coco(tmp_path, content))
+    assert len(coco) == 5 and "1 images without a usable `height`" in coco.summary()
+    with pytest.raises(FileNotFoundError, match=r"coco\.json lists"):
+        coco.check_images()
+
+
 def test_the_habits_of_exporters(tmp_path, content):
     expected = CocoInstances(save_coco(tmp_path, content)).scenes(SIZE)
     for category in content["categories"]:

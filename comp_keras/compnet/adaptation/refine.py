@@ -15,6 +15,7 @@ from comp_keras.compnet.adaptation.corpus import Example, example_batches
 from comp_keras.compnet.clustering.mixtures import normalized
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Tensor
+from comp_keras.core.distribution import without_all_reduce
 from comp_keras.core.progress import Progress
 from comp_keras.layers.compositional_head import CompositionalHead
 
@@ -89,7 +90,7 @@ class _Trainer:
             loss = _loss(contest.objects - occluder, labels, hidden, ops.exp(self.log_temperature))
         gradients = tape.gradient(loss, self.groups)
         for optimizer, own, variables in zip(self.optimizers, gradients, self.groups, strict=True):
-            optimizer.apply(own, variables)
+            without_all_reduce(optimizer.apply, own, variables)
 
     def write_back(self) -> None:
         """Fold the factors into the head's alpha, and the shift into its prior."""

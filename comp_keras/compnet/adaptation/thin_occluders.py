@@ -11,6 +11,7 @@ from comp_keras.compnet.adaptation.paint import Canvas, two_painters
 from comp_keras.compnet.adaptation.sample import Sample
 from comp_keras.compnet.batches import at_most, read_ahead
 from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.distribution import without_all_reduce
 from comp_keras.core.progress import Progress
 from comp_keras.layers.thin_filter import ThinFilter, decode, encode, kernel_shapes
 from comp_keras.pixels.occluders import Occluders
@@ -149,7 +150,8 @@ class _Trainer:
             logits = decode(self.convolve, maps)
             loss = ops.mean(ops.binary_crossentropy(opacity, logits, from_logits=True))
             loss += 0.2 * ops.mean(ops.binary_crossentropy(is_painted, alarm, from_logits=True))
-        self.optimizer.apply(tape.gradient(loss, self.variables), self.variables)
+        gradients = tape.gradient(loss, self.variables)
+        without_all_reduce(self.optimizer.apply, gradients, self.variables)
 
     def write_to(self, thin_filter: ThinFilter) -> None:
         """Fold each normalisation into the convolution before it."""

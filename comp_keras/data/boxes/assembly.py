@@ -9,7 +9,7 @@ import numpy as np
 from pycocotools import mask as mask_tools
 
 from comp_keras.core.aliases import Size
-from comp_keras.core.labels import canonical_name
+from comp_keras.core.labels import canonical_name, folded_name
 from comp_keras.core.photos import MAX_BOXES, Photo, RunLengths, Tally
 from comp_keras.data.boxes.sheets import Mark, Reading, Sheet
 from comp_keras.data.finding import ImageFinder
@@ -38,6 +38,7 @@ def assemble(reading: Reading, roots: Sequence[Path]) -> tuple[list[Photo], list
     found = {mark.name for *_, marks in usable for mark in marks if not mark.ignored}
     names = list(dict.fromkeys(map(canonical_name, reading.class_names or sorted(found))))
     number_of = {name: number for number, name in enumerate(names)}
+    _notice_twins(names, reading.assumed)
     return [_photo(*entry, number_of) for entry in usable], names
 
 
@@ -54,6 +55,13 @@ def notice_fractions(reading: Reading) -> None:
         reading.assumed.add(cause, marks[0].where, len(marks))
         for mark in marks:
             mark.fractions = True
+
+
+def _notice_twins(names: list[str], assumed: Tally) -> None:
+    first_of: dict[str, str] = {}
+    for name in names:
+        if (twin := first_of.setdefault(folded_name(name).rstrip("."), name)) != name:
+            assumed.add("classes that are spelled almost alike stay apart", f"{twin!r}, {name!r}")
 
 
 def _is_within_one(mark: Mark) -> bool:

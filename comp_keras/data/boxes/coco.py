@@ -91,7 +91,7 @@ def _sheets(images: list[Any], path: Path, reading: Reading) -> dict[int | str, 
             reading.skipped.add("images without a `file_name` or an `id`", f"{path} image {place}")
             continue
         key, sides = as_id(image["id"]), [number(image.get(k)) for k in ("height", "width")]
-        size = (int(sides[0]), int(sides[1])) if all(0 < s < math.inf for s in sides) else None
+        size = (int(sides[0]), int(sides[1])) if all(1 <= s < math.inf for s in sides) else None
         sheet = Sheet([name], f"{name} in {path}", size=size, image_id=key)
         if sheets.setdefault(key, sheet).names != sheet.names:
             raise ValueError(f"{path} gives several images one id, {key}. Give each its own.")

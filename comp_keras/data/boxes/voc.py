@@ -46,7 +46,7 @@ def _sheet(root: Element, path: Path, folder: Path) -> Sheet:
     names = [str(path.relative_to(folder).with_suffix("")), root.findtext("filename") or ""]
     sheet = Sheet([name for name in names if name.strip()], str(path))
     height, width = (number(root.findtext(f"size/{side}")) for side in ("height", "width"))
-    if 0 < height < math.inf and 0 < width < math.inf:
+    if 1 <= height < math.inf and 1 <= width < math.inf:
         sheet.size = (int(height), int(width))
     for place, entry in enumerate(root.findall("object"), start=1):  # Not a person's `part`s.
         left, top, right, bottom = (

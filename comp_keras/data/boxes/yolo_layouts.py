@@ -93,7 +93,7 @@ def _from_index(path: Path, request: Request) -> Layout:
             labels = existing([_swapped(folder, "images", "labels"), folder])[0]
             layout.labels |= _labels_in(labels, folder.absolute())
         elif len(chosen) == 1:
-            raise FileNotFoundError(f"{path} names {entry}, which does not exist. Correct it.")
+            raise ValueError(f"{path} names {entry}, which does not exist. Correct it.")
     return layout
 
 
@@ -133,8 +133,8 @@ def _take_names(layout: Layout, path: Path, index: dict[str, Any]) -> None:
     layout.has_poses, names = "kpt_shape" in index, index.get("names")
     layout.files.append(path)
     if names and isinstance(names, str):
-        if (file := _resolve(names, path, None)) is None:
-            raise FileNotFoundError(f"{path} names {names}, which does not exist. Correct it.")
+        if (file := _resolve(names, path, None)) is None or not file.is_file():
+            raise ValueError(f"{path} names {names}, which does not exist. Correct it.")
         names = [line.strip() for line in read_text(file).split("\n") if line.strip()]
         layout.files.append(file)
     if isinstance(names, list):

@@ -1,0 +1,41 @@
+"""One small image in each form that people save."""
+
+import numpy as np
+from PIL import Image
+
+XMP_TURNED = b'<x:xmpmeta xmlns:x="adobe:ns:meta/"><a tiff:Orientation="6"/></x:xmpmeta>'
+
+
+def image_files(seed=0):
+    """Maps a name to an image, its format, its options, and whether an export decodes it."""
+    rng = np.random.default_rng(seed)
+    height, width = rng.integers(6, 20, 2)
+    rgba = Image.fromarray(rng.integers(256, size=(height, width, 4), dtype="uint8"))
+    deep = Image.fromarray(rng.integers(4096, size=(height, width), dtype="uint16"))
+    rgb, ink, exif = rgba.convert("RGB"), np.zeros((height, width, 4), "uint8"), Image.Exif()
+    ink[2:5, :, 3], exif[0x0112] = 255, int(rng.integers(2, 9))
+    return {
+        "jpeg": (rgb, "JPEG", {}, True),
+        "progressive": (rgb, "JPEG", {"progressive": True, "exif": exif}, True),
+        "grey jpeg": (rgb.convert("L"), "JPEG", {}, True),
+        "xmp": (rgb, "JPEG", {"xmp": XMP_TURNED}, True),
+        "xmp and exif": (rgb, "JPEG", {"xmp": XMP_TURNED, "exif": exif}, True),
+        "xmp webp": (rgb, "WEBP", {"xmp": XMP_TURNED}, False),
+        "cmyk": (rgb.convert("CMYK"), "JPEG", {}, True),
+        "ink": (Image.fromarray(ink), "PNG", {}, True),
+        "alpha": (rgba, "PNG", {}, True),
+        "grey alpha": (rgba.convert("LA"), "PNG", {}, True),
+        "clear palette": (rgb.quantize(9), "PNG", {"transparency": 0}, True),
+        "one bit png": (rgb.convert("1"), "PNG", {}, True),
+        "12 bits": (deep, "PNG", {}, True),
+        "turned": (rgb, "PNG", {"exif": exif}, True),
+        "palette": (rgb.quantize(9), "BMP", {}, True),
+        "bmp": (rgb, "BMP", {}, True),
+        "gif": (rgb.quantize(9), "GIF", {}, True),
+        "webp": (rgb, "WEBP", {"lossless": True}, True),
+        "lossy webp": (rgb, "WEBP", {}, True),
+        "one bit": (rgb.convert("1"), "BMP", {}, False),
+        "clear gif": (rgb.quantize(9), "GIF", {"transparency": 0}, False),
+        "clear webp": (rgba, "WEBP", {}, False),
+        "tiff": (rgb, "TIFF", {}, False),
+    }
