@@ -16,10 +16,8 @@ from pathlib import Path
 from typing import Any
 
 DEFAULT_BACKBONE = "timm/resnet18.a1_in1k"
-_DATA_HELP = (
-    "photos with boxes (a COCO or CSV file, a data.yaml, or a VOC, YOLO or KITTI folder), or a "
-    "folder with one subfolder per class"
-)
+_PHOTOS_HELP = "photos with boxes (a COCO or CSV file, a data.yaml, or a VOC, YOLO or KITTI folder)"
+_DATA_HELP = f"{_PHOTOS_HELP}, or a folder with one subfolder per class"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -81,14 +79,38 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--epochs", type=_count(0), help="after adapting; default: the recipe's")
     _add_layout_options(_add_label_options(train))
 
-    teach = add_command("teach", "train a multi-label classifier with a COCO file's object masks")
-    teach.add_argument("data", type=Path, metavar="ANNOTATIONS.json")
+    teach = add_command("teach", "train a multi-label classifier that leans less on backgrounds")
+    teach.add_argument("data", type=Path, metavar="DATA", help=_PHOTOS_HELP)
     _add_training_options(teach)
     teach.add_argument("--variant", choices=("full", "object_only", "no_mask"), default="full")
     teach.add_argument("--epochs", type=_count(1), default=6, help="default: 6")
     teach.add_argument("--batch-size", type=_count(1), default=16, help="default: 16")
     teach.add_argument("--learning-rate", type=float, default=1e-4, help="default: 0.0001")
-    _add_label_options(teach)
+    teach.add_argument("--mask-shrink", choices=("any", "area"), default="any", help="default: any")
+    teach.add_argument(
+        "--swap-share",
+        type=_share(1),
+        default=0.25,
+        metavar="SHARE",
+        help="of the photos that get another's background; default: 0.25; the paper has 0",
+    )
+    teach.add_argument(
+        "--masks-from",
+        type=Path,
+        metavar="MODEL.keras",
+        help="a model from `train` that finds the masks of boxes; default: the backbone learns to",
+    )
+    teach.add_argument(
+        "--hold-out",
+        type=_share(0.5),
+        default=0.1,
+        metavar="SHARE",
+        help="of the photos, at most 300, to measure on instead of training; default: 0.1",
+    )
+    teach.add_argument(
+        "--plain", action="store_true", help="write a plain Keras classifier, without the optimizer"
+    )
+    _add_layout_options(_add_label_options(teach))
 
     predict = add_command("predict", "classify images, or the boxes in photos")
     predict.add_argument("model", type=Path, metavar="MODEL.keras")
@@ -212,6 +234,15 @@ def _count(least: int) -> Any:
         return int(text)
 
     return whole_number
+
+
+def _share(most: float) -> Any:
+    def share(text: str) -> float:
+        if not 0 <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from 0 to {most}, but is {text}")
+        return float(text)
+
+    return share
 
 
 @contextlib.contextmanager

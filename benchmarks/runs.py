@@ -26,6 +26,12 @@ def limit_threads(count: int) -> None:
     tf.config.threading.set_inter_op_parallelism_threads(count)
 
 
+def start_run(bfloat16: bool) -> None:
+    """Forget the last run's models, and choose the precision of the next one's layers."""
+    keras.utils.clear_session()
+    keras.config.set_dtype_policy("mixed_bfloat16" if bfloat16 else "float32")
+
+
 def train_and_measure(
     folder: Path,
     model: keras.Model,

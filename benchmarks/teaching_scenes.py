@@ -1,4 +1,4 @@
-"""The seven methods of Stone et al. on MNIST and ETH-80 scenes, Single and Multi.
+"""The methods of Stone et al., background swapping and our default, on MNIST and ETH-80 scenes.
 
 Finished runs are kept, and an interrupted one resumes, so just run the command again.
 """
@@ -6,6 +6,7 @@ Finished runs are kept, and an interrupted one resumes, so just run the command 
 import argparse
 import dataclasses
 import functools
+import json
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from comp_keras.explaining.plots import plot_curves, plot_maps
 from comp_keras.pixels.files import read_images
 
 SETS = ("eth80-single", "eth80-multi", "mnist-single", "mnist-multi")
-MAIN_METHODS = ("COMP-FULL", "BASELINE", "BASELINE-AUG")
+MAIN_METHODS = ("COMP-FULL", "BASELINE-SWAP")
 SIZE_SET = SETS[0]  # The set that is also trained on fewer scenes.
 DROPOUT, L2 = 0.5, 1e-4
 INSPECTED = 300  # Test scenes for the measures of context, shift and localisation.
@@ -62,22 +63,35 @@ FULL = Scale(
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Experiment:
     data: Path
     out: Path
     scale: Scale = SMALL
     setting: str = "category"
+    bfloat16: bool = False
 
-    def folder(self, set_name: str, method: str, count: int | None = None) -> Path:
+    def folder(
+        self, set_name: str, method: str, regularized: bool | None = None, count: int | None = None
+    ) -> Path:
+        if self.regularizes(set_name, method) if regularized is None else regularized:
+            method += "-REG"
         size = f"{count or self.scale.counts[0]}-scenes"
         return self.out / f"{self.scale.name}-{self.setting}" / set_name / size / method
 
-    def network(self, set_name: str, scenes: Scenes, regularized: bool = False) -> keras.Model:
+    def regularizes(self, set_name: str, method: str) -> bool:
+        """Choose dropout and L2, or neither, by the Single set's first seed on validation."""
+        single, scores = set_name.replace("multi", "single"), []
+        for regularized in (False, True):
+            scores.append(max(self.run(single, method, 0, regularized)["curve"]))
+        return scores[1] > scores[0]
+
+    def network(self, set_name: str, scenes: Scenes, regularized: bool) -> keras.Model:
         penalties = {"dropout": DROPOUT, "l2": L2} if regularized else {}
         arguments = self.scale.networks[set_name.split("-")[0]]
         return paper_cnn(num_classes=len(scenes.class_names), **arguments, **penalties)
 
+    @functools.lru_cache(1)  # noqa: B019
     def scenes(self, set_name: str, seed: int) -> list[Scenes]:
         """Compose three parts that share neither cut-outs nor backgrounds."""
         source, kind = set_name.split("-")
@@ -98,16 +112,18 @@ class Experiment:
             for number, part in enumerate(parts)
         ]
 
-    def run(self, set_name: str, method: str, seed: int, count: int | None = None) -> None:
-        folder = self.folder(set_name, method, count) / f"seed-{seed}"
+    def run(
+        self, set_name: str, method: str, seed: int, regularized: bool, count: int | None = None
+    ) -> dict[str, Any]:
+        folder = self.folder(set_name, method, regularized, count) / f"seed-{seed}"
         if (folder / "result.json").exists():
-            return
-        keras.utils.clear_session()
+            return json.loads((folder / "result.json").read_bytes())
+        runs.start_run(self.bfloat16)
         train, validation, test = self.scenes(set_name, seed)
         repeats = len(train) // (count or len(train))  # Every size gets the same number of steps.
         model, batches = prepare_method(
             method,
-            functools.partial(self.network, set_name, train),
+            functools.partial(self.network, set_name, train, regularized),
             train[:count].dataset(32, shuffle=True, seed=seed).repeat(repeats),
             learning_rate=self.scale.learning_rate,
             seed=seed,
@@ -128,6 +144,7 @@ class Experiment:
             folder, model, batches, self.scale.epochs, lambda: accuracy(validation), measure
         )
         print(f"{folder}: validation {max(result['curve']):.3f}", flush=True)
+        return result
 
     def smaller_counts(self) -> list[int]:
         return [self.scale.counts[0] // share for share in self.scale.size_divisors]
@@ -137,10 +154,10 @@ class Experiment:
             for set_name in sets:
                 for method in METHODS:
                     if seed < (seeds if method in MAIN_METHODS else minor_seeds):
-                        self.run(set_name, method, seed)
+                        self.run(set_name, method, seed, self.regularizes(set_name, method))
         for count in self.smaller_counts() if SIZE_SET in sets else ():
             for method in MAIN_METHODS:
-                self.run(SIZE_SET, method, 0, count)
+                self.run(SIZE_SET, method, 0, self.regularizes(SIZE_SET, method), count)
 
     def report(self, sets: list[str]) -> str:
         results = {(s, m): runs.read_results(self.folder(s, m)) for s in sets for m in METHODS}
@@ -152,7 +169,8 @@ class Experiment:
             "Activation shift": ("best", "shift"),
             "Back-trace mass inside the mask": ("best", "mass"),
         }
-        text = ""
+        plain = [f"{m} on {s}" for s in sets for m in METHODS if not self.regularizes(s, m)]
+        text = f"Without dropout and L2: {', '.join(plain) or 'none'}\n\n"
         for title, (when, key) in measures.items():
             rows = [
                 [m, *(runs.spread([run[when][key] for run in results[s, m]]) for s in sets)]
@@ -175,7 +193,7 @@ class Experiment:
         counts = [*self.smaller_counts(), self.scale.counts[0]]
         lines = {
             m: [
-                runs.read_results(self.folder(SIZE_SET, m, n))[0]["best"]["accuracy"]
+                runs.read_results(self.folder(SIZE_SET, m, count=n))[0]["best"]["accuracy"]
                 for n in counts
             ]
             for m in MAIN_METHODS
@@ -191,7 +209,9 @@ class Experiment:
         shifts, traces = {}, {}
         for method in MAIN_METHODS:
             folder = self.folder(set_name, method) / "seed-0"
-            network = runs.load_best(folder, self.network(set_name, shown))
+            network = runs.load_best(
+                folder, self.network(set_name, shown, self.regularizes(set_name, method))
+            )
             shift = activation_shift(network, shown.images, shown.masks == 1)
             # Each network has its own scale, so show each map as a share of its activations.
             totals = np.maximum(shift["maps"].sum(axis=(1, 2)), 1e-12)
@@ -216,9 +236,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help=f"for {', '.join(MAIN_METHODS)}")
     parser.add_argument("--minor-seeds", type=int, default=1, help="for the other methods")
     parser.add_argument("--threads", type=int, default=0)
+    parser.add_argument("--bfloat16", action="store_true", help="twice as fast on some processors")
     args = parser.parse_args()
     runs.limit_threads(args.threads)
-    experiment = Experiment(args.data, args.out, FULL if args.full_scale else SMALL, args.setting)
+    experiment = Experiment(
+        args.data, args.out, FULL if args.full_scale else SMALL, args.setting, args.bfloat16
+    )
     experiment.run_all(args.sets, args.seeds, args.minor_seeds)
     print(experiment.report(args.sets))
 

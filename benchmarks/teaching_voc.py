@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks import runs
 from comp_keras.backbones.resnet import pretrained_resnet
+from comp_keras.core.progress import Progress
 from comp_keras.data.coco import CocoInstances
 from comp_keras.evaluation.classifiers import class_scores
 from comp_keras.evaluation.context import context_precision
@@ -22,7 +23,7 @@ from comp_keras.evaluation.teaching_methods import prepare_method
 from comp_keras.explaining.plots import plot_maps
 from comp_keras.teaching.fine_tuning import multi_label_classifier
 
-METHODS = ("COMP-FULL", "BASELINE")
+METHODS = ("DEFAULT", "BASELINE")
 SIZE, EPOCHS, BATCH_SIZE, LEARNING_RATE = (160, 160), 6, 16, 1e-4
 COLUMNS = {
     "mAP": "map",
@@ -44,8 +45,8 @@ def run(data: Path, folder: Path, method: str, seed: int) -> None:
     batches = train.dataset(SIZE, BATCH_SIZE, shuffle=True, flip=True, seed=seed)
     model, pairs = prepare_method(
         method,
-        lambda _: multi_label_classifier(
-            pretrained_resnet(), len(train.class_names), SIZE, batches, "raw"
+        lambda: multi_label_classifier(
+            pretrained_resnet(), len(train.class_names), SIZE, batches, "raw", Progress()
         ),
         batches,
         multi_label=True,
@@ -92,13 +93,14 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/voc"))
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--threads", type=int, default=0)
+    parser.add_argument("--bfloat16", action="store_true", help="twice as fast on some processors")
     args = parser.parse_args()
     runs.limit_threads(args.threads)
     for seed in range(args.seeds):
         for method in METHODS:
             folder = args.out / method / f"seed-{seed}"
             if not (folder / "result.json").exists():
-                keras.utils.clear_session()
+                runs.start_run(args.bfloat16)
                 run(args.data, folder, method, seed)
     print(report(args.out))
 

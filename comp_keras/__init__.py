@@ -20,14 +20,19 @@ from comp_keras.explaining.explainer import Explainer
 from comp_keras.explaining.photo_plot import plot_photo
 from comp_keras.explaining.plots import plot_occlusion
 from comp_keras.scenes.explain import explain_photo
+from comp_keras.scenes.outlining import add_masks
 from comp_keras.serving.export import export
 from comp_keras.teaching.model import TaughtModel, teach_compositionality
+
+# The two methods meet only here: teaching takes the masks of boxes from a CompositionalNet.
+TaughtModel.mask_finder = staticmethod(add_masks)
 
 __all__ = [
     "CompositionalNet",
     "Explainer",
     "Recipe",
     "TaughtModel",
+    "add_masks",
     "compositional_net",
     "data",
     "evaluation",

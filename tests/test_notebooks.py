@@ -67,13 +67,19 @@ def test_occlusion_wraps_vgg16_on_a_users_folder(run, tmp_path):
     assert pictures == 6
 
 
-@pytest.mark.parametrize("own_data", [False, True])
-def test_teaching(run, tmp_path, own_data):
+def test_teaching_cures_a_model_that_its_backgrounds_fool(run):
+    text, pictures = run("2_teaching", "", "print(*unusual_accuracy.values())")
+    plain, taught = map(float, text.splitlines()[-1].split())
+    assert plain < 0.6 and taught > plain + 0.25
+    assert pictures == 3
+
+
+def test_teaching_on_a_users_photos(run, tmp_path):
     coco = str(save_coco(tmp_path, write_coco(tmp_path))), str(tmp_path)
-    text, pictures = run("2_teaching", f"COCO, SIZE, EPOCHS = {coco if own_data else None}, 16, 1")
-    assert text.count("top-k accuracy") == 3
+    text, pictures = run("2_teaching", f"COCO, SIZE, EPOCHS = {coco}, 16, 1")
+    assert text.count("top-k accuracy") == 2
     assert "nan" not in text
-    assert pictures == 1
+    assert pictures == 3
 
 
 def test_serving(run, tmp_path):

@@ -9,11 +9,10 @@ from comp_keras.cli.loading import (
     as_images,
     check_known,
     files_of,
-    is_coco,
     load_classifier,
-    load_coco,
     load_data,
     note_if_rough,
+    readable,
 )
 from comp_keras.core.atomic import written_aside
 from comp_keras.core.classifier import PixelClassifier
@@ -35,15 +34,14 @@ def run(args: argparse.Namespace) -> None:
     for folder in filter(None, (args.plots, args.report)):
         require_writable(folder)
     classifier = load_classifier(args)
-    if classifier.multi_label and is_coco(args.data) and not (args.occlusion or args.report):
-        summary = multi_label_summary(classifier, load_coco(args, classifier.class_names))
-        print_json(summary) if args.json else print(_multi_label_text(summary))
-        return
-
     occluders = read_images(*args.textures, *args.occluders)
     if args.occluders and not any(image.shape[-1] == 4 for image in occluders):
         raise ValueError("--occluders holds no RGBA cut-out. Pass opaque images as --textures.")
     data = _labelled_data(args, classifier)
+    if classifier.multi_label and isinstance(data, Photos) and not (args.occlusion or args.report):
+        summary = multi_label_summary(classifier, readable(data))
+        print_json(summary) if args.json else print(_multi_label_text(summary))
+        return
     inputs = Inputs([args.model, *files_of(data), *image_files(args.textures + args.occluders)])
     if isinstance(data, Photos):
         note_if_rough(args, classifier)

@@ -11,9 +11,10 @@ from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.core.model_files import load_model
 from comp_keras.core.photos import Photos
+from comp_keras.core.progress import Progress
 from comp_keras.data.boxes.formats import holds_boxes
 from comp_keras.data.boxes.read import LabelWarning, read_boxes
-from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA, CocoInstances
+from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA
 from comp_keras.data.folders import ImageFolder, LabelledImages
 from comp_keras.data.photo_crops import PhotoCrops
 from comp_keras.layers.box_grid import MARGIN
@@ -47,23 +48,6 @@ def open_workspace(args: argparse.Namespace, images: Iterable[Path]) -> Workspac
     return Workspace(args.out, vars(args), [*images, args.data, *weights], note)
 
 
-def load_coco(args: argparse.Namespace, classes: Sequence[str] | None) -> CocoInstances:
-    if args.coco_sub:
-        coco = CocoInstances.coco_sub(args.data, args.images)
-        if classes is not None and list(classes) != coco.class_names:
-            raise ValueError("--coco-sub has its own 20 classes, which differ. Leave it out.")
-    else:
-        coco = CocoInstances(args.data, args.images, classes=classes, min_area=args.min_area)
-    note(coco.summary())
-    if missing := [name for name in coco.class_names if name not in coco.category_names]:
-        if getattr(args, "classes", None):
-            raise ValueError(
-                f"{args.data} has no class {missing[0]!r}. It has {coco.category_names}."
-            )
-        note(f"{args.data} lacks the classes {missing}.")
-    return coco
-
-
 def load_data(
     args: argparse.Namespace, folder_classes: Sequence[str] | None, split: str | None = None
 ) -> ImageFolder | Photos:
@@ -86,6 +70,20 @@ def read_photos(path: Path, **options: Any) -> Photos:
     """As `read_boxes`, for a command that prints the summary itself."""
     with warnings.catch_warnings(action="ignore", category=LabelWarning):
         return read_boxes(path, **options)
+
+
+def readable(photos: Photos) -> Photos:
+    """Leave out the photos that cannot be decoded, so that none stops a long run."""
+    kept = []
+    for photo in Progress(True)(photos, "Checking the photos", unit="photo", delay=2):
+        try:
+            photo.read()
+            kept.append(photo)
+        except (ValueError, OSError) as error:
+            note(f"  skipped a photo: {error}")
+    if not any(len(photo.boxes) for photo in kept):
+        raise ValueError(f"No photo of {photos.source} with a box can be read. Check the images.")
+    return photos.replace(kept)
 
 
 def check_known(photos: Photos, class_names: Sequence[str]) -> None:
@@ -124,10 +122,6 @@ def note_if_rough(args: argparse.Namespace, classifier: PixelClassifier) -> None
         )
 
 
-def is_coco(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and not path.is_dir()
-
-
 def _load_photos(args: argparse.Namespace, split: str | None) -> Photos:
     classes, min_area = args.classes, args.min_area
     if args.coco_sub:
@@ -143,5 +137,7 @@ def _load_photos(args: argparse.Namespace, split: str | None) -> Photos:
         photos = photos.replace(photo.keeping(photo.areas >= min_area) for photo in photos)
         if not any(photos.counts().values()):
             raise ValueError(f"No object in {args.data} has {min_area} pixels. Lower --min-area.")
+    if args.coco_sub:
+        photos = photos.replace(photo for photo in photos if len(photo.boxes))
     note(photos.summary())
     return photos

@@ -3,7 +3,7 @@
 import argparse
 
 from comp_keras.cli.console import note, progress_mode, progress_to_stderr
-from comp_keras.cli.loading import files_of, load_backbone, load_data, open_workspace
+from comp_keras.cli.loading import files_of, load_backbone, load_data, open_workspace, readable
 from comp_keras.compnet.batches import MAX_BACKGROUNDS, at_most
 from comp_keras.compnet.net import compositional_net
 from comp_keras.core.photos import Photos
@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> None:
     check_model_path(args.out)
     data = load_data(args, None)
     if isinstance(data, Photos):
-        data = _trainable(data)
+        data = _with_used_classes(readable(data))
     if len(data.class_names) < 2:
         raise ValueError(f"{args.data} has only the class {data.class_names[0]!r}. Add another.")
     all_backgrounds = image_files(args.backgrounds)
@@ -50,18 +50,9 @@ def run(args: argparse.Namespace) -> None:
         note(f"{layer}: {', '.join(values)}")
 
 
-def _trainable(photos: Photos) -> Photos:
-    """Leave out the photos that cannot be decoded, and then the classes without a box."""
-    readable = []
-    for photo in photos:
-        try:
-            photo.read()
-            readable.append(photo)
-        except (ValueError, OSError) as error:
-            note(f"  skipped a photo: {error}")
-    counts = photos.replace(readable).counts()
-    if not any(counts.values()):
-        raise ValueError(f"No photo of {photos.source} with a box can be read. Check the images.")
+def _with_used_classes(photos: Photos) -> Photos:
+    """Leave out the classes without a box."""
+    counts = photos.counts()
     if empty := [name for name, count in counts.items() if not count]:
         note(f"  left out {len(empty)} classes without a box, such as {empty[0]!r}")
-    return photos.replace(readable).with_classes([name for name in counts if counts[name]])
+    return photos.with_classes([name for name in counts if counts[name]])

@@ -59,6 +59,16 @@ def batch_uniform(shape: Shape, seed: keras.random.SeedGenerator) -> Tensor:
     return keras.random.uniform((ops.sum(sizes), *others), seed=seed)[start : start + rows]
 
 
+def next_rows(rows: Tensor) -> Tensor:
+    """Return for each row the next one of the whole batch, and for the last one the first."""
+    first = rows[:1]
+    if replica_count() > 1:  # Keras fills the replicas in order, so only the last ones are empty.
+        context = tf.distribute.get_replica_context()
+        firsts = context.all_gather(first, axis=0)
+        first = firsts[(context.replica_id_in_sync_group + 1) % tf.shape(firsts)[0]][None]
+    return ops.concatenate([rows, first])[1:]
+
+
 def call_on_some_rows(function: Callable[[Any], Any], inputs: Any) -> Any:
     """Call a function of batches. A replica without rows borrows one, and drops the result.
 

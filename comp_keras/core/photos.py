@@ -82,6 +82,13 @@ class Photo:
             return None
         return mask_tools.decode([self.run_lengths[row]])[..., 0].astype(bool)
 
+    @staticmethod
+    def window(box: Array) -> tuple[slice, slice]:
+        """Return the rows and columns that a box touches."""
+        left, top = np.floor(box[:2]).clip(0).astype(int)
+        right, bottom = np.ceil(box[2:]).astype(int)
+        return slice(top, bottom), slice(left, right)
+
     def keeping(self, chosen: Array) -> "Photo":
         """Keep the objects that (N,) booleans mark. The others join the `ignored`."""
         columns = {name: getattr(self, name) for name in _PER_OBJECT}
@@ -156,6 +163,19 @@ class Photos(Sequence[Photo]):
         """Count the objects of each class."""
         found = Counter(label for photo in self for label in photo.labels.tolist())
         return {name: found[number] for number, name in enumerate(self.class_names)}
+
+    def largest_areas(self) -> Array:
+        """Return (photos, classes): the pixels of each class's largest object, or 0."""
+        areas = np.zeros((len(self), len(self.class_names)))
+        for row, photo in zip(areas, self, strict=True):
+            np.maximum.at(row, photo.labels, photo.areas)
+        return areas
+
+    def count_without_mask(self) -> int:
+        return sum(
+            len(p.boxes) if p.run_lengths is None else sum(m is None for m in p.run_lengths)
+            for p in self
+        )
 
     def numbers_in(self, class_names: Sequence[str]) -> Array:
         """Return each of our classes' number among other names, or -1.

@@ -1,6 +1,7 @@
 """COCO files as a stream of images with instance masks."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image
 from pycocotools import mask as mask_tools
 
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.classes import named
 from comp_keras.core.labels import canonical_name
 from comp_keras.core.photos import RunLengths
+from comp_keras.core.scene_stream import resized_scene, scene_batches, stacked_scenes
 from comp_keras.data.boxes.assembly import check_box_count, notice_fractions
 from comp_keras.data.boxes.coco import read_coco
 from comp_keras.data.boxes.sheets import Mark, Request
@@ -23,7 +24,6 @@ from comp_keras.data.run_lengths import to_run_lengths
 from comp_keras.data.scenes import Scenes
 from comp_keras.layers.base import as_size
 from comp_keras.pixels.files import MAX_PIXELS, read_image
-from comp_keras.pixels.resizing import resize_array
 
 # The first 20 classes after person, and the least area, in Stone et al.'s COCO-sub.
 COCO_SUB_CLASSES = (
@@ -148,9 +148,7 @@ class CocoInstances:
         numbers = np.zeros(record.size, "int32")
         for number, instance in enumerate(record.instances, start=1):
             numbers[decode_mask(instance)] = number
-        shrunk = Image.fromarray(numbers).resize(image_size[::-1], Image.Resampling.NEAREST)
-        labels = np.array([instance.label for instance in record.instances] or [-1], "int32")
-        return resize_array(pixels, image_size), np.asarray(shrunk), labels
+        return resized_scene(pixels, numbers, (i.label for i in record.instances), image_size)
 
     def dataset(
         self,
@@ -166,35 +164,16 @@ class CocoInstances:
         `flip` mirrors half of the images, each with its mask.
         """
         size = as_size(image_size)
-
-        def load(row: Any, labels: Any) -> Any:
-            image, mask, objects = tf.numpy_function(
-                lambda index: self.read_scene(index, size), [row], ("float32", "int32", "int32")
-            )
-            x = {
-                "images": tf.ensure_shape(image, (*size, 3)),
-                "masks": tf.ensure_shape(mask, size),
-                "object_labels": tf.ensure_shape(objects, (None,)),
-            }
-            return x, labels
-
-        rows = tf.data.Dataset.from_tensor_slices((np.arange(len(self)), self.labels))
-        rows = rows.shuffle(len(self), seed) if shuffle else rows
-        scenes = rows.map(load, num_parallel_calls=tf.data.AUTOTUNE)
-        scenes = _flip_half(scenes, seed) if flip else scenes
-        padding = ({"images": 0.0, "masks": 0, "object_labels": -1}, 0.0)
-        batches = scenes.padded_batch(batch_size, padding_values=padding).prefetch(2)
+        read = functools.partial(self.read_scene, image_size=size)
+        batches = scene_batches(
+            read, self.labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed
+        )
         return named(batches, self.class_names)
 
     def scenes(self, image_size: int | Size) -> Scenes:
         """Load everything into memory, as the measures of context and localisation need."""
-        images, masks, labels = zip(
-            *(self.read_scene(row, as_size(image_size)) for row in range(len(self))), strict=True
-        )
-        width = max(map(len, labels))
-        padded = [np.pad(row, (0, width - len(row)), constant_values=-1) for row in labels]
-        pixels = np.stack([image.round().astype("uint8") for image in images])
-        return Scenes(pixels, np.stack(masks), np.stack(padded), self.class_names)
+        read = functools.partial(self.read_scene, image_size=as_size(image_size))
+        return Scenes(*stacked_scenes(read, len(self)), self.class_names)
 
     def _read(self, classes: Sequence[str] | None, min_area: float, keep_empty: bool) -> None:
         reading = read_coco(Request(self.path, [], None, None))
@@ -267,15 +246,3 @@ class CocoInstances:
 
 def decode_mask(instance: Instance) -> Array:
     return mask_tools.decode([instance.rle])[..., 0].astype(bool)
-
-
-def _flip_half(scenes: tf.data.Dataset, seed: int | None = None) -> tf.data.Dataset:
-    """Mirror half of some unbatched scenes, each with its mask."""
-
-    def mirror(scene: Any, coin: Any) -> Any:
-        x, labels = scene
-        axes = tf.ones([coin % 2], "int32")  # The width's, or none.
-        return {**x, **{key: tf.reverse(x[key], axes) for key in ("images", "masks")}}, labels
-
-    coins = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
-    return tf.data.Dataset.zip(scenes, coins).map(mirror)

@@ -38,6 +38,4 @@ class PhotoCrops(LabelledImages):
     def _window(self, row: int, margin: float) -> tuple[slice, slice]:
         photo, index = self.objects[row]
         start, end = photo.boxes[index].reshape(2, 2)
-        left, top = np.floor(start - margin * (end - start)).clip(0).astype(int)
-        right, bottom = np.ceil(end + margin * (end - start)).astype(int)
-        return slice(top, bottom), slice(left, right)
+        return photo.window(np.append(start - margin * (end - start), end + margin * (end - start)))

@@ -1,4 +1,4 @@
-"""The seven training methods that Stone et al. (2017) compare."""
+"""The training methods that Stone et al. (2017) compare, background swapping, and our default."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,57 +10,62 @@ from comp_keras.core.aliases import Tensor
 from comp_keras.core.labels import Crossentropy
 from comp_keras.teaching.model import teach_compositionality
 from comp_keras.teaching.objects import choose_objects
+from comp_keras.teaching.swapping import swap_backgrounds
 
 
 class Method(NamedTuple):
-    variant: str | None = None  # None for a baseline.
+    teaching: dict[str, Any] | None = None  # For `teach_compositionality`; None for a baseline.
     augmented: bool = False
-    regularized: bool = False
+    swap_share: float = 0  # Of a baseline.
 
 
 METHODS = {
-    "COMP-FULL": Method("full"),
-    "COMP-OBJ-ONLY": Method("object_only"),
-    "COMP-NO-MASK": Method("no_mask"),
+    "DEFAULT": Method({}),
+    "COMP-FULL": Method({"variant": "full", "swap_share": 0}),
+    "COMP-OBJ-ONLY": Method({"variant": "object_only", "swap_share": 0}),
+    "COMP-NO-MASK": Method({"variant": "no_mask", "swap_share": 0}),
     "BASELINE": Method(),
     "BASELINE-AUG": Method(augmented=True),
-    "BASELINE-REG": Method(regularized=True),
-    "BASELINE-AUG-REG": Method(augmented=True, regularized=True),
+    "BASELINE-SWAP": Method(swap_share=0.5),
 }
 
 
 def prepare_method(
     name: str,
-    network: Callable[[bool], keras.Model],
+    network: Callable[[], keras.Model],
     batches: tf.data.Dataset,
     *,
     multi_label: bool = False,
     learning_rate: Any = 1e-3,
     seed: int = 0,
-    **teaching: Any,
+    **options: Any,
 ) -> tuple[keras.Model, tf.data.Dataset]:
     """Return a compiled model and its training data for one of `METHODS`.
 
     Args:
         name: The method.
-        network: Builds a classifier from pixels to logits; given True, with dropout and L2.
+        network: Builds a classifier from pixels to logits.
         batches: Scenes with masks and multi-hot labels.
         multi_label: Whether classes are independent.
         learning_rate: Adam's rate or schedule.
         seed: Seeds the weights and the drawing of objects. It is set as Keras's global seed.
-        **teaching: Passed to `teach_compositionality`.
+        **options: Passed to `teach_compositionality`. A baseline heeds `swap_share` alone.
     """
     if name not in METHODS:
         raise ValueError(f"`name` must be one of {list(METHODS)}, but got {name!r}.")
     method = METHODS[name]
     keras.utils.set_random_seed(seed)
-    model = network(method.regularized)
-    if method.variant:
-        model = teach_compositionality(
-            model, variant=method.variant, multi_label=multi_label, seed=seed, **teaching
-        )
+    model = network()
+    if method.teaching is not None:
+        options = {"multi_label": multi_label, "seed": seed, **method.teaching, **options}
+        model = teach_compositionality(model, **options)
     elif method.augmented:
         batches = with_objects_on_black(batches, seed)
+    elif share := options.get("swap_share", method.swap_share):
+        generator = keras.random.SeedGenerator(seed)
+        batches = batches.map(
+            lambda x, y: (swap_backgrounds(x, y, y.shape[-1], share, generator), y)
+        )
     else:
         batches = batches.map(lambda x, y: (x["images"], y))
     loss = Crossentropy(from_logits=True, sigmoid=multi_label)

@@ -12,13 +12,19 @@ from comp_keras.backbones.features import feature_layers, find_slots
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.core.aliases import Size
+from comp_keras.core.progress import Progress
 
 _PROBE_BATCHES = 200
 _CERTAIN = 6.0  # The logit of a class that all probed images have, or minus it if none does.
 
 
 def multi_label_classifier(
-    base: keras.Model, num_classes: int, image_size: Size, batches: tf.data.Dataset, preprocess: Any
+    base: keras.Model,
+    num_classes: int,
+    image_size: Size,
+    batches: tf.data.Dataset,
+    preprocess: Any,
+    progress: Progress,
 ) -> keras.Model:
     """Copy `base` up to its last feature map, and add pooling and a dense layer of logits.
 
@@ -34,9 +40,8 @@ def multi_label_classifier(
 
     prepare = preprocessing_layer(preprocess) or keras.layers.Identity()
     embed = keras.Model(backbone.inputs[0], pooled)
-    pairs = [
-        (embed.predict_on_batch(prepare(x["images"])), y) for x, y in batches.take(_PROBE_BATCHES)
-    ]
+    probed = progress(batches.take(_PROBE_BATCHES), "Fitting the head", unit="batch")
+    pairs = [(embed.predict_on_batch(prepare(x["images"])), y) for x, y in probed]
     features, labels = (np.concatenate(part).astype("float64") for part in zip(*pairs, strict=True))
     scale = max(features.std(), 1e-12)
     kernel, bias = np.zeros(dense.kernel.shape), _CERTAIN * (2 * labels.mean(axis=0) - 1)

@@ -1,7 +1,7 @@
 """Training with object masks, after Stone et al. (2017)."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -16,16 +16,28 @@ from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.backbones.tokens import refuse_transformer
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Shape, Tensor
-from comp_keras.core.arguments import check_is_data, checked_size
+from comp_keras.core.arguments import check_is_data, checked_size, fit_arguments
 from comp_keras.core.labels import Crossentropy, has_class_columns
+from comp_keras.core.photo_arguments import refuse_beside_photos
+from comp_keras.core.photos import Photos
 from comp_keras.core.wrapper import Wrapper, check_base, policy_of
-from comp_keras.layers.mask_reapply import MaskReapply
-from comp_keras.teaching.losses import AUTO, compositional_loss
+from comp_keras.layers.base import check_between, check_choice
+from comp_keras.layers.mask_reapply import SHRINKS, MaskReapply
+from comp_keras.teaching.losses import (
+    AUTO,
+    AUTO_WEIGHTS,
+    capped,
+    compositional_loss,
+    counted_cells,
+)
 from comp_keras.teaching.objects import Objects, check_arrays, choose_objects, fit_for_xla
+from comp_keras.teaching.photos import evaluation_batches, replace_photos
 from comp_keras.teaching.streams import refuse_geometric_layers, run_masked
+from comp_keras.teaching.swapping import swap_backgrounds
 
 VARIANTS = ("full", "object_only", "no_mask")
 LOSS_NAMES = ("discriminative_loss", "compositional_loss", "masked_loss", "unmasked_loss")
+SWAP_SHARE = 0.25
 Weight = float | str | Sequence[float] | Mapping[str, float]
 
 
@@ -42,6 +54,8 @@ def teach_compositionality(
     preprocess: str | keras.Layer | None = None,
     class_names: Sequence[str] | None = None,
     seed: int | None = None,
+    mask_shrink: str = "any",
+    swap_share: float = SWAP_SHARE,
 ) -> "TaughtModel":
     """Wrap a CNN so that `fit` uses object masks. The wrapper trains the weights of `base`.
 
@@ -60,6 +74,10 @@ def teach_compositionality(
             RGB pixels from 0 to 255, and without it whatever `base` takes.
         class_names: Saved and exported with the model.
         seed: Seeds the drawing of objects, and a new head.
+        mask_shrink: How a mask comes to a map's size: `"any"` is 1 wherever a cell touches the
+            object, and `"area"` averages.
+        swap_share: The share of training images whose objects get the background of another
+            image of their batch. 0 is the paper's method.
 
     >>> base = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(4, 3)])
     >>> taught = teach_compositionality(base, num_classes=2)
@@ -80,6 +98,8 @@ def teach_compositionality(
         preprocess=preprocessing_layer(preprocess),
         class_names=class_names,
         seed=seed,
+        mask_shrink=mask_shrink,
+        swap_share=swap_share,
     )
     model.build()
     model.compile()
@@ -89,6 +109,8 @@ def teach_compositionality(
 @keras.saving.register_keras_serializable("comp_keras")
 class TaughtModel(Wrapper):
     """What `teach_compositionality` returns. On plain images it is just `base_model`."""
+
+    mask_finder: Callable[..., Photos]  # `add_masks`, which the package puts here.
 
     def __init__(
         self,
@@ -103,6 +125,8 @@ class TaughtModel(Wrapper):
         seed: int | None,
         image_shape: Shape | None = None,
         layer_steps: Sequence[int] | None = None,
+        mask_shrink: str = "area",  # These two defaults are for files from before format 3.
+        swap_share: float = 0.0,
         **kwargs: Any,
     ) -> None:
         if variant not in VARIANTS:
@@ -142,7 +166,9 @@ class TaughtModel(Wrapper):
         self.layer_weights = _weight_per_layer(compositional_weight, self.layer_names)
         self.variant, self.gamma, self.objects, self.seed = variant, gamma, objects, seed
         self.seed_generator = keras.random.SeedGenerator(seed)
-        self.reapply = MaskReapply(dtype="float32", name="mask_reapply")
+        self.swap_share = check_between("swap_share", swap_share, 0, 1, closed=True)
+        self.mask_shrink = check_choice("mask_shrink", mask_shrink, SHRINKS)
+        self.reapply = MaskReapply(mask_shrink, dtype="float32", name="mask_reapply")
         self.reapply.build(None)
 
     def build(self, input_shape: Shape | None = None) -> None:
@@ -159,15 +185,28 @@ class TaughtModel(Wrapper):
         super().compile(optimizer, loss, **kwargs)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras. `x` holds `images`, `masks` and, for several objects, `object_labels`."""
-        check_is_data(x)
-        arguments = self.matched_arguments((x, y, *args), kwargs)
+        """As in Keras. `x` holds `images`, `masks` and, for several objects, `object_labels`.
+
+        Or it is photos from `read_boxes`. Their boxes without a mask get one from `add_masks`, on
+        this model's own network.
+        """
+        arguments = fit_arguments(self, (x, y, *args), kwargs)
+        names = replace_photos(self, arguments, self.mask_finder)
+        check_is_data(arguments["x"])
+        arguments = self.matched_arguments((), arguments)
         check_arrays(x := arguments["x"], self.num_classes)
         if isinstance(x, dict):
             self.check_scale(x.get("images"))
         if self.jit_compile is True and isinstance(x, tf.data.Dataset):
             arguments["x"] = fit_for_xla(x, self.num_outputs, pads=self.objects != "all")
+        self.class_names = names
         return super().fit(**arguments)
+
+    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(x, Photos):
+            refuse_beside_photos(y=y)
+            x = evaluation_batches(self, x, self.class_names, kwargs.pop("batch_size", None))
+        return super().evaluate(x, y, *args, **kwargs)
 
     @property
     def label_columns(self) -> int:
@@ -186,7 +225,7 @@ class TaughtModel(Wrapper):
         return {"probabilities": to_probabilities(outputs, self.activation, self.multi_label)}
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
-        return super().train_step(self._with_objects(data, self.objects))
+        return super().train_step(self._with_objects(data, self.objects, self.swap_share))
 
     def test_step(self, data: Any) -> dict[str, Tensor]:
         x, _, _ = keras.utils.unpack_x_y_sample_weight(data)
@@ -231,7 +270,10 @@ class TaughtModel(Wrapper):
         masked = self.compiled_loss_mean(targets, y_pred["masked"], weights) - penalty
         unmasked = self.compiled_loss_mean(y, y_pred["unmasked"], sample_weight) - penalty
         discriminative = self.gamma * masked + (1 - self.gamma) * unmasked
-        compositional = distribution.replica_mean(weights * y_pred["compositional"])
+        per_object = weights * y_pred["compositional"]
+        if self.mask_shrink == "any" and set(self.layer_weights) == {AUTO}:
+            per_object = capped(per_object, discriminative)
+        compositional = distribution.replica_mean(per_object)
         terms = (discriminative, compositional, masked, unmasked)
         self.track_losses(dict(zip(LOSS_NAMES, terms, strict=True)), batch_size)
         return distribution.replica_loss(discriminative + compositional + penalty, batch_size)
@@ -253,15 +295,20 @@ class TaughtModel(Wrapper):
             "objects": self.objects,
             "multi_label": self.multi_label,
             "seed": self.seed,
+            "mask_shrink": self.mask_shrink,
+            "swap_share": self.swap_share,
             "image_shape": list(self.image_shape),
         }
 
-    def _with_objects(self, data: Any, how: str) -> Any:
+    def _with_objects(self, data: Any, how: str, swap_share: float = 0) -> Any:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if y is None:
             raise ValueError("Teaching needs image labels: pass `y`, or yield `(x, y)` batches.")
         objects = choose_objects(x, y, self.num_outputs, how, self.seed_generator)
-        return {"images": x["images"], "objects": list(objects)}, y, sample_weight
+        images = x["images"]
+        if swap_share:
+            images = swap_backgrounds(x, y, self.num_outputs, swap_share, self.seed_generator)
+        return {"images": images, "objects": list(objects)}, y, sample_weight
 
     def _run_streams(self, images: Tensor, objects: Objects, training: bool) -> dict[str, Tensor]:
         taps, output = find_slots(self.graph, self.layer_names), self.graph.outputs[0]
@@ -281,13 +328,13 @@ class TaughtModel(Wrapper):
         alone = run_masked(
             self.graph, taps, self.prepare(on_black, training), masks, scenes, reapply, training
         )
-        keep = masks if self.variant == "object_only" else 1 - others
         # Keras averages sigmoid cross-entropy over the classes, which shrinks Ld by their number.
-        auto_scale = 1 / self.num_outputs if self.multi_label else 1
-        compositional = sum(
-            compositional_loss(alone[tap], per_object(scenes[tap]), keep, weight, auto_scale)
-            for tap, weight in zip(taps, self.layer_weights, strict=True)
-        )
+        auto_weight = AUTO_WEIGHTS[self.mask_shrink] / (self.num_outputs if self.multi_label else 1)
+        compositional = 0.0
+        for tap, weight in zip(taps, self.layer_weights, strict=True):
+            keep = counted_cells(masks, others, alone[tap], self.variant, self.mask_shrink)
+            scene = per_object(scenes[tap])
+            compositional += compositional_loss(alone[tap], scene, keep, weight, auto_weight)
         return {"unmasked": scenes[output], "masked": alone[output], "compositional": compositional}
 
     def _object_targets(self, labels: Tensor, y: Tensor) -> Tensor:

@@ -24,10 +24,10 @@ class Objects(NamedTuple):
     shares: Tensor  # (B, J): sums to 1 over an image's objects, or is 0 if it has none.
 
 
-def choose_objects(
-    x: dict[str, Tensor], y: Tensor, num_outputs: int, how: str, seed: keras.random.SeedGenerator
-) -> Objects:
-    """Take `"all"` of each image's labelled, visible objects, a `"random"` or the `"largest"`."""
+def numbered_objects(
+    x: dict[str, Tensor], y: Tensor, num_outputs: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Check a batch, and return its (B, H, W) object numbers, and (B, K) labels and areas."""
     _check_shapes(x)
     masks = ops.cast(x["masks"], "int32")
     if len(masks.shape) == 4:
@@ -43,10 +43,17 @@ def choose_objects(
         masks = ops.minimum(masks, 1)
         single = ops.argmax(y, -1) if num_outputs > 1 and has_class_columns(y, num_outputs) else y
         labels = ops.cast(ops.reshape(single, (-1, 1)), "int32")
+    numbers = 1 + ops.arange(ops.shape(labels)[1], dtype="int32")[:, None, None]
+    return masks, labels, ops.sum(ops.cast(masks[:, None] == numbers, "float32"), axis=(2, 3))
 
+
+def choose_objects(
+    x: dict[str, Tensor], y: Tensor, num_outputs: int, how: str, seed: keras.random.SeedGenerator
+) -> Objects:
+    """Take `"all"` of each image's labelled, visible objects, a `"random"` or the `"largest"`."""
+    masks, labels, areas = numbered_objects(x, y, num_outputs)
     masks = masks[:, None]
     numbers = ops.ones_like(labels) + ops.arange(ops.shape(labels)[1], dtype="int32")
-    areas = ops.sum(ops.cast(masks == numbers[:, :, None, None], "float32"), axis=(2, 3))
     usable = ops.cast((labels >= 0) & (areas > 0), "float32")
     if how != "all":
         rank = areas if how == "largest" else 1 + batch_uniform(ops.shape(areas), seed)

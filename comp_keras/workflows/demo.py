@@ -92,10 +92,10 @@ def show_teaching(out: Path, note: Note) -> Iterator[str]:
     )
     yield f"\n{'Two objects per scene':<24}{'top-2 accuracy':>16}{'back-trace on the object':>26}"
     traces = {}
-    for title, method in (("Plain CNN", "BASELINE"), ("Taught with masks", "COMP-FULL")):
+    for title, method in (("Plain CNN", "BASELINE"), ("Taught with masks", "DEFAULT")):
         model, batches = prepare_method(
             method,
-            lambda _: paper_cnn(
+            lambda: paper_cnn(
                 "mnist", len(CLASS_NAMES), scale=0.5, image_size=32, max_convolutions=2
             ),
             train.dataset(16, shuffle=True, seed=0),

@@ -1,8 +1,9 @@
 """Where a training command keeps its progress, so that it can resume."""
 
 import hashlib
+import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import filelock
 import keras
 
 from comp_keras.core.aliases import Note
-from comp_keras.core.atomic import named_write_errors
+from comp_keras.core.atomic import named_write_errors, written_aside
 from comp_keras.core.wrapper import FORMAT_VERSION
 from comp_keras.pixels.files import PROGRESS_SUFFIX
 from comp_keras.workflows.outputs import Inputs
@@ -60,13 +61,23 @@ class Workspace:
         for path in older:
             path.unlink()
 
+    def remembered(self, name: str, work: Callable[[], Any]) -> Any:
+        """Return what some work gives as JSON data. A run that resumes does not do it again."""
+        path = self.folder / f"{name}.json"
+        if not path.is_file():
+            text = json.dumps(work())
+            with written_aside(path) as draft:
+                draft.write_text(text, "ascii")
+        return json.loads(path.read_bytes())
+
     def callback(self, model: keras.Model) -> keras.callbacks.Callback:
         return keras.callbacks.LambdaCallback(
             on_epoch_end=lambda epoch, logs: self.checkpoint(model, epoch + 1)
         )
 
     def finish(self, model: keras.Model) -> None:
-        model.save(self.out)
+        with written_aside(self.out) as draft:  # A plain Keras model would write in place.
+            model.save(draft)
         self._clear()
         self._lock.release()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -5,14 +5,17 @@ import shutil
 import subprocess
 import sys
 import time
+import zipfile
 
 import keras
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
+from PIL import Image
 
 from comp_keras_main import main
 from tests.helpers import NAMES, run_python, save_coco, small_classifier, write_coco, write_folder
+from tests.label_writers import CLASSES, voc
 
 COMMAND = [sys.executable, "-m", "comp_keras_main"]
 
@@ -133,12 +136,34 @@ def test_a_killed_teach_resumes_and_gives_a_multi_label_model(work, tmp_path, ca
     out.write_text("older model")
     arguments = ["teach", coco, "--backbone", work / "cnn.keras", "--epochs", 12, "--out", out]
     log = kill_then_resume(arguments, lambda: any(tmp_path.glob("*/epoch-*.keras")), capsys)
-    assert "Epoch 1/" not in log
+    assert " 0/12 " not in log and "12/12" in log and "Measuring" not in log.split("Teaching")[0]
     assert int(keras.saving.load_model(out).optimizer.iterations) == 12
     assert run("evaluate", out, coco, "--json") == 0
     assert json.loads(capsys.readouterr().out)["mean_average_precision"] == 1
     assert run("predict", out, work / "coco" / "0.png", "--json") == 0
     assert set(NAMES[:2]) <= set(json.loads(capsys.readouterr().out)["classes"])
+
+
+def test_teach_takes_boxes_measures_before_and_after_and_writes_a_plain_model(
+    work, tmp_path, capsys
+):
+    objects = {f"{n}": [(CLASSES[n % 3], [10, 5, 40, 35])] for n in range(40)}
+    photos, out = voc(tmp_path / "voc", objects), tmp_path / "m.keras"
+    for number, path in enumerate(sorted(photos.rglob("*.jpg"), key=lambda p: int(p.stem))):
+        image = Image.open(path)
+        image.paste(("red", "lime", "blue")[number % 3], (10, 5, 40, 35))
+        image.save(path)
+    options = ["--backbone", work / "cnn.keras", "--epochs", 1, "--hold-out", 0.5, "--plain"]
+    assert run("teach", photos, *options, "--out", out) == 0
+    output = capsys.readouterr()
+    assert "Finding masks for 40 boxes" in output.err and "2/2" in output.err
+    assert output.out.split("\n")[0] == "mAP on 20 held-out photos"
+    assert output.out.split()[-5:] == ["out", "of", "context", "100.0%", "100.0%"]
+    with zipfile.ZipFile(out) as file:
+        config = file.read("config.json")
+    assert b"comp_keras" not in config and b"Adam" not in config
+    assert run("evaluate", out, photos, "--preprocess", "raw", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["mean_average_precision"] == 1
 
 
 def test_a_killed_train_resumes_to_the_same_model(work, tmp_path, capsys):
@@ -162,9 +187,11 @@ def test_a_killed_train_resumes_to_the_same_model(work, tmp_path, capsys):
         ("train train --out x.keras --backbone VGG17", "VGG17 is unknown"),
         ("train train --out x.keras --backbone cnn.keras --layers top", "pool2  (stride 8"),
         ("train train --out x.keras --backgrounds nowhere", "nowhere is not a folder"),
-        ("teach coco/0.png --out x.keras", "not valid JSON"),
+        ("teach coco/0.png --out x.keras", "Cannot tell the format"),
         ("teach coco/coco.json --out x.keras --classes blue pink", "no class 'pink'"),
         ("teach coco/coco.json --out x.keras --backbone cnn.keras --images train", "--images"),
+        ("teach train --out x.keras", "needs boxes or masks"),
+        ("teach coco/coco.json --out x.keras --masks-from m.keras", "has a mask"),
         ("predict gone.keras test", "gone.keras is not a file"),
         ("predict coco/0.png test", "not a whole .keras file"),
         ("predict cnn.keras test", "preprocess"),

@@ -86,12 +86,9 @@ def test_augmented_batches_are_half_scenes_and_half_their_objects():
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_each_of_the_seven_methods_learns(name):
-    asked = []
-    model, batches = prepare_method(
-        name, lambda flag: asked.append(flag) or small_classifier(None), SCENES.dataset(12)
-    )
+def test_each_method_learns(name):
+    model, batches = prepare_method(name, lambda: small_classifier(None), SCENES.dataset(12))
     losses = model.fit(batches, epochs=5, shuffle=False, verbose=0).history["loss"]
     assert losses[-1] < losses[0]
-    assert asked == [name.endswith("REG")]
-    assert isinstance(model, ck.TaughtModel) == name.startswith("COMP")
+    assert isinstance(model, ck.TaughtModel) != name.startswith("BASELINE")
+    assert bool(getattr(model, "swap_share", 0)) == (name == "DEFAULT")

@@ -17,6 +17,17 @@ def test_the_mask_is_area_averaged_at_any_ratio(seed):
     assert_allclose(MaskReapply()([features, mask]), features * shrunk[..., None], atol=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_any_marks_exactly_the_cells_that_touch_the_mask(seed):
+    rng = np.random.default_rng(seed)
+    rows, columns, height, width = rng.integers(1, 30, 4)
+    mask = rng.random((2, height, width)) > 0.9
+    fine = mask.repeat(rows, axis=1).repeat(columns, axis=2)
+    touched = fine.reshape(2, rows, height, columns, width).any(axis=(2, 4))
+    layer = MaskReapply.from_config(MaskReapply("any").get_config())
+    assert_allclose(layer(np.ones((2, rows, columns, 1)), mask)[..., 0], touched)
+
+
 def test_works_in_a_saved_model_with_free_sizes(tmp_path):
     features, mask = keras.Input((None, None, 2)), keras.Input((None, None))
     masked = keras.layers.GlobalAveragePooling2D()(MaskReapply()(features, mask))

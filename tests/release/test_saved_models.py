@@ -92,6 +92,13 @@ def test_released_formats_open_whole(path, tmp_path):
     assert int(model.optimizer.iterations) == 1
 
 
+@pytest.mark.parametrize("path", released("taught.keras"))
+def test_a_taught_model_goes_on_as_it_was_taught(path):
+    config = keras.saving.load_model(path).get_config()
+    expected = ("area", 0) if path.parent.name in ("format_1", "format_2") else ("any", 0.25)
+    assert (config["mask_shrink"], config["swap_share"]) == expected
+
+
 @pytest.mark.parametrize("path", released("boxes.keras"))
 def test_what_boxes_taught_is_kept(path):
     scene = scene_of(keras.saving.load_model(path))

@@ -31,15 +31,19 @@ def halve(maps):
     return maps.reshape(4, 2, 4, 2, -1).mean(axis=(1, 3))
 
 
-def forward(weights, pixels, mask=None):
+def shrunk(mask, shrink):
+    return np.ceil(halve(mask)) if shrink == "any" else halve(mask)
+
+
+def forward(weights, pixels, mask=None, shrink="any"):
     kernel, bias, dense, offset = weights
     first = np.tanh((pixels / 127.5 - 1) @ kernel[0, 0] + bias)
     first = first if mask is None else first * mask
-    second = halve(first) if mask is None else halve(first) * halve(mask)
+    second = halve(first) if mask is None else halve(first) * shrunk(mask, shrink)
     return first, second, second.ravel() @ dense + offset
 
 
-def oracle(weights, variant, multi_label=False, image_weights=(1, 1, 1)):
+def oracle(weights, variant, multi_label=False, image_weights=(1, 1, 1), shrink="any"):
     def entropy(logits, truth):
         if multi_label:
             return -np.mean(np.log(np.where(truth, expit(logits), expit(-logits))))
@@ -52,11 +56,16 @@ def oracle(weights, variant, multi_label=False, image_weights=(1, 1, 1)):
         terms[0] += weight * entropy(logits, truth)
         for column in (drawable := np.flatnonzero(labels >= 0)):
             mask = (numbers == column + 1)[..., None].astype(float)
-            *alone, logits = forward(weights, image * mask, None if variant == "no_mask" else mask)
-            keep = mask if variant == "object_only" else 1 - ((numbers > 0)[..., None] - mask)
+            reapplied = None if variant == "no_mask" else mask
+            *alone, logits = forward(weights, image * mask, reapplied, shrink)
+            others = (numbers > 0)[..., None] - mask
+            keeps = [1 - others, 1 - shrunk(others, shrink)]
+            if variant == "object_only":
+                keeps = [mask, shrunk(mask, shrink)]
+            elif shrink == "any":  # A cell that it shares with another object stays its own.
+                keeps[1][shrunk(mask, shrink) > 0] = 1
             errors = [
-                np.mean((a - s * k) ** 2)
-                for a, s, k in zip(alone, scene, (keep, halve(keep)), strict=True)
+                np.mean((a - s * k) ** 2) for a, s, k in zip(alone, scene, keeps, strict=True)
             ]
             own = entropy(logits, np.eye(3)[labels[column]]), np.dot(LAMBDAS, errors)
             terms[1:] += weight * np.array(own) / len(drawable)
@@ -73,23 +82,24 @@ def oracle(weights, variant, multi_label=False, image_weights=(1, 1, 1)):
 
 def teach(base, **arguments):
     settings = {"gamma": GAMMA, "compositional_weight": LAMBDAS, "objects": "all", **arguments}
-    return ck.teach_compositionality(base, preprocess="mobilenet", **settings)
+    return ck.teach_compositionality(base, preprocess="mobilenet", swap_share=0, **settings)
 
 
 @pytest.mark.parametrize("variant", ["full", "object_only", "no_mask"])
-def test_losses_and_gradients(variant):
+@pytest.mark.parametrize("shrink", ["any", "area"])
+def test_losses_and_gradients(variant, shrink):
     base = network()
     before = [w.astype("float64") for w in base.get_weights()]
-    taught = teach(base, variant=variant)
+    taught = teach(base, variant=variant, mask_shrink=shrink)
     taught.compile(keras.optimizers.SGD(1.0))
     logs = taught.train_on_batch(X, Y, return_dict=True)
-    assert logs == pytest.approx(oracle(before, variant), rel=1e-4)
+    assert logs == pytest.approx(oracle(before, variant, shrink=shrink), rel=1e-4)
     for old, new in zip(before, base.get_weights(), strict=True):
         slopes = np.zeros_like(old)
         for index in np.ndindex(old.shape):
             for step in (1e-5, -1e-5):
                 old[index] += step
-                slopes[index] += oracle(before, variant)["loss"] / (2 * step)
+                slopes[index] += oracle(before, variant, shrink=shrink)["loss"] / (2 * step)
                 old[index] -= step
         assert_allclose(old - new, slopes, atol=2e-5)
 
@@ -137,9 +147,24 @@ def test_the_default_lambda_ignores_the_scale_of_large_activations():
         base = keras.Sequential(
             [keras.Input((8, 8, 3)), layers.Rescaling(scale), layers.MaxPooling2D()]
         )
-        taught = ck.teach_compositionality(base, num_classes=3, multi_label=multi_label)
+        taught = ck.teach_compositionality(
+            base, num_classes=3, multi_label=multi_label, mask_shrink="area"
+        )
         return taught.evaluate(X, Y, return_dict=True, verbose=0)["compositional_loss"]
 
     assert compositional_loss(1.0) == pytest.approx(compositional_loss(50.0), rel=1e-4)
     assert compositional_loss(1e-3) == pytest.approx(100 * compositional_loss(1e-4), rel=1e-4)
     assert compositional_loss(1.0, multi_label=True) == pytest.approx(compositional_loss(1.0) / 3)
+
+
+@pytest.mark.parametrize("scale", [0.05, 1])
+def test_the_default_lambda_is_ten_but_keeps_lc_under_half_of_ld(scale):
+    base = network()
+    base.set_weights([scale * weight for weight in base.get_weights()])
+    auto, ten = (
+        teach(base, compositional_weight=weight).evaluate(X, Y, return_dict=True, verbose=0)
+        for weight in ("auto", 10)
+    )
+    limits = [ten["compositional_loss"], ten["discriminative_loss"] / 2]
+    assert auto["compositional_loss"] == pytest.approx(min(limits), rel=1e-4)
+    assert np.argmin(limits) == (scale == 1)

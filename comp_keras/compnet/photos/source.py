@@ -1,7 +1,5 @@
 """Matching photos to a model, as the data of `adapt` or `fit`."""
 
-import math
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +10,12 @@ from comp_keras.compnet.batches import Batch, read_backgrounds
 from comp_keras.compnet.photos.backgrounds import background_patches
 from comp_keras.compnet.photos.crops import CropStream
 from comp_keras.core.aliases import Array
-from comp_keras.core.arguments import checked_class_names
+from comp_keras.core.photo_arguments import (
+    adopted_names,
+    matched_photos,
+    refuse_beside_photos,
+    split_photos,
+)
 from comp_keras.core.photos import Photos
 from comp_keras.layers.box_grid import MARGIN
 
@@ -42,13 +45,14 @@ class PhotoSource:
         names: list[str] | None = None,
         **refused: Any,
     ) -> None:
-        for name in (name for name, value in refused.items() if value is not None):
-            raise ValueError(f"Leave `{name}` out: photos bring their labels, and are read whole.")
+        refuse_beside_photos(**refused)
         self._seed, self._channels = model.seed, model.image_shape[2]
         if self._channels not in (1, 3):
             raise ValueError(f"The model takes {self._channels} channels, but photos are RGB.")
-        self.class_names = names or _class_names(model, photos, adapts)
-        self.photos = _matched(photos, self.class_names, adapts and not names)
+        self.class_names = names or (
+            adopted_names(model.class_names, photos) if adapts else list(model.class_names)
+        )
+        self.photos = matched_photos(photos, self.class_names, adapts and not names)
         margin = MARGIN if adapts or model.knows_boxes else 0
         size = model.image_size or DEFAULT_SIZE
         self._crops = CropStream(self.photos, size, self._channels, margin)
@@ -69,15 +73,10 @@ class PhotoSource:
 
 def replace_photos(model: "CompositionalNet", arguments: dict[str, Any]) -> PhotoSource | None:
     """Put datasets of crops in the place of photos among `fit`'s arguments, and return `x`'s."""
-    x, validation = arguments.get("x"), arguments.get("validation_data")
+    x, validation = split_photos(arguments)
     adapts, source = isinstance(x, Photos) and not model.adapted, None
     size = arguments.get("batch_size") or model.recipe.batch_size
     if isinstance(x, Photos):
-        if (share := arguments.pop("validation_split", 0)) and validation is None:
-            end = math.floor(len(x) * (1 - share))
-            if not 0 < end < len(x):
-                raise ValueError(f"`validation_split={share}` leaves a part of the photos empty.")
-            x, validation = x[:end], x[end:]
         refused = {name: arguments.get(name) for name in ("y", "sample_weight")}
         source = PhotoSource(model, x, adapts=adapts, names=None, **refused)
         crops = source.dataset(size, arguments.get("shuffle", True))
@@ -89,32 +88,3 @@ def replace_photos(model: "CompositionalNet", arguments: dict[str, Any]) -> Phot
         size = arguments.pop("validation_batch_size", None) or size
         arguments["validation_data"] = held_out.dataset(size, shuffle=False)
     return source
-
-
-def _class_names(model: "CompositionalNet", photos: Photos, adapts: bool) -> list[str]:
-    unnamed = model.class_names == checked_class_names(None, model.num_classes)
-    if not (unnamed and adapts) or set(model.class_names) <= set(photos.class_names):
-        return list(model.class_names)
-    if len(photos.class_names) != model.num_classes:
-        raise ValueError(
-            f"The model has {model.num_classes} classes without names, but the photos have "
-            f"{len(photos.class_names)}. Make it with `class_names=photos.class_names`."
-        )
-    return list(photos.class_names)
-
-
-def _matched(photos: Photos, names: list[str], needs_all: bool) -> Photos:
-    matched = photos.with_classes(names)
-    missing = [name for name, count in matched.counts().items() if not count]
-    if len(missing) == len(names) or (missing and needs_all):
-        found = [name for name, count in photos.counts().items() if count]
-        raise ValueError(
-            f"{photos.source} has no box of the model's classes {missing}. Classes are matched by "
-            f"name: make the model with `class_names` from {found}."
-        )
-    counts = zip(photos.counts().items(), photos.numbers_in(names), strict=True)
-    if others := {name: count for (name, count), number in counts if count and number < 0}:
-        warnings.warn(
-            f"Left out the boxes of classes that the model lacks: {others}.", stacklevel=4
-        )
-    return matched

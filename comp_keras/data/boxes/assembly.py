@@ -18,6 +18,7 @@ from comp_keras.data.run_lengths import polygons_of, to_run_lengths
 from comp_keras.pixels.files import Header, read_header, turn_upright
 
 IGNORED = "crowds and DontCare regions"
+OTHER_SIZE = "photos of another size than their boxes were drawn on"
 _COLUMNS = {"truncated": False, "difficult": False, "occluded": 0, "scores": math.nan}  # Defaults.
 _MOST_FRACTION = 1.01
 
@@ -115,10 +116,10 @@ def _frame(sheet: Sheet, header: Header, unturned: bool, reading: Reading) -> He
             return header
     if sheet.size not in (None, header.size) and not all(m.fractions for m in sheet.marks):
         corners = [mark.box[2:] for mark in sheet.marks if mark.box is not None]
-        if any(x > header.size[1] + 1 or y > header.size[0] + 1 for x, y in corners):
-            reading.skipped.add(
-                "photos of another size than their boxes were drawn on", sheet.where
-            )
+        # Box tools often state a wrong size. Masks are made for theirs.
+        outside = any(x > header.size[1] + 1 or y > header.size[0] + 1 for x, y in corners)
+        if outside or any(mark.outline for mark in sheet.marks):
+            reading.skipped.add(OTHER_SIZE, sheet.where)
             return None
         reading.assumed.add("photos differ from their stated size; boxes were kept", sheet.where)
     return Header(header.size, 1)

@@ -33,6 +33,8 @@ def choose_source(path: Path, format: str | None, split: str | None, tally: Tall
     if path.is_file():
         if format := format or _BY_SUFFIX.get(path.suffix.lower()) or _text_format([path]):
             return format, path
+        if _has(path, *_COCO_KEYS):
+            return "coco", path
         raise ValueError(f"Cannot tell the format of {path}. Pass `format`: one of {FORMATS}.")
     found = [source for source in sources_in(path) if format in (None, source[0])]
     parts = {name: part for name in SPLITS if (part := child(path, name)) and part.is_dir()}

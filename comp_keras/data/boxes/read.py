@@ -8,7 +8,7 @@ from typing import Any
 
 from comp_keras.core.aliases import PathLike
 from comp_keras.core.photos import Photos, Tally
-from comp_keras.data.boxes.assembly import IGNORED, assemble
+from comp_keras.data.boxes.assembly import IGNORED, OTHER_SIZE, assemble
 from comp_keras.data.boxes.coco import read_coco
 from comp_keras.data.boxes.formats import FORMATS, choose_source
 from comp_keras.data.boxes.kitti import read_kitti
@@ -82,7 +82,7 @@ def _check_usable(photos: Photos, has_images: bool) -> None:
         return
     causes = "; ".join(photos.skipped.lines("skipped ")) or "it labels no object"
     remedy = "Check the labels."
-    if MISSING in photos.skipped and not photos:
+    if photos.skipped.keys() & {MISSING, OTHER_SIZE} and not photos:
         remedy = f"{'Check' if has_images else 'Give'} the images' folder: `images`, or --images."
     raise ValueError(f"{photos.source} has no usable box: {causes}. {remedy}")
 
