@@ -5,6 +5,20 @@ import pytest
 import comp_keras as ck
 from tests import helpers
 
+SLOW_FILES = [
+    "test_strategies",
+    "test_notebooks",
+    "test_thin_occluders",
+    "test_docs",
+    "test_package",
+    "test_runtimes",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the slow files, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
+
 
 @pytest.fixture(scope="session")
 def reference():

@@ -16,7 +16,7 @@ from comp_keras.scenes.explain import explain_photo
 from comp_keras.scenes.masks import paste_mask
 
 # Masks come from the outliner, so the head may be as small as can be.
-_SMALLEST = {"recipe": "paper", "num_kernels": 8, "num_mixtures": 1, "seed": 0}
+_SMALLEST: dict[str, Any] = {"recipe": "paper", "num_kernels": 8, "num_mixtures": 1, "seed": 0}
 
 
 def add_masks(

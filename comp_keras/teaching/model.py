@@ -13,7 +13,6 @@ from comp_keras.backbones.features import find_slots, layer_list, topmost_output
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.outputs import output_activation, to_probabilities
 from comp_keras.backbones.preprocessing import preprocessing_layer
-from comp_keras.backbones.tokens import refuse_transformer
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Shape, Tensor
 from comp_keras.core.arguments import check_is_data, checked_size, fit_arguments
@@ -23,6 +22,7 @@ from comp_keras.core.photos import Photos
 from comp_keras.core.wrapper import Wrapper, check_base, policy_of
 from comp_keras.layers.base import check_between, check_choice
 from comp_keras.layers.mask_reapply import SHRINKS, MaskReapply
+from comp_keras.teaching.head import with_head
 from comp_keras.teaching.losses import (
     AUTO,
     AUTO_WEIGHTS,
@@ -88,7 +88,7 @@ def teach_compositionality(
     check_base(base)
     distribution.check_same_strategy(base)
     model = TaughtModel(
-        _with_head(base, num_classes, multi_label, seed),
+        with_head(base, num_classes, multi_label, seed),
         layers=layers,
         variant=variant,
         gamma=gamma,
@@ -343,49 +343,6 @@ class TaughtModel(Wrapper):
         if not binary and (self.num_outputs == 1 or has_class_columns(y, self.num_outputs)):
             labels = ops.one_hot(labels, self.num_outputs)
         return ops.cast(ops.reshape(labels, (-1, *y.shape[1:])), y.dtype)
-
-
-def _with_head(
-    base: keras.Model, num_classes: int | None, multi_label: bool, seed: int | None
-) -> keras.Model:
-    """Return `base` as a Sequential or Functional classifier that shares its layers."""
-    graph = Graph(base)
-    refuse_transformer(graph)
-    if len(graph.outputs) != 1:
-        raise ValueError(
-            f"Model {base.name!r} has {len(graph.outputs)} outputs. Wrap the classifier alone: "
-            "`keras.Model(base.input, base.outputs[i])` shares its weights."
-        )
-    output = graph.outputs[0]
-    steps = graph.steps_for([output])
-    pooled = isinstance(
-        steps[-1].operation, keras.layers.GlobalAveragePooling2D | keras.layers.GlobalMaxPooling2D
-    )
-    width = output.shape[-1]
-    if len(output.shape) == 2:
-        if num_classes in (None, width) or (width, num_classes, multi_label) == (1, 2, False):
-            return base
-        if not pooled:
-            raise ValueError(
-                f"`num_classes` is {num_classes}, but the model's head has {width} outputs. Leave "
-                "`num_classes` out, or pass the model without its top (`include_top=False`)."
-            )
-    if num_classes is None:
-        raise ValueError(
-            f"Model {base.name!r} ends in a feature map. Pass `num_classes` to give it a head."
-        )
-    images = keras.Input(graph.input_shape)
-    x = keras.tree.flatten(base(images))[0]
-    if len(output.shape) == 4:
-        x = keras.layers.GlobalAveragePooling2D(name="head_pool")(x)
-    head = keras.layers.Dense(
-        num_classes,
-        activation="sigmoid" if multi_label else "softmax",
-        kernel_initializer=keras.initializers.GlorotUniform(seed),
-        dtype="float32",
-        name="head",
-    )
-    return keras.Model(images, head(x), name=f"{base.name}_classifier")
 
 
 def _weight_per_layer(weight: Any, layers: list[str]) -> list[float | str]:
