@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
             command = importlib.import_module(f"comp_keras.cli.{args.command}")
             importlib.import_module("comp_keras.cli.console").start_quietly()
+        importlib.import_module("comp_keras.core.runtimes").warn_of_two_tensorflows()  # Audibly.
         return command.run(args) or 0
     except BrokenPipeError:  # As in `comp-keras predict ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -77,6 +78,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--recipe", choices=("auto", "paper", "reference"), default="auto")
     train.add_argument("--epochs", type=_count(0), help="after adapting; default: the recipe's")
+    train.add_argument(
+        "--cache", type=Path, metavar="DIR", help="keep the images' features there for the next run"
+    )
     _add_layout_options(_add_label_options(train))
 
     teach = add_command("teach", "train a multi-label classifier that leans less on backgrounds")
@@ -165,9 +169,18 @@ def build_parser() -> argparse.ArgumentParser:
     explain.add_argument("--preprocess", metavar="NAME", help="if the model was wrapped without")
     _add_layout_options(_add_label_options(explain))
 
-    export = add_command("export", "write the next SavedModel version for TF Serving")
+    export = add_command("export", "write a model for another runtime")
     export.add_argument("model", type=Path, metavar="MODEL.keras")
-    export.add_argument("folder", type=Path, metavar="DIR")
+    export.add_argument(
+        "folder", type=Path, metavar="DIR", help="gets the next version; or a .tflite or .onnx file"
+    )
+    export.add_argument(
+        "--format",
+        choices=("tf_saved_model", "litert", "onnx"),
+        default="tf_saved_model",
+        help="default: tf_saved_model, for TF Serving",
+    )
+    export.add_argument("--quantize", action="store_true", help="8-bit weights, for litert")
     export.add_argument("--version", type=_count(0), help="default: one more than the highest")
 
     for command in (predict, evaluate, export):

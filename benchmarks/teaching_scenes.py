@@ -32,6 +32,7 @@ from comp_keras.pixels.files import read_images
 SETS = ("eth80-single", "eth80-multi", "mnist-single", "mnist-multi")
 MAIN_METHODS = ("COMP-FULL", "BASELINE-SWAP")
 SIZE_SET = SETS[0]  # The set that is also trained on fewer scenes.
+CHOICE_SET = SETS[2]  # The set on which each method tries training with and without them:
 DROPOUT, L2 = 0.5, 1e-4
 INSPECTED = 300  # Test scenes for the measures of context, shift and localisation.
 
@@ -74,17 +75,15 @@ class Experiment:
     def folder(
         self, set_name: str, method: str, regularized: bool | None = None, count: int | None = None
     ) -> Path:
-        if self.regularizes(set_name, method) if regularized is None else regularized:
+        if self.regularizes(method) if regularized is None else regularized:
             method += "-REG"
         size = f"{count or self.scale.counts[0]}-scenes"
         return self.out / f"{self.scale.name}-{self.setting}" / set_name / size / method
 
-    def regularizes(self, set_name: str, method: str) -> bool:
-        """Choose dropout and L2, or neither, by the Single set's first seed on validation."""
-        single, scores = set_name.replace("multi", "single"), []
-        for regularized in (False, True):
-            scores.append(max(self.run(single, method, 0, regularized)["curve"]))
-        return scores[1] > scores[0]
+    def regularizes(self, method: str) -> bool:
+        """Choose dropout and L2, or neither, by the first seed's validation accuracy."""
+        neither, both = (max(self.run(CHOICE_SET, method, 0, on)["curve"]) for on in (False, True))
+        return both > neither
 
     def network(self, set_name: str, scenes: Scenes, regularized: bool) -> keras.Model:
         penalties = {"dropout": DROPOUT, "l2": L2} if regularized else {}
@@ -154,10 +153,10 @@ class Experiment:
             for set_name in sets:
                 for method in METHODS:
                     if seed < (seeds if method in MAIN_METHODS else minor_seeds):
-                        self.run(set_name, method, seed, self.regularizes(set_name, method))
+                        self.run(set_name, method, seed, self.regularizes(method))
         for count in self.smaller_counts() if SIZE_SET in sets else ():
             for method in MAIN_METHODS:
-                self.run(SIZE_SET, method, 0, self.regularizes(SIZE_SET, method), count)
+                self.run(SIZE_SET, method, 0, self.regularizes(method), count)
 
     def report(self, sets: list[str]) -> str:
         results = {(s, m): runs.read_results(self.folder(s, m)) for s in sets for m in METHODS}
@@ -169,7 +168,7 @@ class Experiment:
             "Activation shift": ("best", "shift"),
             "Back-trace mass inside the mask": ("best", "mass"),
         }
-        plain = [f"{m} on {s}" for s in sets for m in METHODS if not self.regularizes(s, m)]
+        plain = [method for method in METHODS if not self.regularizes(method)]
         text = f"Without dropout and L2: {', '.join(plain) or 'none'}\n\n"
         for title, (when, key) in measures.items():
             rows = [
@@ -210,7 +209,7 @@ class Experiment:
         for method in MAIN_METHODS:
             folder = self.folder(set_name, method) / "seed-0"
             network = runs.load_best(
-                folder, self.network(set_name, shown, self.regularizes(set_name, method))
+                folder, self.network(set_name, shown, self.regularizes(method))
             )
             shift = activation_shift(network, shown.images, shown.masks == 1)
             # Each network has its own scale, so show each map as a share of its activations.

@@ -16,6 +16,7 @@ from comp_keras.backbones.resnet import pretrained_resnet
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.compnet.net import compositional_net
 from comp_keras.compnet.recipes.recipe import Recipe
+from comp_keras.core.runtimes import warn_of_two_tensorflows
 from comp_keras.explaining.explainer import Explainer
 from comp_keras.explaining.photo_plot import plot_photo
 from comp_keras.explaining.plots import plot_occlusion
@@ -23,6 +24,8 @@ from comp_keras.scenes.explain import explain_photo
 from comp_keras.scenes.outlining import add_masks
 from comp_keras.serving.export import export
 from comp_keras.teaching.model import TaughtModel, teach_compositionality
+
+warn_of_two_tensorflows()
 
 # The two methods meet only here: teaching takes the masks of boxes from a CompositionalNet.
 TaughtModel.mask_finder = staticmethod(add_masks)

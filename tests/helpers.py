@@ -13,6 +13,7 @@ from PIL import Image
 from pycocotools import mask as mask_tools
 
 import comp_keras as ck
+from comp_keras.serving.single_file import open_content
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -201,6 +202,10 @@ def write_disc_photos(folder, count, seed=0, masks=None):
     content = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
     (folder / "boxes.json").write_text(json.dumps(content))
     return folder / "boxes.json"
+
+
+def open_file(path, format):
+    return open_content(path.read_bytes(), format)
 
 
 def run_python(code, *arguments, python=sys.executable):

@@ -21,6 +21,7 @@ def image_files(seed=0):
         "xmp": (rgb, "JPEG", {"xmp": XMP_TURNED}, True),
         "xmp and exif": (rgb, "JPEG", {"xmp": XMP_TURNED, "exif": exif}, True),
         "xmp webp": (rgb, "WEBP", {"xmp": XMP_TURNED}, False),
+        "quoted xmp": (rgb, "JPEG", {"comment": XMP_TURNED}, True),
         "cmyk": (rgb.convert("CMYK"), "JPEG", {}, True),
         "ink": (Image.fromarray(ink), "PNG", {}, True),
         "alpha": (rgba, "PNG", {}, True),

@@ -2,10 +2,12 @@
 
 import struct
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image, PngImagePlugin
 
 import comp_keras as ck
 from comp_keras.compnet.adaptation import sample
@@ -55,6 +57,13 @@ def test_pixels(tmp_path):
     with pytest.raises(ValueError, match="over 170,000,000 pixels"), pytest.warns(RuntimeWarning):
         ck.data.read_image(tmp_path / "a.png")
     assert not decode(tf.constant(file))[1]
+
+
+def test_a_chunk_longer_than_the_memory(tmp_path, monkeypatch):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_end", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(ValueError, match=r"a\.png is not a readable image \(it is damaged"):
+        ck.data.read_image(tmp_path / "a.png")
 
 
 def test_outlines():

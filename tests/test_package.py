@@ -33,6 +33,23 @@ def test_imports_run_one_way():
                 assert part == own or level_of[part] < level_of[own], f"{path} imports {module}"
 
 
+def test_a_second_tensorflow_is_reported_by_import_and_command(tmp_path):
+    (tmp_path / "tensorflow_cpu-2.18.1.dist-info").mkdir()
+    metadata = "Name: tensorflow-cpu\nVersion: 2.18.1\n"
+    (tmp_path / "tensorflow_cpu-2.18.1.dist-info" / "METADATA").write_text(metadata)
+    command = [ROOT / "comp_keras_main.py", "predict", "none.keras", "none.jpg"]
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    for arguments in (["-c", "import comp_keras"], command):
+        result = subprocess.run(
+            [sys.executable, *arguments],
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert result.stderr.count("pip install tensorflow-cpu==2.18.1") == 1
+
+
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT / "comp_keras", source / "comp_keras")

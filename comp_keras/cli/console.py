@@ -15,7 +15,7 @@ import tensorflow as tf
 
 def start_quietly() -> None:
     """Start TensorFlow's runtime now, and keep libraries' chatter out of the output."""
-    for name in ("tensorflow", "absl", "huggingface_hub"):
+    for name in ("tensorflow", "absl", "huggingface_hub", "tf2onnx"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.formatwarning = lambda message, *_, **__: f"comp-keras: warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name may not fit its encoding.

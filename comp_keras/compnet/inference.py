@@ -13,6 +13,7 @@ from comp_keras.compnet.parts import Parts
 from comp_keras.core.aliases import Tensor
 from comp_keras.layers.contest import Contest, view_of_class
 from comp_keras.layers.mask_reapply import shrink_mask
+from comp_keras.layers.numerics import argmax
 from comp_keras.layers.occlusion_competition import without_places
 from comp_keras.layers.sighting import Sighting, sight
 
@@ -46,7 +47,7 @@ def judge(parts: Parts, features: Sequence[Tensor], clues: Clues | None = None) 
         for head, contest in zip(parts.heads, contests, strict=True)
     )
     if parts.linear_term is not None and parts.gauges is not None:
-        leader = sighting_of(parts, features, whole, ops.argmax(head_logits, axis=-1))
+        leader = sighting_of(parts, features, whole, argmax(head_logits))
         if clues is not None and parts.outliner is not None and parts.outliner.knows_boxes:
             logits = parts.outliner.logits(head_logits, clues.own_mean, leader.occluded)
         else:
@@ -73,7 +74,7 @@ def answer(
         clues: If the images are the crops of a photo's boxes.
     """
     judgement, finest = judge(parts, features, clues), parts.finest_first[0]
-    explained = ops.argmax(judgement.probabilities, axis=-1)
+    explained = argmax(judgement.probabilities)
     if class_id is not None:
         explained = ops.where(class_id < 0, explained, ops.cast(class_id, explained.dtype))
     view = view_of_class(judgement.contests[finest], explained)
@@ -107,5 +108,8 @@ def sighting_of(
 def _either(occlusion: Tensor, thin_cells: Tensor) -> Tensor:
     """Turn a cell's log odds of a solid occluder into those of a solid or a thin one."""
     share = ops.clip(thin_cells, 1e-12, 0.999)
-    both = ops.logaddexp(occlusion, ops.log(share)) - ops.log1p(-share)
+    thin = ops.log(share)  # Then `logaddexp`, in operations that every runtime has.
+    both = ops.maximum(occlusion, thin) + ops.log(
+        (1 + ops.exp(-abs(occlusion - thin))) / (1 - share)
+    )
     return ops.where(thin_cells > 0, both, occlusion)

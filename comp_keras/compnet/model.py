@@ -19,6 +19,7 @@ from comp_keras.compnet.inference import Judgement
 from comp_keras.compnet.parts import Parts, make_parts
 from comp_keras.compnet.photos.source import PhotoSource, replace_photos
 from comp_keras.compnet.recipes.recipe import Recipe, Settings
+from comp_keras.compnet.rounding import round_mixtures
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike, Shape, Tensor
 from comp_keras.core.arguments import stacked
@@ -193,7 +194,7 @@ class CompositionalNet(Wrapper):
             cache_features: Whether each image goes through the frozen backbone only once, however
                 many epochs follow. Random augmentation in the data then acts only once too. With
                 a path, the features are kept there, and a later call takes over those of the same
-                images in the same order.
+                images.
         """
         arguments = self.matched_arguments(args, kwargs)
         source = replace_photos(self, arguments)
@@ -212,9 +213,12 @@ class CompositionalNet(Wrapper):
         call.decay_rate(self.optimizer, self.recipe.learning_rate_decay)
         self._awaits_backup = restores  # Under a strategy, Keras traces before it restores.
         try:
-            return super().fit(**call.arguments)
+            history = super().fit(**call.arguments)
         finally:
             self._awaits_backup = False
+        if self.recipe.rounded and self.recipe.train_mixtures:
+            round_mixtures(self.heads)
+        return history
 
     def explain(
         self, images: Any, class_id: Any = None, *, batch_size: int = 32

@@ -31,7 +31,8 @@ def adapt(
 ) -> None:
     """Adapt a model to labelled batches."""
     backgrounds = _backgrounds(model, backgrounds)
-    sample = _sample(model, _checked(model, batches, progress), _feature_store(model))
+    with progress.timed("features"):
+        sample = _sample(model, _checked(model, batches, progress), _feature_store(model))
     _adapt_to(model, sample, backgrounds, progress)
 
 
@@ -68,10 +69,14 @@ def prepare_fit(
     training = CachedData(_feature_store(model, None if cache is True else Path(cache)))
     if adapts:
         backgrounds = _backgrounds(model, backgrounds)
-        sample = _sample(model, training.note_labels(batches), training.store, store_all=True)
+        with progress.timed("features"):
+            sample = _sample(model, training.note_labels(batches), training.store, store_all=True)
         _adapt_to(model, sample, backgrounds, progress)
     else:
         training.add(batches)
+    if taken_over := training.store.taken_over:
+        progress.note(f"Took the features of {taken_over:,} pictures from the cache.")
+    training.store.drop_unused()
     call.train_on(training, np.random.default_rng(model.seed))
     if validation_batches := call.validation_batches():
         validation = CachedData(unit_feature_store(model.features, model.layer_names, (), None))
@@ -157,3 +162,4 @@ def _adapt_to(
     if not model.heads[0].built:
         model.build_parts(grids)
     model.take_adapted(weights, chosen)
+    progress.show_seconds("Adapting")

@@ -1,7 +1,8 @@
 """Any supported model, seen as a function from RGB pixels to named outputs."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +16,8 @@ from comp_keras.core.aliases import Array, Size, Tensor
 from comp_keras.core.arguments import checked_class_names, checked_size
 from comp_keras.core.wrapper import Wrapper
 from comp_keras.pixels.resizing import resize
+
+BATCH_SIZE = 16
 
 
 class PixelClassifier:
@@ -85,12 +88,16 @@ class PixelClassifier:
         """Return `probabilities`, and whatever else the model serves, for one RGB batch."""
         return self._run(self.prepare(resized))
 
-    def classify(self, images: Sequence[Array] | Array, batch_size: int = 16) -> dict[str, Any]:
+    def classify(self, images: Iterable[Array], batch_size: int = BATCH_SIZE) -> dict[str, Any]:
         """Resize and classify RGB images of any sizes. Each output has one entry per image."""
-        step, outputs = 1 if self.keep_aspect_ratio else batch_size, []
-        for start in range(0, len(images), step):
-            batch = tf.stack([self.resize(image) for image in images[start : start + step]])
-            outputs.append(self._compiled(batch))
+        return self.classify_resized(map(self.resize, images), batch_size)
+
+    def classify_resized(
+        self, images: Iterable[Tensor], batch_size: int = BATCH_SIZE
+    ) -> dict[str, Any]:
+        step, remaining, outputs = 1 if self.keep_aspect_ratio else batch_size, iter(images), []
+        while batch := list(itertools.islice(remaining, step)):
+            outputs.append(self._compiled(tf.stack(batch)))
         rows = {key: [row for out in outputs for row in out[key].numpy()] for key in outputs[0]}
         return {**rows, "probabilities": np.stack(rows["probabilities"])}
 

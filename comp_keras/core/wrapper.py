@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras import ops
 
 from comp_keras.backbones.graph import PROBE_SIDE, image_shape
-from comp_keras.core import distribution
+from comp_keras.core import distribution, runtimes
 from comp_keras.core.aliases import Shape, Size, Tensor
 from comp_keras.core.arguments import callbacks_of, checked_class_names, fit_arguments, stacked
 from comp_keras.core.atomic import written_aside
@@ -175,15 +175,35 @@ class Wrapper(keras.Model):
         """As `save`, for the weights."""
         self._write(super().save_weights, filepath, args, kwargs)
 
-    def export(self, *args: Any, **kwargs: Any) -> None:
+    def export(
+        self,
+        filepath: Any,
+        format: str = runtimes.SAVED_MODEL,
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
         """As in Keras, for the probabilities alone. `comp_keras.export` gives all outputs."""
         self.check_ready()
         sides = self.image_size or self.image_shape[:2]
         self(ops.zeros((1, *(side or PROBE_SIDE for side in sides), self.image_shape[2])))
-        arguments = inspect.signature(super().export).bind(*args, **kwargs).arguments
-        if arguments.get("input_signature") is None:
-            arguments["input_signature"] = [keras.InputSpec("float32", (None, *self.image_shape))]
-        super().export(**arguments.pop("kwargs", {}), **arguments)
+        is_file = format in runtimes.SUFFIXES
+        if input_signature is None:  # The converters need the size, if the model has a usual one.
+            shape = (*sides, self.image_shape[2]) if is_file else self.image_shape
+            input_signature = [keras.InputSpec("float32", (None, *shape))]
+        if format == runtimes.LITERT:
+            if not str(filepath).endswith(".tflite"):
+                raise ValueError(f"A LiteRT file's name must end in .tflite, but got {filepath}.")
+        elif format == runtimes.ONNX:
+            runtimes.onnx_converter()
+            kwargs.setdefault("opset_version", runtimes.ONNX_OPSET)
+        if not is_file:
+            super().export(filepath, format, verbose, input_signature, **kwargs)
+            return
+        with written_aside(filepath) as draft, runtimes.converting(format):
+            super().export(str(draft), format, False, input_signature, **kwargs)
+        if verbose is not False:
+            print(f"Saved {filepath}.")
 
     def _write(self, save: Any, filepath: Any, args: Any, kwargs: Any) -> None:
         """Put a local file in place whole. Folders, shards and remote paths are left to Keras."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from keras import ops
 
 from comp_keras.core.aliases import Tensor
+from comp_keras.layers.numerics import argmax
 
 
 class Contest(NamedTuple):
@@ -31,12 +32,12 @@ class ClassView(NamedTuple):
 def view_of_class(contest: Contest, class_id: Tensor = None) -> ClassView:
     """Read a contest for one class number, for one per image (B,), or else for the winners."""
     if class_id is None:
-        class_id = ops.argmax(contest.scores, axis=-1)
+        class_id = argmax(contest.scores)
     one_per_image = ops.zeros_like(contest.scores[:, 0], "int32")
     class_id = one_per_image + ops.cast(ops.reshape(class_id, (-1,)), "int32")
     pairs = pick(contest.pair_scores, class_id, axis=1)
-    mixture = ops.argmax(ops.max(pairs, axis=-1), axis=-1)
-    occluder = ops.argmax(pick(pairs, mixture, axis=1), axis=-1)
+    mixture = argmax(ops.max(pairs, axis=-1))
+    occluder = argmax(pick(pairs, mixture, axis=1))
     likelihood = pick(pick(contest.objects, class_id, axis=3), mixture, axis=3)
     return ClassView(mixture, likelihood, pick(contest.occluders, occluder, axis=3) - likelihood)
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import ops
 
 from comp_keras.core.aliases import Tensor
-from comp_keras.layers.numerics import unit_length
+from comp_keras.layers.numerics import never_zero, unit_length
 from comp_keras.layers.optional import OptionalLayer
 from comp_keras.layers.sighting import Sighting
 
@@ -50,13 +50,14 @@ class Gauges(OptionalLayer):
 
     def typicality(self, sighting: Sighting, thin_share: Tensor) -> Tensor:
         expected = ops.matmul(self.excuses(sighting, thin_share), self.trends)
-        return ops.sum((self.cues(sighting) - expected) * self.cue_weights, axis=-1)
+        return ops.sum((self.cues(sighting) - expected) * never_zero(self.cue_weights), axis=-1)
 
     def excuses(self, sighting: Sighting, thin_share: Tensor) -> Tensor:
         """Return what the trends rest on, as (B, 3): 1, the hidden share and the thin share."""
         hidden = ops.minimum(self.hidden_share(sighting), self.most_hidden)
-        ones = ops.ones_like(hidden)
-        return ops.stack([ones, hidden, ones * ops.minimum(thin_share, _MOST_THIN)], axis=-1)
+        thin = ops.reshape(ops.minimum(thin_share, _MOST_THIN), (-1, 1))
+        first, second, third = np.eye(3, dtype="float32")
+        return first + hidden[:, None] * second + thin * third
 
     def cues(self, sighting: Sighting) -> Tensor:
         """Return both cues as (B, 2)."""
@@ -68,4 +69,4 @@ class Gauges(OptionalLayer):
 def interpolate(x: Tensor, xs: Tensor, ys: Tensor) -> Tensor:
     """As `numpy.interp` for (B,) values, where the `ys` rise within 0 to 1."""
     passed = ops.clip((x[:, None] - xs[:-1]) / ops.maximum(xs[1:] - xs[:-1], 1e-6), 0, 1)
-    return ops.clip(ys[0] + ops.sum(passed * (ys[1:] - ys[:-1]), axis=-1), 0, 1)
+    return ops.clip(ys[0] + ops.sum(passed * never_zero(ys[1:] - ys[:-1]), axis=-1), 0, 1)

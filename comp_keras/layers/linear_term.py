@@ -3,6 +3,7 @@
 from keras import ops
 
 from comp_keras.core.aliases import Tensor
+from comp_keras.layers.numerics import never_zero
 from comp_keras.layers.optional import OptionalLayer
 
 _FADING = 4  # With a quarter hidden, a third of the term is left.
@@ -25,7 +26,7 @@ class LinearTerm(OptionalLayer):
     def call(self, logits: Tensor, pooled: Tensor, hidden: Tensor) -> Tensor:
         """Map (B, classes) logits, (B, D) features and the (B,) hidden share to new logits."""
         linear = ops.matmul(pooled, self.kernel) + self.bias
-        return blend(logits, linear, ops.stop_gradient(hidden), self.shares)
+        return blend(logits, linear, ops.stop_gradient(hidden), never_zero(self.shares))
 
 
 def blend(logits: Tensor, linear: Tensor, hidden: Tensor, shares: Tensor) -> Tensor:

@@ -14,9 +14,10 @@ SHRINKS = ("area", "any")
 def shrink_mask(mask: Tensor, features: Tensor, shrink: str = "area") -> Tensor:
     """Bring a (B, H, W) mask to the (B, h, w, 1) grid of the features, in float32."""
     mask = ops.cast(mask, "float32")
-    rows = _overlaps(ops.shape(mask)[1], ops.shape(features)[1])
-    columns = _overlaps(ops.shape(mask)[2], ops.shape(features)[2])
-    shrunk = ops.einsum("ih,bhj->bij", rows, ops.einsum("bhw,jw->bhj", mask, columns))[..., None]
+    for axis in (2, 1):  # Each round shrinks the last axis, and swaps the two.
+        shares = _overlaps(ops.shape(mask)[2], ops.shape(features)[axis])
+        mask = ops.transpose(ops.matmul(mask, ops.transpose(shares)), (0, 2, 1))
+    shrunk = mask[..., None]
     return ops.cast(shrunk > 0, "float32") if shrink == "any" else shrunk
 
 

@@ -1,7 +1,7 @@
 """The likelihood of each position under each class's spatial mixtures."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +12,7 @@ from keras import ops
 from comp_keras.core.aliases import Array, Shape, Tensor
 from comp_keras.layers.base import HeadLayer, check_between, check_count
 from comp_keras.layers.numerics import Likelihoods, fit_to_grid
+from comp_keras.layers.packing import Packed, pack
 
 MAX_COEFFICIENTS = 2**30  # 4 GiB of float32; training needs several times that.
 _BELOW_ZERO = -1e-37  # Counts as 0 in any sum.
@@ -50,6 +51,7 @@ class MixtureLikelihood(HeadLayer):
         self.num_mixtures = check_count("num_mixtures", num_mixtures)
         self.initial_prior = check_between("occlusion_prior", occlusion_prior, 0, 1)
         self.grid_size = None if grid_size is None else tuple(grid_size)
+        self.stand_in: Callable[[], Tensor] | None = None  # For the weight, while an export traces.
 
     def build(self, input_shape: Shape) -> None:
         self.check_map(input_shape, "log likelihoods")
@@ -76,13 +78,32 @@ class MixtureLikelihood(HeadLayer):
 
     def weigh(self, likelihoods: Likelihoods, alpha: Tensor = None) -> Tensor:
         """As `call`. `alpha` stands in for the weight."""
-        if alpha is None:
+        if alpha is None and self.stand_in:
+            alpha = self.stand_in()
+        elif alpha is None:
             alpha = _as_if_clipped(ops.convert_to_tensor(self.mixtures))
             alpha.set_shape(self.mixtures.shape)
         *_, classes, mixtures, count = alpha.shape
         alpha = ops.reshape(fit_to_grid(alpha, likelihoods.grid), (-1, classes * mixtures, count))
         flat = likelihoods.log_mixture(alpha, 1 - self.occlusion_prior)
         return ops.reshape(flat, (*ops.shape(flat)[:-1], classes, mixtures))
+
+    def save_own_variables(self, store: Any) -> None:
+        """Store alpha as codes where that loses nothing."""
+        if not self.built or (packed := pack(self.mixtures.numpy())) is None:
+            super().save_own_variables(store)
+            return
+        store["codes"], store["shape"] = packed.codes, np.array(packed.shape)
+        store["prior"] = self.occlusion_prior.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        if "codes" not in store.keys():  # noqa: SIM118
+            super().load_own_variables(store)
+            return
+        used = Packed(np.asarray(store["codes"]), tuple(store["shape"])).array()
+        unused = max(0, self.num_mixtures - used.shape[3])
+        self.mixtures.assign(np.pad(used, [(0, 0), (0, 0), (0, 0), (0, unused), (0, 0)]))
+        self.occlusion_prior.assign(store["prior"])
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.num_classes, self.num_mixtures)

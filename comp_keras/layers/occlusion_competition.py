@@ -8,7 +8,7 @@ from keras import ops
 from comp_keras.core.aliases import Shape, Tensor
 from comp_keras.layers.base import HeadLayer, check_between, check_choice, check_count
 from comp_keras.layers.contest import Contest, view_of_class
-from comp_keras.layers.numerics import Likelihoods
+from comp_keras.layers.numerics import Likelihoods, argmax
 
 OCCLUDER_CHOICES = ("per_position", "per_image")
 
@@ -96,5 +96,5 @@ def _scored(objects: Tensor, occluders: Tensor) -> Contest:
 
 def _first_max(tensor: Tensor) -> Tensor:
     """Take the last axis's maximum. In a tie, only the first entry gets a gradient."""
-    first = ops.one_hot(ops.argmax(tensor, axis=-1), tensor.shape[-1], dtype=tensor.dtype)
+    first = ops.one_hot(argmax(tensor), tensor.shape[-1], dtype=tensor.dtype)
     return ops.sum(tensor * first, axis=-1)

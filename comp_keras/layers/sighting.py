@@ -25,5 +25,5 @@ def sight(class_id: Tensor, occlusions: Sequence[Tensor], features: Tensor) -> S
     evidence = sum(ops.mean(ops.relu(-occlusion), axis=(1, 2)) for occlusion in occlusions)
     weights = ops.stop_gradient(ops.sigmoid(-occlusions[-1])) + _LEAST_WEIGHT
     weights = weights / ops.sum(weights, axis=(1, 2), keepdims=True)
-    pooled = ops.einsum("bhw,bhwd->bd", weights, unit_length(ops.cast(features, "float32")))
+    pooled = ops.sum(weights[..., None] * unit_length(ops.cast(features, "float32")), axis=(1, 2))
     return Sighting(class_id, ops.mean(ops.sigmoid(occlusions[0]), axis=(1, 2)), evidence, pooled)

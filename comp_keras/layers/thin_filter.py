@@ -1,18 +1,22 @@
 """Finding fences, slats and twigs in the pixels, and painting them out."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 import tensorflow as tf
 from keras import ops
 
 from comp_keras.core.aliases import Tensor
+from comp_keras.layers.numerics import never_zero
 from comp_keras.layers.optional import OptionalLayer
 
 TILE = 32  # Colours are counted in squares of this side.
 _ALARM_SIDE = 128  # The middle of an image tells whether there is an occluder, at a third the cost.
 _COLOUR_STEPS, _RARE = 8, 0.003
 _FILL_LEVELS = 7
+HISTOGRAM = "colour_histogram"  # Names an operation that an export to ONNX rewrites.
+CONVERTING = ContextVar("converting", default=False)  # Whether the trace is for LiteRT or ONNX.
 
 # Applies the convolution of that name in `kernel_shapes`, with a stride.
 Convolve = Callable[[str, Tensor, int], Tensor]
@@ -43,14 +47,9 @@ class ThinFilter(OptionalLayer):
     def call(self, images: Tensor) -> tuple[Tensor, Tensor]:
         alarms = self.alarms(self.standardize(images)) > 0
 
-        def mend_row(row: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-            image, alarm = row
-            return tf.cond(alarm, lambda: self._mend(image[None]), lambda: _unchanged(image))
-
+        mend = self._mend_together if CONVERTING.get() else self._mend_in_turn
         return tf.cond(
-            tf.reduce_any(alarms),
-            lambda: tf.map_fn(mend_row, (images, alarms), fn_output_signature=(tf.float32,) * 2),
-            lambda: _unchanged(images),
+            tf.reduce_any(alarms), lambda: mend(images, alarms), lambda: _unchanged(images)
         )
 
     def alarms(self, standardized: Tensor) -> Tensor:
@@ -63,18 +62,40 @@ class ThinFilter(OptionalLayer):
         """Return the U-Net's input, from -1 for black to 1 for white."""
         if tuple(images.shape[1:3]) != (self.side, self.side):
             images = tf.image.resize(images, (self.side, self.side))
-        return images * self.scale + self.offset
+        return _shaped(images * never_zero(self.scale) + self.offset)
 
     def convolve(self, name: str, x: Tensor, stride: int) -> Tensor:
-        kernel, bias = map(ops.convert_to_tensor, (self.kernels[name], self.biases[name]))
+        kernel, bias = (tf.reshape(w, w.shape) for w in (self.kernels[name], self.biases[name]))
         return tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, "SAME"), bias)
 
-    def _mend(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        maps, _ = encode(self.convolve, self.standardize(image))
-        logits = tf.image.resize(decode(self.convolve, maps), tf.shape(image)[1:3])
+    def _mend_in_turn(self, images: Tensor, alarms: Tensor) -> tuple[Tensor, ...]:
+        """Every shape is fixed here, which XLA needs."""
+
+        def mend_row(row: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            image = row[0][None]
+            mended, found = tf.cond(row[1], lambda: self._mend(image), lambda: _unchanged(image))
+            return mended[0], found[0]
+
+        return tf.map_fn(mend_row, (images, alarms), fn_output_signature=(tf.float32,) * 2)
+
+    def _mend_together(self, images: Tensor, alarms: Tensor) -> tuple[Tensor, ...]:
+        """There is no loop here, which LiteRT needs."""
+        mended = self._mend(_shaped(tf.gather(images, tf.where(alarms)[:, 0])))
+        batch, counted = tf.shape(images)[0], tf.cumsum(tf.cast(alarms, "int32"))
+        places = tf.where(alarms, batch + counted - 1, tf.range(batch))
+        pairs = zip(_unchanged(images), mended, strict=True)
+        return tuple(tf.gather(tf.concat(pair, axis=0), places) for pair in pairs)
+
+    def _mend(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        maps, _ = encode(self.convolve, self.standardize(images))
+        logits = tf.image.resize(decode(self.convolve, maps), ops.shape(images)[1:3])
         # A pixel of the occluder that stays would smear, so fill the doubtful ones too.
-        filled = fill(image, ops.sigmoid(5 * logits + 5))
-        return filled[0], ops.sigmoid(logits)[0, :, :, 0]
+        return fill(images, ops.sigmoid(5 * logits + 5)), ops.sigmoid(logits)[..., 0]
+
+
+def _shaped(batch: Tensor) -> Tensor:
+    """State a shape anew, as for the weights: within a branch, the converter to ONNX loses it."""
+    return tf.reshape(batch, (-1, *ops.shape(batch)[1:]))
 
 
 def _unchanged(images: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,7 +141,9 @@ def colour_spread(x: Tensor) -> Tensor:
     rows, columns = np.mgrid[:height, :width].astype("int32") // TILE
     tiles, image = height * width // TILE**2, tf.range(batch)[:, None, None]
     bins = (image * tiles + rows * (width // TILE) + columns) * count + colours
-    shares = tf.math.unsorted_segment_sum(tf.ones_like(x[..., 0]), bins, batch * tiles * count)
+    bins = ops.reshape(bins, (-1,))
+    ones = tf.ones_like(bins, "float32")
+    shares = tf.math.unsorted_segment_sum(ones, bins, batch * tiles * count, name=HISTOGRAM)
     shares = ops.reshape(shares, (-1, tiles, count)) / TILE**2 + _RARE
     table = ops.stack([ops.mean(ops.log(shares), 1), ops.log(ops.mean(shares, 1))], axis=-1)
     return tf.gather(ops.reshape(table + 3.6, (-1, 2)), image * count + colours)
@@ -154,6 +177,6 @@ def fill(images: Tensor, holes: Tensor) -> Tensor:
         levels.append(halved / ops.maximum(halved[..., -1:], 1))
     filled = levels[-1][..., :-1] / ops.maximum(levels[-1][..., -1:], 1e-6)
     for level in levels[-2::-1]:
-        coarse = tf.image.resize(filled, tf.shape(level)[1:3])
+        coarse = tf.image.resize(filled, ops.shape(level)[1:3])
         filled = level[..., :-1] + (1 - level[..., -1:]) * coarse
     return filled

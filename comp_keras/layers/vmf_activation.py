@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from comp_keras.core.aliases import Shape, Tensor
 from comp_keras.layers.base import HeadLayer, check_between, check_count
-from comp_keras.layers.numerics import LOG_FLOOR, Likelihoods, safe_shift, unit_length
+from comp_keras.layers.numerics import LOG_FLOOR, Likelihoods, by_position, safe_shift, unit_length
 
 
 @keras.saving.register_keras_serializable("comp_keras")
@@ -55,10 +56,10 @@ class VMFActivation(HeadLayer):
 
     def likelihoods(self, features: Tensor) -> tuple[Likelihoods, Tensor]:
         """Return L, and each position's cosine to its nearest kernel."""
-        exponents, shift = self._exponents(features), safe_shift(self.concentration)
-        # As an offset, the cut at zero leaves the gradient one product.
-        scaled = ops.exp(exponents + ops.where(exponents > 0, -shift, LOG_FLOOR))
-        nearest = ops.max(exponents, axis=-1) / self.concentration
+        exponents, shift = self._exponents(by_position(features)), safe_shift(self.concentration)
+        # A steep slope from zero down makes the cut there, in place and with a plain gradient.
+        scaled = ops.exp(tf.nn.leaky_relu(exponents - 1e-20, 1e30) - shift)
+        nearest = ops.transpose(ops.max(exponents, axis=-1), (2, 0, 1)) / self.concentration
         return Likelihoods(scaled, shift), nearest
 
     def _exponents(self, features: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ IMAGE_SUFFIXES = {
 }
 PROGRESS_SUFFIX = ".keras.progress"  # Of the folder in which a training run keeps its state.
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP", "TGA", "ICO")
+# A damaged length makes Pillow ask for gigabytes, which a capped process is refused.
+_DAMAGE = (OSError, SyntaxError, ValueError, TypeError, struct.error, EOFError, MemoryError)
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
@@ -158,9 +160,10 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
         raise FileNotFoundError(f"{path} does not exist. Check the path.") from error
     except Image.DecompressionBombError as error:
         raise ValueError(f"{path} has over {MAX_PIXELS:,} pixels. Scale it down.") from error
-    except (OSError, SyntaxError, ValueError, TypeError, struct.error, EOFError) as error:
+    except _DAMAGE as error:
+        cause = str(error) or "it is damaged"
         raise ValueError(
-            f"{path} is not a readable image ({error}). Save it again as JPEG or PNG, or remove it."
+            f"{path} is not a readable image ({cause}). Save it again as JPEG or PNG, or remove it."
         ) from error
 
 

@@ -1,1 +1,1 @@
-"""SavedModel export for TF Serving."""
+"""Exports for TF Serving, LiteRT and ONNX Runtime."""

@@ -34,7 +34,8 @@ def _jpeg(file: Tensor, data: FileBytes) -> Tensor:
     # TensorFlow's default method is faster, and differs from Pillow's.
     pixels = tf.io.decode_jpeg(file, channels=3, dct_method="INTEGER_ACCURATE")
     start = tf.strings.substr(file, 0, HEADER_BYTES)  # Further pictures may follow, with their own.
-    return _upright(pixels, orientation(start, after(start, b"Exif\0\0")))
+    xmp, exif = after(start, b"http://ns.adobe.com/xap/1.0/\0"), after(start, b"Exif\0\0")
+    return _upright(pixels, orientation(xmp, exif))
 
 
 def _png(file: Tensor, data: FileBytes) -> Tensor:

@@ -38,9 +38,9 @@ def after(file: Tensor, mark: bytes) -> Tensor:
     return tf.concat([tf.strings.split([file], mark, maxsplit=1).values[1:], [""]], axis=0)[0]
 
 
-def orientation(file: Tensor, exif: Tensor) -> Tensor:
-    """Read the orientation as Pillow does: from the EXIF data, or else from the file's XMP."""
-    data, xmp = FileBytes(exif), FileBytes(after(file, b"tiff:Orientation"))
+def orientation(text: Tensor, exif: Tensor) -> Tensor:
+    """Read the orientation as Pillow does: from the EXIF data, or else from XMP in the text."""
+    data, xmp = FileBytes(exif), FileBytes(after(text, b"tiff:Orientation"))
     little_endian = data.at(0) == ord("I")
     directory = data.number(4, 4, little_endian)
     entries = directory + 2 + _ENTRY_BYTES * tf.range(data.number(directory, 2, little_endian))

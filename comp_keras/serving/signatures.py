@@ -10,6 +10,7 @@ from comp_keras.core.aliases import Tensor
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.serving.boxes import box_function
 from comp_keras.serving.decoding import decode
+from comp_keras.serving.small_mixtures import is_distributed
 
 _FLAG = tf.TensorSpec((), "bool")
 
@@ -46,7 +47,7 @@ def build_signatures(classifier: PixelClassifier) -> dict[str, Any]:
 
     functions = {"serving_default": serve_files, "serve_pixels": serve_pixels}
     if isinstance(classifier.model, CompositionalNet):
-        if isinstance(classifier.model.weights[0].value, tf.distribute.DistributedValues):
+        if is_distributed(classifier.model):
             warnings.warn(
                 "The export lacks `serve_boxes`, which cannot be traced on distributed weights. "
                 "To get it, save the model, and load and export it outside the strategy.",
@@ -66,8 +67,11 @@ def _blank(rows: Tensor, answered: Tensor, key: str) -> Tensor:
 def _one_by_one(classifier: PixelClassifier, files: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """Classify images of differing shapes. Their maps are stretched to one grid, to be stacked."""
     with tf.init_scope():
-        square = classifier(tf.zeros((1, *classifier.image_size, 3)))
-    specs = {key: tf.TensorSpec(value.shape[1:]) for key, value in square.items()}
+        traced = tf.function(classifier.__call__)
+        square = traced.get_concrete_function(tf.TensorSpec((1, *classifier.image_size, 3)))
+    specs = {
+        key: tf.TensorSpec(value.shape[1:]) for key, value in square.structured_outputs.items()
+    }
 
     def classify(file: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         pixels, decoded = decode(file)

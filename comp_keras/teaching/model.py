@@ -178,6 +178,9 @@ class TaughtModel(Wrapper):
     def get_build_config(self) -> dict[str, Any]:
         return {"input_shape": None}
 
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self.build((None, *self.image_shape))  # Keras's exports trace the shape given here.
+
     def compile(self, optimizer: Any = "adam", loss: Any = None, **kwargs: Any) -> None:
         """As in Keras, with Adam and the cross-entropy that fits the head as defaults."""
         sigmoid = self.multi_label or self.num_outputs == 1

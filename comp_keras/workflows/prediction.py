@@ -1,13 +1,15 @@
 """Classifying image files, one record for each."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from comp_keras.compnet.batches import read_ahead
 from comp_keras.compnet.inference import GAUGED
-from comp_keras.core.aliases import Array
-from comp_keras.core.classifier import PixelClassifier
+from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.classifier import BATCH_SIZE, PixelClassifier
 from comp_keras.explaining.plots import plot_hidden
 from comp_keras.pixels.files import list_files, read_image
 from comp_keras.workflows.outputs import Pictures
@@ -15,6 +17,12 @@ from comp_keras.workflows.outputs import Pictures
 PRESENT = 0.5  # A multi-label model's classes are listed from this probability up.
 
 Record = dict[str, Any]  # As `predict --json` prints it.
+
+
+class _Loaded(NamedTuple):
+    path: Path
+    resized: Tensor
+    image: Any  # The whole one, if a map is to be drawn on it.
 
 
 def list_inputs(inputs: Sequence[Path]) -> list[tuple[Path, list[Path]]]:
@@ -33,22 +41,44 @@ def predict_files(
     With `maps`, each image's occlusion map is drawn into that folder. With `top`, a record
     lists that many of the likeliest classes.
     """
-    for given, paths in listed:
-        if not paths:
-            yield ValueError(f"{given} holds no images. Check the path.")
-        for path in paths:
-            try:
-                image = read_image(path)
-            except (ValueError, OSError) as error:
-                yield error
+    batches = read_ahead(_batches(classifier, listed, keep_images=bool(maps)))
+    for batch in batches:
+        resized = [entry.resized for entry in batch if isinstance(entry, _Loaded)]
+        outputs = classifier.classify_resized(resized) if resized else {}
+        rows = (dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True))
+        for entry in batch:
+            if isinstance(entry, Exception):
+                yield entry
                 continue
-            outputs = {key: rows[0] for key, rows in classifier.classify([image]).items()}
-            record = describe(path, outputs, classifier, top)
+            row = next(rows)
+            record = describe(entry.path, row, classifier, top)
             if maps:
                 title = "\n".join(verdict({**record, "top": None}))
-                picture = plot_hidden(image, outputs["occlusion"], title)
-                record["map"] = str(maps.save(picture, path.stem, "occlusion"))
+                picture = plot_hidden(entry.image, row["occlusion"], title)
+                record["map"] = str(maps.save(picture, entry.path.stem, "occlusion"))
             yield record
+
+
+def _batches(
+    classifier: PixelClassifier, listed: Sequence[tuple[Path, list[Path]]], keep_images: bool
+) -> Iterator[list[_Loaded | Exception]]:
+    """Read and resize the files. Whole images are large, so those that are kept come singly."""
+
+    def entries() -> Iterator[_Loaded | Exception]:
+        for given, paths in listed:
+            if not paths:
+                yield ValueError(f"{given} holds no images. Check the path.")
+            for path in paths:
+                try:
+                    image = read_image(path)
+                except (ValueError, OSError) as error:
+                    yield error
+                    continue
+                yield _Loaded(path, classifier.resize(image), image if keep_images else None)
+
+    remaining = entries()
+    while batch := list(itertools.islice(remaining, 1 if keep_images else BATCH_SIZE)):
+        yield batch
 
 
 def verdict(record: Record) -> list[str]:

@@ -1,8 +1,12 @@
 import pytest
 from matplotlib.figure import Figure
+from PIL import Image
 
 from comp_keras.workflows.outputs import Inputs, Pictures
+from comp_keras.workflows.training import claimed_cache
 from comp_keras.workflows.workspace import Workspace
+from comp_keras_main import main
+from tests.helpers import small_cnn, write_folder
 
 
 def test_progress_is_kept_only_for_the_same_arguments_and_files(tmp_path):
@@ -38,3 +42,21 @@ def test_pictures_get_legal_names_of_their_own_and_spare_the_inputs(tmp_path):
     assert names[:4] == ["a_map.png", "A_2_map.png", "a_2_2_map.png", "b_2_map.png"]
     assert sorted(names) == sorted({path.name for path in tmp_path.iterdir()} - {"b_map.png"})
     assert (tmp_path / "b_map.png").read_text() == "input"
+
+
+def test_a_second_run_with_more_images_reuses_the_features_of_the_others(tmp_path, capsys):
+    folder, cache = write_folder(tmp_path / "data", 3), tmp_path / "data" / "blue"
+    small_cnn().save(tmp_path / "base.keras")
+    command = ["train", folder, "--backbone", tmp_path / "base.keras", "--recipe", "paper"]
+    command += ["--epochs", 0, "--layers", "pool2", "--cache", cache, "--out", tmp_path / "m.keras"]
+    assert main(list(map(str, command))) == 0
+    first = capsys.readouterr().err
+    assert "Adapting took" in first and "from the cache" not in first
+    Image.new("RGB", (40, 40), "blue").save(folder / "blue" / "00.png")
+    assert main(list(map(str, command))) == 0
+    second = capsys.readouterr().err
+    assert "10 images in 3 classes\n" in second
+    assert int(second.split("Took the features of ")[1].split()[0]) >= 9
+    with claimed_cache(cache):
+        assert main(list(map(str, command))) == 1
+    assert "Another run uses" in capsys.readouterr().err

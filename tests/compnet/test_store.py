@@ -13,28 +13,38 @@ def fill(path, images=IMAGES, salt=0):
     computed = []
     store = FeatureStore(lambda x: computed.extend(x) or [x, -x[:, :1]], 2, path, salt)
     rows = [row for pair in np.split(images, 3) for row in store.extend(pair)]
+    store.drop_unused()
     assert_array_equal(store.stack(rows, 0), images)
     assert_array_equal(store.stack(rows[::-1], 1), -images[::-1, :1])
     return len(computed)
 
 
-def test_a_file_cut_off_anywhere_resumes_after_its_last_whole_batch(tmp_path):
+def test_a_file_cut_off_anywhere_resumes_after_its_last_whole_row(tmp_path):
     path = tmp_path / "features"
     assert (fill(path), fill(path)) == (6, 0)
     whole = path.read_bytes()
     for length in range(0, len(whole), 7):
         path.write_bytes(whole[:length])
-        assert fill(path) == 6 - 2 * (3 * length // len(whole))
+        title = whole.index(b"\n") + 1
+        assert fill(path) == 6 - 6 * max(0, length - title) // (len(whole) - title)
         assert path.read_bytes() == whole
 
 
 def test_other_images_another_backbone_or_another_file_are_not_taken_over(tmp_path):
     path = tmp_path / "features"
     fill(path)
-    assert fill(path, IMAGES[[0, 1, 2, 2, 4, 5]]) == 4
-    assert fill(path, IMAGES[[0, 1, 2, 2, 4, 5]], salt=1) == 6
+    assert fill(path, np.concatenate([IMAGES[:1] + 1, IMAGES[:0:-1]])) == 1
+    assert fill(path, IMAGES.reshape(6, 2, 4, 3)) == 6
+    assert fill(path, IMAGES[[0, 1, 2, 2, 4, 2]], salt=1) == 4
     path.write_bytes(np.random.default_rng(0).bytes(5000))
     assert fill(path) == 6
+
+
+def test_a_file_does_not_grow_with_the_runs(tmp_path):
+    sizes = {
+        (fill(tmp_path / "f", IMAGES + run), (tmp_path / "f").stat().st_size) for run in range(3)
+    }
+    assert len(sizes) == 1
 
 
 def test_cached_data_is_shuffled_anew_and_keeps_labels_with_their_features():

@@ -339,3 +339,14 @@ def test_real_sets(shared_data):
     first = read_boxes(shared_data / "voc_photos/train")[0]
     assert first.boxes[0].tolist() == [12, 310, 84, 362]
     assert first.truncated[:2].tolist() == [False, True]
+
+
+@pytest.mark.parametrize("root", ["/", "\\"])
+def test_a_stray_slash_does_not_search_the_whole_disk(root, tmp_path):
+    objects = random_objects()
+    source = writers.darknet(tmp_path, objects)
+    listing = next(tmp_path.rglob("train.txt"))
+    write(listing, f"{listing.read_text('utf-8')}\n{root}\n{root}elsewhere.jpg")
+    assert sum(len(photo.boxes) for photo in read_boxes(source)) == 9
+    with pytest.raises(ValueError, match=r"data\.yaml names ., which does not exist"):
+        read_boxes(write(tmp_path / "data.yaml", f"train: {root}\nnames: [a]"))

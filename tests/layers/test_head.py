@@ -74,7 +74,8 @@ def test_free_sizes_in_a_graph_match_too(reference):
 def test_random_heads_match_the_plain_equations(seed):
     rng = np.random.default_rng(seed)
     kappa, prior = rng.choice([5, 30, 100]), rng.uniform(0.1, 0.9)
-    arrays = rng.normal(size=(9, 4)), rng.uniform(0.01, 1.2, (3, 2, 3, 4, 9)), rng.random((2, 9))
+    shape = (40 if seed % 2 else 3, 2, 3, 4, 9)  # Many classes take another path.
+    arrays = rng.normal(size=(9, 4)), rng.uniform(0.01, 1.2, shape), rng.random((2, 9))
     features = rng.normal(size=(2, 3, 4, 4))
     features[0, 1, 1] = 0
     head = CompositionalHead.from_arrays(

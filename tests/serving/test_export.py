@@ -12,7 +12,7 @@ from PIL import Image
 
 import comp_keras as ck
 from comp_keras.core.classifier import PixelClassifier
-from comp_keras.serving import export as export_module
+from comp_keras.serving import saved_model
 from comp_keras.serving.export import ServingWarning
 from tests.helpers import NAMES, run_python, small_classifier, small_cnn, small_net, stripes
 
@@ -148,13 +148,13 @@ def test_versions_count_up_and_are_never_replaced(tmp_path):
 
 
 def test_nothing_loadable_exists_before_the_check_passes(tmp_path, monkeypatch):
-    seen, compare = [], export_module._compare
+    seen, compare = [], saved_model._compare
 
     def look_then_compare(*arguments):
         seen.extend(path.name for path in tmp_path.iterdir())  # What a kill would leave.
         compare(*arguments)
 
-    monkeypatch.setattr(export_module, "_compare", look_then_compare)
+    monkeypatch.setattr(saved_model, "_compare", look_then_compare)
     model = small_classifier()
     model.layers[-1].bias.assign([np.nan] * 3)
     with pytest.raises(ValueError, match="Nothing was exported"):

@@ -19,6 +19,7 @@ from comp_keras.compnet.adaptation.temperatures import set_temperatures
 from comp_keras.compnet.adaptation.thin_occluders import train_thin_filter
 from comp_keras.compnet.parts import Parts, copy_head
 from comp_keras.compnet.recipes.recipe import Recipe, Settings
+from comp_keras.compnet.rounding import round_mixtures
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
 
@@ -43,16 +44,19 @@ def adapt_parts(
         rng: The source of all randomness.
         progress: Shows the steps.
     """
-    steps = recipe.thin_occluder_steps
-    train_thin_filter(parts.thin_filter, sample, backgrounds, canvas, steps, rng, progress)
-    outlines = learn_outlines(parts.outliner, sample, rng, progress)
-    corpus = extract_corpus(
-        sample,
-        paint_backgrounds(backgrounds, canvas, len(sample.examples), recipe, rng, progress),
-        paint_plain(canvas, rng),
-        paint_copies(sample, backgrounds, canvas, recipe, rng, progress, outlines),
-        parts.thin_filter,
-    )
+    steps, timed = recipe.thin_occluder_steps, progress.timed
+    with timed("thin filter"):
+        train_thin_filter(parts.thin_filter, sample, backgrounds, canvas, steps, rng, progress)
+    with timed("outlines"):
+        outlines = learn_outlines(parts.outliner, sample, rng, progress)
+    with timed("painted pictures"):
+        corpus = extract_corpus(
+            sample,
+            paint_backgrounds(backgrounds, canvas, len(sample.examples), recipe, rng, progress),
+            paint_plain(canvas, rng),
+            paint_copies(sample, backgrounds, canvas, recipe, rng, progress, outlines),
+            parts.thin_filter,
+        )
     store, split = corpus.store, hold_out(corpus, recipe, rng)
     fit_prior, epochs = recipe.occlusion_prior is None, recipe.refinement_epochs
     # One epoch shows how far to trust a layer, but gauges need a trial that is like the real head.
@@ -60,20 +64,26 @@ def adapt_parts(
 
     chosen, trials, trial_heads = [], [], []
     for layer, head in enumerate(parts.heads):
-        initializer = Initializer(head, corpus, layer, recipe, rng, progress)
-        score = make_scorer(head, store, layer)
-        settings = search_settings(initializer, score, split, recipe, progress)
-        chosen.append(settings)
-        if split.validation:  # A trial without the held-out images.
-            initializer.initialize(split.clean_training, settings)
-            refine(head, store, layer, split.training, trial_epochs, fit_prior, rng, progress)
-            trials.append(score(split.validation))
-            trial_heads += [copy_head(head)] if recipe.calibrated else []
-        for _ in progress([head], f"Fitting layer {layer + 1} of {len(parts.heads)}"):
-            initializer.initialize(corpus.clean, settings)
-            refine(head, store, layer, corpus.examples, epochs, fit_prior, rng, progress)
+        with timed("search"):
+            initializer = Initializer(head, corpus, layer, recipe, rng, progress)
+            score = make_scorer(head, store, layer)
+            settings = search_settings(initializer, score, split, recipe, progress)
+            chosen.append(settings)
+        with timed("trial"):
+            if split.validation:  # Without the held-out images.
+                initializer.initialize(split.clean_training, settings)
+                refine(head, store, layer, split.training, trial_epochs, fit_prior, rng, progress)
+                trials.append(score(split.validation))
+                trial_heads += [copy_head(head)] if recipe.calibrated else []
+        with timed("heads"):
+            for _ in progress([head], f"Fitting layer {layer + 1} of {len(parts.heads)}"):
+                initializer.initialize(corpus.clean, settings)
+                refine(head, store, layer, corpus.examples, epochs, fit_prior, rng, progress)
 
-    set_temperatures(parts.heads, chosen, trials, split, recipe)
-    calibrate(parts, trial_heads, corpus, split)
-    fit_box_classifier(parts, trial_heads, corpus, split)
+    with timed("calibration"):
+        set_temperatures(parts.heads, chosen, trials, split, recipe)
+        calibrate(parts, trial_heads, corpus, split)
+        fit_box_classifier(parts, trial_heads, corpus, split)
+    if recipe.rounded:
+        round_mixtures(parts.heads)
     return chosen

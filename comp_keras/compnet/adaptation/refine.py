@@ -18,6 +18,7 @@ from comp_keras.core.aliases import Tensor
 from comp_keras.core.distribution import without_all_reduce
 from comp_keras.core.progress import Progress
 from comp_keras.layers.compositional_head import CompositionalHead
+from comp_keras.layers.packing import used_mixtures
 
 BATCH_SIZE = 32
 POSITION_WEIGHT = 6.0  # Of the loss per position, against the loss per image.
@@ -62,9 +63,8 @@ class _Trainer:
 
     def __init__(self, head: CompositionalHead, steps: int, fit_prior: bool, seed: int) -> None:
         self.head, self.fit_prior = head, fit_prior
-        alpha = head.mixture.mixtures.numpy()
-        self.used_mixtures = max(1, np.count_nonzero(alpha.any(axis=(0, 1, 2, 4))))
-        self.first_alpha = keras.Variable(alpha[:, :, :, : self.used_mixtures], trainable=False)
+        alpha = used_mixtures(head.mixture.mixtures.numpy())
+        self.first_alpha = keras.Variable(alpha, trainable=False)
         self.log_factors = keras.Variable(np.zeros(self.first_alpha.shape[2:], "float32"))
         self.odds_shift = keras.Variable(0.0)  # Added to the log odds of the prior.
         self.log_temperature = keras.Variable(math.log(_FIRST_TEMPERATURE))
@@ -96,7 +96,7 @@ class _Trainer:
         """Fold the factors into the head's alpha, and the shift into its prior."""
         alpha = self.head.mixture.mixtures.numpy()
         moved = self.first_alpha.numpy() * np.exp(self.log_factors.numpy())
-        alpha[:, :, :, : self.used_mixtures] = normalized(moved)
+        alpha[:, :, :, : moved.shape[3]] = normalized(moved)
         self.head.mixture.mixtures.assign(alpha)
         if self.fit_prior:
             prior = self.head.mixture.occlusion_prior

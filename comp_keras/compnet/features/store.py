@@ -1,17 +1,17 @@
 """Feature maps kept on disk, so that memory does not grow with the data.
 
-The file is only ever appended to or cut back, so a killed run leaves whole rows and at most one
+The file is only ever appended to or replaced, so a killed run leaves whole rows and at most one
 short one. HDF5 would not do: it rewrites its index in place, and a kill at that moment leaves a
 file that h5py cannot open. It also takes several times as long to read one row.
 """
 
 import contextlib
+import hashlib
 import math
 import os
 import tempfile
 import threading
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -20,19 +20,25 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, Shape, Size
-from comp_keras.core.atomic import named_write_errors
+from comp_keras.core.atomic import named_write_errors, written_aside
+
+_KEY_BYTES = 16
+_MOST_UNUSED = 0.25  # Of a file's rows, before `drop_unused` finds it worth rewriting.
 
 
 class _Row(NamedTuple):
-    """In the file, a row is its checksum and shapes as uint32, and then its maps as float16."""
+    """In the file, a row is its image's key, its shapes as uint32, and then its maps as float16."""
 
     start: int
-    checksum: int
     shapes: tuple[Shape, ...]
 
     def offset(self, column: int) -> int:
         values = sum(map(math.prod, self.shapes[:column]))
         return self.start + _header_size(len(self.shapes)) + 2 * values
+
+    @property
+    def end(self) -> int:
+        return self.offset(len(self.shapes))
 
 
 class FeatureStore:
@@ -41,9 +47,9 @@ class FeatureStore:
     Args:
         extract: Maps a batch of images to one batch of maps per column.
         columns: Maps per image.
-        path: A file that outlives the process. A run that adds the same images in the same order
-            takes over the rows already there. Defaults to a temporary file.
-        salt: A checksum of `extract`, which those rows must have been made with.
+        path: A file that outlives the process. A later run takes over the maps of each image that
+            has the same pixels. Defaults to a temporary file.
+        salt: A checksum of `extract`, which those maps must have been made with.
     """
 
     def __init__(
@@ -53,29 +59,45 @@ class FeatureStore:
         path: Path | None = None,
         salt: int = 0,
     ) -> None:
-        self.columns, self._extract, self._path, self._salt = columns, extract, path, salt
-        self._file = tempfile.TemporaryFile() if path is None else path.open("a+b")  # noqa: SIM115
-        weakref.finalize(self, _close, self._file)
-        self._count, self._lock = 0, threading.Lock()
-        self._rows = self._whole_rows()
+        self.columns, self._extract, self._path = columns, extract, path
+        self.taken_over = 0  # How many rows needed no extraction.
+        self._title = f"comp_keras features {columns} {salt}\n".encode()
+        self._keys: list[bytes] = []  # By row number.
+        self._lock = threading.Lock()
+        self._open()
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._keys)
 
     def extend(self, images: Array) -> list[int]:
         """Add the maps of (B, H, W, channels) images, and return their row numbers."""
-        first, count = self._count, len(images)
-        checksums = [zlib.crc32(x.tobytes(), self._salt) if self._path else 0 for x in images]
-        earlier = [row.checksum for row in self._rows[first : first + count]]
-        if checksums != earlier:
-            maps = self._extract(images)
-            with named_write_errors(self._path or tempfile.gettempdir()):
-                self._write_from(first, checksums, maps)
-        self._count += count
-        return list(range(first, self._count))
+        numbers = range(len(self), len(self) + len(images))
+        keys = list(map(_key, images)) if self._path else [n.to_bytes(_KEY_BYTES) for n in numbers]
+        new = {key: index for index, key in enumerate(keys) if key not in self._rows}
+        if new:
+            maps = self._extract(images[list(new.values())])
+            with self._lock, named_write_errors(self._path or tempfile.gettempdir()):
+                self._append(list(new), maps)
+        self.taken_over += len(keys) - len(new)
+        self._keys += keys
+        return list(numbers)
+
+    def drop_unused(self) -> None:
+        """Rid the file of the rows that only earlier runs added, if those are many."""
+        used = dict.fromkeys(self._keys)
+        if self._path is None or len(used) >= (1 - _MOST_UNUSED) * len(self._rows):
+            return
+        with self._lock:
+            with written_aside(self._path) as draft, draft.open("wb") as file:
+                file.write(self._title)
+                for row in map(self._rows.__getitem__, used):
+                    self._file.seek(row.start)
+                    file.write(self._file.read(row.end - row.start))
+                self._file.close()
+            self._open()
 
     def shape(self, row: int, column: int) -> Shape:
-        return self._rows[row].shapes[column]
+        return self._rows[self._keys[row]].shapes[column]
 
     def grid(self, rows: Sequence[int], column: int) -> Size:
         """Return the largest height and the largest width among some rows' maps."""
@@ -91,7 +113,7 @@ class FeatureStore:
     def read(self, row: int, column: int) -> Array:
         array = np.empty(self.shape(row, column), "float16")
         with self._lock:
-            self._file.seek(self._rows[row].offset(column))
+            self._file.seek(self._rows[self._keys[row]].offset(column))
             self._file.readinto(array.data)
         return array
 
@@ -102,37 +124,46 @@ class FeatureStore:
         """Cut rows into batches of one shape each, keeping their order within a shape."""
         by_shape: dict[object, list[int]] = {}
         for row in rows:
-            by_shape.setdefault(self._rows[row].shapes, []).append(int(row))
+            by_shape.setdefault(self._rows[self._keys[row]].shapes, []).append(int(row))
         groups = by_shape.values()
         return [
             group[start : start + size] for group in groups for start in range(0, len(group), size)
         ]
 
-    def _write_from(self, first: int, checksums: list[int], columns: Sequence[Array]) -> None:
-        """Replace the rows from `first` on with one row per image of a batch."""
-        del self._rows[first:]
-        with self._lock:
-            self._file.seek(_end(self._rows))
-            self._file.truncate()
-            for checksum, *maps in zip(checksums, *columns, strict=True):
-                shapes = tuple(tuple(array.shape) for array in maps)
-                self._rows.append(_Row(_end(self._rows), checksum, shapes))
-                self._file.write(np.append(checksum, shapes).astype("uint32").tobytes())
-                self._file.writelines(array.astype("float16").tobytes() for array in maps)
-            self._file.flush()
+    def _append(self, keys: list[bytes], columns: Sequence[Array]) -> None:
+        start = self._file.seek(0, os.SEEK_END)
+        for key, *maps in zip(keys, *columns, strict=True):
+            row = self._rows[key] = _Row(start, tuple(tuple(array.shape) for array in maps))
+            self._file.write(key + np.array(row.shapes, "uint32").tobytes())
+            self._file.writelines(array.astype("float16").tobytes() for array in maps)
+            start = row.end
+        self._file.flush()
 
-    def _whole_rows(self) -> list[_Row]:
-        """Find what an earlier run wrote, but for a row that was cut short."""
-        size, length = self._file.seek(0, os.SEEK_END), _header_size(self.columns)
-        rows: list[_Row] = []
-        while (start := _end(rows)) + length <= size:
-            self._file.seek(start)
-            checksum, *sides = np.frombuffer(self._file.read(length), "uint32").tolist()
-            row = _Row(start, checksum, tuple(map(tuple, np.reshape(sides, (-1, 3)).tolist())))
-            if _end([row]) > size:
-                break
-            rows.append(row)
-        return rows
+    def _open(self) -> None:
+        """Find the rows that an earlier run wrote with this `extract`, and cut off the rest."""
+        with named_write_errors(self._path or tempfile.gettempdir()):
+            file = self._path.open("a+b") if self._path else tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, _close, file)
+            size, length = file.seek(0, os.SEEK_END), _header_size(self.columns)
+            file.seek(0)
+            start = len(self._title) if file.read(len(self._title)) == self._title else 0
+            self._rows: dict[bytes, _Row] = {}
+            while start and start + length <= size:
+                file.seek(start)
+                key, sides = file.read(_KEY_BYTES), file.read(length - _KEY_BYTES)
+                shapes = np.frombuffer(sides, "uint32").reshape(-1, 3).tolist()
+                if (row := _Row(start, tuple(map(tuple, shapes)))).end > size:
+                    break
+                self._rows[key], start = row, row.end
+            file.truncate(file.seek(start))
+            file.write(b"" if start else self._title)
+        self._file = file
+
+
+def _key(image: Array) -> bytes:
+    digest = hashlib.sha256(repr((image.shape, image.dtype)).encode())
+    digest.update(np.ascontiguousarray(image).data)
+    return digest.digest()[:_KEY_BYTES]
 
 
 def _close(file: IO[bytes]) -> None:
@@ -141,8 +172,4 @@ def _close(file: IO[bytes]) -> None:
 
 
 def _header_size(columns: int) -> int:
-    return 4 * (1 + 3 * columns)
-
-
-def _end(rows: list[_Row]) -> int:
-    return rows[-1].offset(len(rows[-1].shapes)) if rows else 0
+    return _KEY_BYTES + 4 * 3 * columns

@@ -14,7 +14,7 @@ _CHOICES = {
 }
 _SWITCHES = (
     *("centered", "white_and_noise", "keep_aspect_ratio", "train_mixtures"),
-    *("varied_copies", "calibrated", "linear_term"),
+    *("varied_copies", "calibrated", "linear_term", "rounded"),
 )
 _COUNTS_FROM_ZERO = (
     *("background_kernels", "occluded_copies", "refinement_epochs", "epochs"),

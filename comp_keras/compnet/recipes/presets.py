@@ -41,6 +41,7 @@ _RECIPES: dict[str, dict[str, Any]] = {
         "thin_occluder_steps": 1200,
         "calibrated": True,
         "linear_term": True,
+        "rounded": True,
     },
 }
 

@@ -65,6 +65,8 @@ class Recipe:
         calibrated: Whether `adapt` calibrates `hidden_share` and `familiarity`. It needs copies.
         linear_term: Whether a linear classifier on the visible features has a say while little is
             hidden. It needs `calibrated`.
+        rounded: Whether an alpha of over 32 MB is rounded to 8 or 4 bits after `adapt` and `fit`,
+            which is how files and exports then hold it.
     """
 
     num_kernels: int = 512
@@ -97,6 +99,7 @@ class Recipe:
     thin_occluder_steps: int = 0
     calibrated: bool = False
     linear_term: bool = False
+    rounded: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

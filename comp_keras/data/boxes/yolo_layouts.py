@@ -161,6 +161,7 @@ def _resolve(entry: str, file: Path, root: Any) -> Path | None:
     tails = [Path(*stated.parts[start:]) for start in range(min(len(stated.parts), 30) or 1)]
     if stated.parts[:1] == ("..",):  # Roboflow's `../train` means the one beside the file.
         tails.insert(0, Path(*stated.parts[1:]))
+    tails = [tail for tail in tails if tail.name or not tail.anchor]  # Never search a whole disk.
     return next(iter(existing(base / tail for tail in tails for base in bases)), None)
 
 

@@ -1,0 +1,22 @@
+"""`python litert_client.py model.tflite photo.jpg`, with ai-edge-litert and Pillow."""
+
+import json
+import sys
+import zipfile
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+from PIL import Image, ImageOps
+
+model, photo = sys.argv[1:]
+run = Interpreter(model).get_signature_runner()
+names = json.loads(zipfile.ZipFile(model).read("class_names.json"))
+_, height, width, _ = run.get_input_details()["images"]["shape"]
+
+planes = ImageOps.exif_transpose(Image.open(photo)).convert("RGB").split()
+pixels = np.dstack([p.convert("F").resize((width, height), Image.BILINEAR) for p in planes])
+outputs = {key: rows[0] for key, rows in run(images=pixels[None]).items()}
+
+best = outputs.pop("class_id")
+answer = {"class_name": names[best], "probability": float(outputs["probabilities"][best])}
+print(json.dumps(answer | {key: float(x) for key, x in outputs.items() if x.ndim == 0}))

@@ -1,0 +1,186 @@
+"""Exports to LiteRT and ONNX, run in `ai-edge-litert` and `onnxruntime`."""
+
+import json
+import sys
+import zipfile
+
+import keras
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from keras import layers
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+import comp_keras as ck
+from comp_keras.core.runtimes import SUFFIXES
+from comp_keras_main import main
+from tests import helpers
+from tests.helpers import (
+    NAMES,
+    ROOT,
+    blobs,
+    open_file,
+    small_classifier,
+    small_cnn,
+    small_net,
+    stripes,
+)
+
+FORMATS = pytest.mark.parametrize("format", SUFFIXES)
+QUICK = {"occluded_copies": 48, "refinement_epochs": 0, "num_mixtures": 2, "class_names": NAMES}
+
+
+def run_unnamed(path, format, images):
+    """Runs what Keras's own `export` wrote, whose input and output it names itself."""
+    if format == "tf_saved_model":
+        loaded = tf.saved_model.load(path)
+        return loaded.serve(images)
+    if format == "onnx":
+        session = onnxruntime.InferenceSession(path)
+        return session.run(None, {session.get_inputs()[0].name: images})[0]
+    assert b"Flex" not in path.read_bytes()
+    run = Interpreter(str(path)).get_signature_runner("serving_default")
+    return next(iter(run(**dict.fromkeys(run.get_input_details(), images)).values()))
+
+
+def coarse_base():
+    stack = [keras.Input((96, 96, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
+    return keras.Sequential(stack)
+
+
+@pytest.fixture(scope="module")
+def filtered():
+    """A model whose thin filter mends every second of the images that come with it."""
+    model = small_net("auto", coarse_base(), thin_occluder_steps=3, **QUICK)
+    model.adapt(*blobs(15), verbose=0)
+    images, thin = blobs(2, seed=1)[0].astype("float32"), model.thin_filter
+    images[::2, :, ::5] = 250
+    thin.biases["alarm"].assign_sub([np.median(thin.alarms(thin.standardize(images)))])
+    return model, images
+
+
+@FORMATS
+def test_all_outputs_agree_at_any_batch_size(filtered, format, tmp_path):
+    model, images = filtered
+    path = ck.export(model, tmp_path, format=format)
+    assert path == tmp_path / "1" / f"model{SUFFIXES[format]}"
+    run, expected = open_file(path, format), model.explain(images)
+    for rows in (slice(None), *(slice(row, row + 1) for row in range(len(images)))):
+        outputs = run(images[rows])
+        assert outputs.keys() == expected.keys() - {"mixture"}
+        for key, values in outputs.items():
+            assert_allclose(values, expected[key][rows], atol=1e-3, err_msg=key)
+
+
+def test_parts_that_learned_nothing_survive_the_folding_of_constants(tmp_path):
+    format = "litert"
+    model = small_net("auto", coarse_base(), **QUICK)
+    images, labels = blobs(2)
+    model.adapt(images, labels, verbose=0)  # Too few for the filter and the linear term.
+    outputs = open_file(ck.export(model, tmp_path, format=format), format)(images.astype("float32"))
+    for key, values in outputs.items():
+        assert_allclose(values, model.explain(images)[key], atol=1e-3, err_msg=key)
+
+
+@pytest.mark.parametrize("kind", ["convolutional", "transformer", "taught"])
+def test_keras_exports_a_freshly_loaded_model_to_each_runtime(kind, tmp_path):
+    images, labels = stripes(4)
+    if kind != "transformer":
+        base = small_classifier()
+    else:
+        helpers.write_dinov2(tmp_path, depth=1)
+        base = ck.pretrained(tmp_path, image_size=32)
+    if kind == "taught":
+        model = ck.teach_compositionality(base, preprocess="raw")
+    else:
+        model = small_net("paper", base)
+        model.adapt(images, labels, verbose=0)
+    model.save(tmp_path / "m.keras")
+    for format, suffix in {"tf_saved_model": "", **SUFFIXES}.items():
+        path = tmp_path / f"exported{suffix}"
+        keras.saving.load_model(tmp_path / "m.keras").export(path, format=format, verbose=False)
+        served = run_unnamed(path, format, images.astype("float32"))
+        assert_allclose(served, model.predict(images, verbose=0), atol=1e-3, err_msg=format)
+
+
+@FORMATS
+def test_a_model_of_any_aspect_ratio_is_exported_at_one_size(format, tmp_path):
+    model = small_net("reference", small_cnn((None, None)))
+    model.adapt(*stripes(4, (32, 48)), verbose=0)
+    path = ck.export(model, tmp_path / f"new/m{SUFFIXES[format]}", format=format, image_size=40)
+    images = stripes(1, (40, 40))[0].astype("float32")
+    served = open_file(path, format)(images)["probabilities"]
+    assert_allclose(served, model.predict(images, verbose=0), atol=1e-3)
+
+
+@FORMATS
+def test_the_command_and_the_sample_client_answer_as_predict(adapted, format, tmp_path, capsys):
+    model, photo = tmp_path / "m.keras", tmp_path / "photo.png"
+    adapted.save(model)
+    Image.fromarray(stripes(1, (50, 70))[0][1]).save(photo)
+    assert main(["export", str(model), str(tmp_path / "out"), "--format", format]) == 0
+    path = capsys.readouterr().out.strip()
+    assert main(["predict", str(model), str(photo), "--json"]) == 0
+    expected = json.loads(capsys.readouterr().out)
+    forbid = "import sys; sys.modules.update(tensorflow=None, keras=None, comp_keras=None)\n"
+    client = (ROOT / "examples" / f"{format}_client.py").read_text("utf-8")
+    answer = json.loads(helpers.run_python(forbid + client, path, photo))
+    assert answer.pop("class_name") == expected["class_name"]
+    assert answer == pytest.approx({key: expected[key] for key in answer}, abs=1e-3)
+
+
+def test_eight_bits_shrink_the_backbone_and_spare_the_head(tmp_path):
+    base = small_cnn(
+        top=[layers.Conv2D(128, 3, padding="same"), layers.Conv2D(128, 3, name="last")]
+    )
+    model = small_net("paper", base, layers="last", class_names=NAMES)
+    images, labels = stripes(6)
+    model.adapt(images, labels, verbose=0)
+    exact, small = (
+        ck.export(model, tmp_path, format="litert", quantize=quantize) for quantize in (False, True)
+    )
+    assert small.stat().st_size < 0.5 * exact.stat().st_size
+    assert json.loads(zipfile.ZipFile(small).read("class_names.json")) == NAMES
+    outputs = open_file(small, "litert")(images.astype("float32"))
+    assert_array_equal(outputs["class_id"], labels)
+    assert np.abs(outputs["occlusion"] - model.explain(images)["occlusion"]).mean() < 0.1
+
+
+@FORMATS
+def test_a_failed_check_leaves_the_earlier_file(format, tmp_path):
+    model, path = small_classifier(), tmp_path / f"m{SUFFIXES[format]}"
+    model.layers[-1].bias.assign([np.nan] * 3)
+    path.write_text("earlier")
+    with pytest.raises(ValueError, match="Nothing was exported"):
+        ck.export(model, path, format=format, preprocess="raw")
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [
+        (path.name, "earlier")
+    ]
+
+
+@FORMATS
+def test_an_operation_that_the_runtime_lacks_is_named(format, tmp_path):
+    top = [layers.Lambda(tf.math.bessel_i0e), layers.Flatten(), layers.Dense(3, "softmax")]
+    with pytest.raises(ValueError, match=f"cannot be exported to {format}.*BesselI0e"):
+        ck.export(small_cnn(top=top), tmp_path, format=format, preprocess="raw")
+    assert not list(tmp_path.iterdir())
+
+
+def test_mistakes_and_missing_extras_are_named(adapted, tmp_path, monkeypatch):
+    for arguments, message in (
+        ({"format": "tflite"}, "`format` must be one of"),
+        ({"format": "onnx", "quantize": True}, "is for the format litert"),
+        ({"format": "onnx", "version": 2}, "is one file"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ck.export(adapted, tmp_path / "m.onnx", **arguments)
+    monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
+    monkeypatch.setitem(sys.modules, "tf2onnx", None)
+    with pytest.raises(ImportError, match="pip install ai-edge-litert"):
+        ck.export(adapted, tmp_path, format="litert")
+    with pytest.raises(ImportError, match="pip install tf2onnx onnxruntime"):
+        adapted.export(tmp_path / "m.onnx", format="onnx")
+    assert not list(tmp_path.iterdir())
