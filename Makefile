@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint legacy
+.PHONY: install demo test lint legacy oldest installs
 
 install: .venv/installed
 
@@ -20,6 +20,25 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The tests, on the oldest TensorFlow and Keras that setup.cfg accepts.
+oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+.venv-oldest/installed: requirements-oldest.txt setup.cfg
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --requirement $< --editable '.[dev]'
+	touch $@
+
+# The demo, from a wheel and from the last commit, each in a new environment outside the checkout.
+installs:
+	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$$away" .; cd "$$away"; \
+	for source in "$$away"/*.whl "git+file://$(CURDIR)"; do \
+		$(PYTHON) -m venv --clear env; \
+		env/bin/pip install --quiet --no-compile "$$source"; \
+		env/bin/comp-keras demo; \
+	done
 
 # An older TensorFlow with its add-ons, for the tests in tests/serving. It needs Python 3.11 on x86.
 legacy: .venv-legacy/installed

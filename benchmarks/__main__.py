@@ -1,15 +1,21 @@
 """Measure speed and memory against their targets. Every ratio comes from this one run."""
 
 import argparse
+import functools
 import os
 import platform
 from pathlib import Path
 
-from benchmarks import export_speed, head_speed, scaling, teaching_step
+from benchmarks import command_speed, export_speed, head_speed, many_classes, scaling, teaching_step
+from comp_keras.backbones.dinov2 import DINOV2_SMALL
+from comp_keras.backbones.resnet import RESNET18
 
 PARTS = {
     "head": head_speed.report,
     "export": export_speed.report,
+    "commands": functools.partial(command_speed.report, backbone=RESNET18),
+    "commands-dinov2": functools.partial(command_speed.report, backbone=DINOV2_SMALL),
+    "classes": many_classes.report,
     "clustering": scaling.report_clustering,
     "adapt": scaling.report_adapt,
     "coco": scaling.report_coco,

@@ -12,6 +12,7 @@ SLOW_FILES = [
     "test_docs",
     "test_package",
     "test_runtimes",
+    "test_single_files",
 ]
 
 

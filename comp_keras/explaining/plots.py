@@ -138,7 +138,7 @@ def plot_maps(
         grid[0, column].imshow(displayable(image))
         top = max(np.max(rows[column]) for rows in maps.values())
         for axes, rows in zip(grid[1:, column], maps.values(), strict=True):
-            own_top = np.quantile(rows[column], 0.995)
+            own_top = np.quantile(np.float32(rows[column]), 0.995)  # It may be a boolean mask.
             axes.imshow(rows[column], cmap="magma", vmin=0, vmax=top if shared_scale else own_top)
     for axes in grid.ravel():
         axes.set(xticks=[], yticks=[])

@@ -89,8 +89,10 @@ def without_places(contest: Contest, lost: Tensor) -> Contest:
 
 
 def _scored(objects: Tensor, occluders: Tensor) -> Contest:
-    winners = ops.maximum(objects[..., None], occluders[:, :, :, None, None])
-    pair_scores = ops.mean(winners, axis=(1, 2))  # (B, classes, mixtures, occluders)
+    *places, classes, mixtures = ops.shape(objects)
+    models = ops.reshape(objects, (*places, classes * mixtures, 1))  # LiteRT takes five axes.
+    winners = ops.mean(ops.maximum(models, occluders[:, :, :, None]), axis=(1, 2))
+    pair_scores = ops.reshape(winners, (-1, classes, mixtures, occluders.shape[-1]))
     return Contest(_first_max(_first_max(pair_scores)), pair_scores, objects, occluders)
 
 
