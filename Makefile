@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two workers with one thread each waste less time than two that compete for both cores.
+ONE_THREAD := OMP_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
+WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test lint legacy oldest installs
 
@@ -14,7 +17,7 @@ demo: install
 	$(BIN)/comp-keras demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(ONE_THREAD) $(BIN)/pytest $(WORKERS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -23,7 +26,7 @@ lint: install
 
 # The tests, on the oldest TensorFlow and Keras that setup.cfg accepts.
 oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(ONE_THREAD) .venv-oldest/bin/pytest $(WORKERS)
 
 .venv-oldest/installed: requirements-oldest.txt setup.cfg
 	$(PYTHON) -m venv .venv-oldest

@@ -1,8 +1,10 @@
 """One small image in each form that people save."""
 
 import numpy as np
+import tensorflow as tf
 from PIL import Image
 
+DECODES_WEBP = hasattr(tf.raw_ops, "DecodeWebP")
 XMP_TURNED = b'<x:xmpmeta xmlns:x="adobe:ns:meta/"><a tiff:Orientation="6"/></x:xmpmeta>'
 
 
@@ -33,8 +35,8 @@ def image_files(seed=0):
         "palette": (rgb.quantize(9), "BMP", {}, True),
         "bmp": (rgb, "BMP", {}, True),
         "gif": (rgb.quantize(9), "GIF", {}, True),
-        "webp": (rgb, "WEBP", {"lossless": True}, True),
-        "lossy webp": (rgb, "WEBP", {}, True),
+        "webp": (rgb, "WEBP", {"lossless": True}, DECODES_WEBP),
+        "lossy webp": (rgb, "WEBP", {}, DECODES_WEBP),
         "one bit": (rgb.convert("1"), "BMP", {}, False),
         "clear gif": (rgb.quantize(9), "GIF", {"transparency": 0}, False),
         "clear webp": (rgba, "WEBP", {}, False),

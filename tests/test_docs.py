@@ -13,6 +13,7 @@ from keras import layers
 from PIL import Image
 
 import comp_keras as ck
+from comp_keras.compnet.recipes import presets
 from comp_keras.workflows import backbone_choice
 from comp_keras_main import main
 from tests.helpers import ROOT, save_coco, stripes, write_coco, write_disc_photos, write_folder
@@ -34,6 +35,12 @@ def coarse_cnn(*_, top=(), **__):
 def readers_files(tmp_path, monkeypatch, adapted):
     """Makes the files that samples name, and returns the variables that they assume."""
     monkeypatch.chdir(tmp_path)
+    for setting, value in {
+        "occluded_copies": 24,
+        "num_kernels": 16,
+        "background_kernels": 8,
+    }.items():
+        monkeypatch.setitem(presets._RECIPES["auto"], setting, value)
     for module, name in (
         (ck, "pretrained_resnet"),
         (ck, "pretrained"),

@@ -14,6 +14,7 @@ from comp_keras.backbones.outputs import output_activation, to_probabilities
 from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.core.aliases import Array, Size, Tensor
 from comp_keras.core.arguments import checked_class_names, checked_size
+from comp_keras.core.tracing import traced
 from comp_keras.core.wrapper import Wrapper
 from comp_keras.pixels.resizing import resize
 
@@ -104,7 +105,7 @@ class PixelClassifier:
     @functools.cached_property
     def _compiled(self) -> Any:
         size = (None, None) if self.keep_aspect_ratio else self.image_size
-        return tf.function(self.__call__, input_signature=[tf.TensorSpec((None, *size, 3))])
+        return traced(self.__call__, input_signature=[tf.TensorSpec((None, *size, 3))])
 
     def _adopt_plain_model(self) -> int:
         """Learn what a plain model's output means, and return its number of classes."""

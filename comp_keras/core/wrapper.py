@@ -160,6 +160,8 @@ class Wrapper(keras.Model):
             return super().fit(**{**arguments, "callbacks": callbacks})
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
+        if isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):  # It needs a replica.
+            return super().train_step(data)
         return distribution.without_all_reduce(super().train_step, data)
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,6 +11,7 @@ from comp_keras.backbones.graph import Graph, Step
 from comp_keras.backbones.outputs import last_step, squash_of
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.labels import check_labels
+from comp_keras.core.tracing import traced
 from comp_keras.data.scenes import Scenes
 from comp_keras.layers.mask_reapply import shrink_mask
 from comp_keras.teaching.model import TaughtModel
@@ -36,7 +37,7 @@ def activation_shift(
     graph = _graph(model)
     (slot,) = find_slots(graph, layer or topmost_outputs(graph)[0])
 
-    @tf.function(reduce_retracing=True)
+    @traced(reduce_retracing=True)
     def measure(scenes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor]:
         in_scene, alone = (
             tf.cast(graph.run(_prepare(model, x), [slot], _infer)[slot], "float32")
@@ -76,7 +77,7 @@ def guided_backpropagation(model: keras.Model, images: Array, class_ids: Array) 
         result = _infer(step, args, kwargs)
         return _positive_gradients(result) if name in ("relu", "relu6") else result
 
-    @tf.function(reduce_retracing=True)
+    @traced(reduce_retracing=True)
     def trace(pixels: Tensor, classes: Tensor) -> Tensor:
         logits = graph.run(_prepare(model, pixels), [output], guided)[output]
         if output.shape[-1] == 1:  # It stands for two classes.

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.classifier import PixelClassifier
+from comp_keras.core.tracing import traced
 from comp_keras.data.folders import LabelledImages, under_classes
 from comp_keras.explaining.part_plots import (
     STRIP_LENGTH,
@@ -65,7 +66,7 @@ class Explainer:
             names = tuple(model.layer_names)
             self._layer = names.index(check_choice("layer", layer, names))
         self._head = model.heads[self._layer]
-        self._inspect = tf.function(self._inspect_batch, reduce_retracing=True)
+        self._inspect = traced(self._inspect_batch, reduce_retracing=True)
         self._image = functools.lru_cache(512)(lambda row: self._resized(data.read(row)))
         count = self._head.vmf.num_kernels
         # Per kernel, the best images' (log L, row, top, left), with the place as a share of a side.

@@ -13,6 +13,7 @@ from comp_keras.core.aliases import Array, Size, Tensor
 from comp_keras.core.arguments import check_is_data
 from comp_keras.core.labels import check_labels
 from comp_keras.core.photos import MAX_BOXES
+from comp_keras.core.tracing import traced
 from comp_keras.scenes.scene import LEAST_SIDE, clipped, explain_scene
 
 _GRAPHS: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -135,5 +136,5 @@ def _graph(model: CompositionalNet, pixels: Array) -> Any:
     if key not in graphs:
         photo = tf.TensorSpec((None, None, pixels.shape[2]), pixels.dtype)
         signature = [photo, tf.TensorSpec((None, 4)), tf.TensorSpec((None,), "int32")]
-        graphs[key] = tf.function(run, input_signature=signature)
+        graphs[key] = traced(run, input_signature=signature)
     return graphs[key]

@@ -6,6 +6,7 @@ import tensorflow as tf
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.classifier import PixelClassifier
+from comp_keras.core.tracing import traced
 from comp_keras.pixels.cropping import crops
 from comp_keras.scenes.explain import Scene
 from comp_keras.scenes.scene import explain_scene, in_batches
@@ -17,7 +18,7 @@ class SceneRunner:
     def __init__(self, classifier: PixelClassifier) -> None:
         self.classifier = classifier
         signature = [tf.TensorSpec((None, None, 3), "uint8"), tf.TensorSpec((None, 4))]
-        self._run = tf.function(self._explain, input_signature=signature)
+        self._run = traced(self._explain, input_signature=signature)
 
     def __call__(self, image: Array, boxes: Array) -> Scene:
         """Explain at least one box, as `read_boxes` gives them."""

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Size, Tensor
+from comp_keras.core.tracing import traced
 from comp_keras.layers.box_grid import GRID, MASK_SIDE, Layout, cells_of, layout_of
 from comp_keras.scenes.completion import complete, hidden_share, sharpened, usual_shape
 from comp_keras.scenes.neighbours import Neighbours, for_each, greatest
@@ -111,8 +112,8 @@ def in_batches(function: Callable[..., Any], columns: tuple[Any, ...]) -> Any:
     """Call a function on batches of some nested (N, ...) tensors, and join what it returns."""
     flat = tf.nest.flatten(columns)
     specs = [tf.TensorSpec((None, *column.shape[1:]), column.dtype) for column in flat]
-    traced = tf.function(lambda *rows: function(*tf.nest.pack_sequence_as(columns, rows)))
-    run = traced.get_concrete_function(*specs)
+    graph = traced(lambda *rows: function(*tf.nest.pack_sequence_as(columns, rows)))
+    run = graph.get_concrete_function(*specs)
     outputs = tf.nest.flatten(run.structured_outputs)
     count = (tf.shape(flat[0])[0] - 1) // _BATCH_SIZE + 1
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.classifier import PixelClassifier
 from comp_keras.core.photos import MAX_BOXES
+from comp_keras.core.tracing import traced
 from comp_keras.scenes.scene import LEAST_SIDE, clipped, explain_scene, scene_specs
 from comp_keras.serving.decoding import decode
 
@@ -38,7 +39,7 @@ def box_function(classifier: PixelClassifier) -> Any:
         scene["in_front"] = spread(scene["in_front"], 0.5, axis=1)
         return {key: spread(scene[key], _UNANSWERED.get(key, 0)) for key in specs}
 
-    @tf.function(
+    @traced(
         input_signature=[
             tf.TensorSpec((None,), tf.string, name="image_bytes"),
             tf.TensorSpec((None, None, 4), name="boxes"),

@@ -1,6 +1,6 @@
 """Storing a LiteRT model's weights in 8 bits.
 
-The converter's own option cannot spare the head, whose likelihoods span 13 orders of magnitude.
+The converter's own option also rounds the likelihoods, which span 13 orders of magnitude.
 """
 
 from collections import Counter
@@ -13,11 +13,11 @@ from comp_keras.core.runtimes import LITERT, import_extra
 _FEWEST_BYTES = 250_000  # Small layers save little, and suffer most.
 
 
-def with_eight_bits(content: bytes, scope: str) -> bytes:
-    """Round each channel of the convolutions and dense layers whose names hold `scope`."""
+def with_eight_bits(content: bytes) -> bytes:
+    """Round each channel of the large convolutions and dense layers."""
     schema = import_extra("ai_edge_litert.schema_py_generated", LITERT)
     model = schema.ModelT.InitFromPackedBuf(content)
-    for number in _large_kernels(model, scope, schema):
+    for number in _large_kernels(model, schema):
         tensor = model.subgraphs[0].tensors[number]
         buffer = model.buffers[tensor.buffer]
         channels = buffer.data.view("float32").reshape(tensor.shape[0], -1)
@@ -31,14 +31,13 @@ def with_eight_bits(content: bytes, scope: str) -> bytes:
     return bytes(builder.Output())
 
 
-def _large_kernels(model: Any, scope: str, schema: Any) -> list[int]:
+def _large_kernels(model: Any, schema: Any) -> list[int]:
     """Number the main graph's constant kernels that share their data with no other tensor."""
     graph, kinds, numbers = model.subgraphs[0], schema.BuiltinOperator, set()
     uses = Counter(tensor.buffer for part in model.subgraphs for tensor in part.tensors)
     for operator in graph.operators:
         kind = model.operatorCodes[operator.opcodeIndex].builtinCode
-        name = graph.tensors[operator.outputs[0]].name.decode()
-        if kind in (kinds.CONV_2D, kinds.FULLY_CONNECTED) and scope in name:
+        if kind in (kinds.CONV_2D, kinds.FULLY_CONNECTED):
             tensor = graph.tensors[operator.inputs[1]]
             is_own = tensor.type == schema.TensorType.FLOAT32 and uses[tensor.buffer] == 1
             if is_own and np.size(model.buffers[tensor.buffer].data) >= _FEWEST_BYTES:

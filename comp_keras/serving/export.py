@@ -47,7 +47,7 @@ def export(
         path: The model's base folder. Or a file that ends in `.tflite` or `.onnx`, which is
             replaced.
         format: `"tf_saved_model"`, `"litert"` or `"onnx"`.
-        quantize: Whether a LiteRT file stores the backbone's weights in 8 bits.
+        quantize: Whether a LiteRT file stores its large layers' weights in 8 bits.
         version: Defaults to one more than the highest there. An existing one is never replaced.
         preprocess: A `keras.applications` family, a layer or `"raw"`. Needed unless the model was
             wrapped with it.

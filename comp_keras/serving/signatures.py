@@ -8,6 +8,7 @@ import tensorflow as tf
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.classifier import PixelClassifier
+from comp_keras.core.tracing import traced
 from comp_keras.serving.boxes import box_function
 from comp_keras.serving.decoding import decode
 from comp_keras.serving.small_mixtures import is_distributed
@@ -27,11 +28,11 @@ def build_signatures(classifier: PixelClassifier) -> dict[str, Any]:
         class_name = tf.gather(tf.constant(classifier.class_names), class_id)
         return {**outputs, "class_id": class_id, "class_name": class_name}
 
-    @tf.function(input_signature=[tf.TensorSpec((None, None, None, 3), name="images")])
+    @traced(input_signature=[tf.TensorSpec((None, None, None, 3), name="images")])
     def serve_pixels(images: Tensor) -> dict[str, Tensor]:
         return describe(classifier(classifier.resize(images)))
 
-    @tf.function(input_signature=[tf.TensorSpec((None,), tf.string, name="image_bytes")])
+    @traced(input_signature=[tf.TensorSpec((None,), tf.string, name="image_bytes")])
     def serve_files(image_bytes: Tensor) -> dict[str, Tensor]:
         def resized(file: Tensor) -> tuple[Tensor, Tensor]:
             pixels, decoded = decode(file)
@@ -67,8 +68,8 @@ def _blank(rows: Tensor, answered: Tensor, key: str) -> Tensor:
 def _one_by_one(classifier: PixelClassifier, files: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """Classify images of differing shapes. Their maps are stretched to one grid, to be stacked."""
     with tf.init_scope():
-        traced = tf.function(classifier.__call__)
-        square = traced.get_concrete_function(tf.TensorSpec((1, *classifier.image_size, 3)))
+        graph = traced(classifier.__call__)
+        square = graph.get_concrete_function(tf.TensorSpec((1, *classifier.image_size, 3)))
     specs = {
         key: tf.TensorSpec(value.shape[1:]) for key, value in square.structured_outputs.items()
     }

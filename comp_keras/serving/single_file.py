@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core import runtimes
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.classifier import PixelClassifier
+from comp_keras.core.tracing import traced
 from comp_keras.layers.numerics import argmax
 from comp_keras.pixels.clutter import clutter_image
 from comp_keras.serving.eight_bits import with_eight_bits
@@ -30,7 +30,7 @@ def write_file(classifier: PixelClassifier, path: Path, format: str, quantize: b
     """Convert a function from `images` of the model's size to its outputs and `class_id`."""
     spec = tf.TensorSpec((None, *classifier.image_size, 3), name="images")
 
-    @tf.function(input_signature=[spec])
+    @traced(input_signature=[spec])
     def serve(images: Tensor) -> dict[str, Tensor]:
         outputs = classifier(images)
         return {**outputs, "class_id": argmax(outputs["probabilities"])}
@@ -47,8 +47,7 @@ def write_file(classifier: PixelClassifier, path: Path, format: str, quantize: b
                 "weights, or a layer that is always random."
             )
     if quantize:
-        scope = "backbone/" if isinstance(classifier.model, CompositionalNet) else ""
-        content = with_eight_bits(content, scope)
+        content = with_eight_bits(content)
         rounded = open_content(content, format)(images)["probabilities"]
         if not np.abs(rounded - served["probabilities"]).max() <= _ROUGH_TOLERANCE:
             raise ValueError(

@@ -15,6 +15,7 @@ from comp_keras.core.classifier import PixelClassifier
 from comp_keras.serving import saved_model
 from comp_keras.serving.export import ServingWarning
 from tests.helpers import NAMES, run_python, small_classifier, small_cnn, small_net, stripes
+from tests.image_writers import DECODES_WEBP
 
 IMAGES, LABELS = stripes(2, seed=3)
 
@@ -60,7 +61,8 @@ def test_files_of_any_size_and_form_share_a_request_and_agree_with_predict(adapt
         ("PNG", "P"),
         ("PNG", "LA"),
     ]
-    forms += [("GIF", "P"), ("BMP", "RGB"), ("BMP", "L"), ("WEBP", "RGB"), ("WEBP", "RGBA")]
+    forms += [("GIF", "P"), ("BMP", "RGB"), ("BMP", "L")]
+    forms += [("WEBP", "RGB"), ("WEBP", "RGBA")] * DECODES_WEBP
     files = [
         encoded(stripes(1, (30 + 9 * i, 90 - 5 * i))[0][i % 3], *form)
         for i, form in enumerate(forms)

@@ -132,7 +132,7 @@ def test_the_command_and_the_sample_client_answer_as_predict(adapted, format, tm
     assert answer == pytest.approx({key: expected[key] for key in answer}, abs=1e-3)
 
 
-def test_eight_bits_shrink_the_backbone_and_spare_the_head(tmp_path):
+def test_eight_bits_shrink_the_backbone_and_spare_the_mixtures(tmp_path):
     base = small_cnn(
         top=[layers.Conv2D(128, 3, padding="same"), layers.Conv2D(128, 3, name="last")]
     )

@@ -81,14 +81,21 @@ def test_regularisers_count_once():
     assert logs["loss"] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("make", [nested, Subclassed, lambda: nested(training=False)])
+@pytest.mark.parametrize("make", [nested, Subclassed])
 def test_moving_statistics_see_only_the_unmasked_images(make):
     base, twin = make(), make()
     twin.set_weights(base.get_weights())
     twin(X["images"], training=True)
-    ck.teach_compositionality(base).train_on_batch(X, Y)
+    ck.teach_compositionality(base, swap_share=0).train_on_batch(X, Y)
     for ours, plain in zip(base.non_trainable_weights, twin.non_trainable_weights, strict=True):
         assert_allclose(ours, plain, atol=1e-6)
+
+
+def test_a_part_that_is_called_for_inference_keeps_its_statistics():
+    base = nested(training=False)
+    norm = base.layers[1].get_layer("norm")
+    ck.teach_compositionality(base).train_on_batch(X, Y)
+    assert not np.any(norm.moving_mean) and np.all(norm.moving_variance == 1)
 
 
 def test_both_streams_normalise_alike():
@@ -120,7 +127,7 @@ def test_missing_tiny_and_uneven_objects(objects, jit_compile):
     [("sparse_categorical_crossentropy", LABELS), ("categorical_crossentropy", np.eye(3)[LABELS])],
 )
 def test_a_users_loss_metrics_and_class_weights(loss, labels):
-    taught = ck.teach_compositionality(small_classifier())
+    taught = ck.teach_compositionality(small_classifier(), swap_share=0)
     weights = np.array([0.5, 1, 3])[LABELS]
     expected = taught.evaluate(SINGLE, LABELS, sample_weight=weights, return_dict=True, verbose=0)
     taught.compile(keras.optimizers.SGD(0.0), loss, metrics=["accuracy"])
@@ -144,7 +151,7 @@ def test_validation_with_and_without_masks():
 
 
 def test_a_single_sigmoid_output_is_two_classes():
-    taught = ck.teach_compositionality(small_classifier("sigmoid", 1))
+    taught = ck.teach_compositionality(small_classifier("sigmoid", 1), compositional_weight=0)
     taught.compile(keras.optimizers.Adam(0.02))
     taught.fit(SINGLE, (LABELS > 0).astype(int), epochs=15, verbose=0)
     assert (np.argmax(taught.serve(IMAGES)["probabilities"], axis=1) == (LABELS > 0)).all()

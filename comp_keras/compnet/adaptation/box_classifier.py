@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import scipy.optimize
-import tensorflow as tf
 
 from comp_keras.compnet.adaptation.corpus import CLEAN, DIFFICULT, Corpus, Example
 from comp_keras.compnet.adaptation.hold_out import Split
@@ -15,6 +14,7 @@ from comp_keras.compnet.adaptation.temperatures import cross_entropy
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.compnet.parts import Parts
 from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.tracing import traced
 from comp_keras.layers.box_grid import Layout
 from comp_keras.layers.compositional_head import CompositionalHead
 from comp_keras.layers.figure_ground import FigureGround
@@ -58,7 +58,7 @@ def fit_box_classifier(
 
 
 def _pooled(outliner: Outliner, store: FeatureStore, examples: Sequence[Example]) -> Array:
-    @tf.function(input_signature=stored_specs(store))
+    @traced(input_signature=stored_specs(store))
     def own_mean(features: list[Tensor], layout: Layout) -> Tensor:
         cells = outliner.cells(features)
         return pool(cells, own_weights(FigureGround(cells, layout)))

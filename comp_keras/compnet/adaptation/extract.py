@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
-import tensorflow as tf
 
 from comp_keras.compnet.adaptation.corpus import Corpus, Example
 from comp_keras.compnet.adaptation.paint import TRUNCATED, Copy
@@ -14,6 +13,7 @@ from comp_keras.compnet.adaptation.sample import Sample
 from comp_keras.compnet.batches import read_ahead
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Array, Shape
+from comp_keras.core.tracing import traced
 from comp_keras.layers.thin_filter import ThinFilter
 from comp_keras.pixels.resizing import shrink_array
 
@@ -40,7 +40,7 @@ def extract_corpus(
 
     background_rows = rows_of(backgrounds)
     plain_rows = [rows_of(group) for group in white_and_noise]
-    mend = thin_filter and tf.function(thin_filter, reduce_retracing=True)
+    mend = thin_filter and traced(thin_filter.__call__, reduce_retracing=True)
     examples = list(sample.difficult)
     for batch in _batches(copies, lambda copy: copy.image.shape):
         images = np.stack([copy.image for copy in batch])

@@ -12,6 +12,7 @@ from comp_keras.compnet.adaptation.corpus import Example
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.compnet.parts import Parts
 from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.tracing import traced
 from comp_keras.layers.compositional_head import CompositionalHead
 from comp_keras.layers.sighting import Sighting
 
@@ -40,7 +41,7 @@ def observe(
 ) -> Observed:
     parts, layers = Parts(heads), range(len(heads))
 
-    @tf.function(input_signature=[[store.spec(layer) for layer in layers]])
+    @traced(input_signature=[[store.spec(layer) for layer in layers]])
     def look(features: list[Tensor]) -> Any:
         _, contests, logits = inference.judge(parts, features)
         return logits, inference.sighting_of(parts, features, contests, tf.argmax(logits, -1))

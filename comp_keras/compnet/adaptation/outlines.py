@@ -12,6 +12,7 @@ from comp_keras.compnet.adaptation.sample import Sample
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.progress import Progress
+from comp_keras.core.tracing import traced
 from comp_keras.layers.box_grid import BOX_CELLS, GRID, IN_BOX, MASK_SIDE, Layout, cells_of
 from comp_keras.layers.figure_ground import FigureGround
 from comp_keras.layers.outliner import BLOB, NUM_SHAPES, Outliner
@@ -78,7 +79,7 @@ def _masks(outliner: Outliner, sample: Sample) -> Array:
 
     pixels, numbers = tf.TensorSpec(sample.pixels.spec(0).shape), tf.TensorSpec((None,), "int64")
 
-    @tf.function(input_signature=[*stored_specs(sample.store), pixels, numbers])
+    @traced(input_signature=[*stored_specs(sample.store), pixels, numbers])
     def outline(features: list[Tensor], layout: Layout, crops: Tensor, labels: Tensor) -> Tensor:
         cells = outliner.cells(features)
         return FigureGround(cells, layout).mask(crops, outliner.class_scores(cells, labels)) > 0.5

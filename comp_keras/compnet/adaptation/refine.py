@@ -17,6 +17,7 @@ from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.distribution import without_all_reduce
 from comp_keras.core.progress import Progress
+from comp_keras.core.tracing import traced
 from comp_keras.layers.compositional_head import CompositionalHead
 from comp_keras.layers.packing import used_mixtures
 
@@ -44,7 +45,7 @@ def refine(
     trainer = _Trainer(head, steps, fit_prior, int(rng.integers(2**31)))
     features = store.spec(layer)
     labels, hidden = tf.TensorSpec((None,), "int32"), tf.TensorSpec(features.shape[:3])
-    step = tf.function(trainer.step, input_signature=[features, labels, hidden])
+    step = traced(trainer.step, input_signature=[features, labels, hidden])
     with progress(None, "Refining", total=steps, leave=False) as bar:
         for _ in range(epochs):
             shuffled = [examples[index] for index in rng.permutation(len(examples))]

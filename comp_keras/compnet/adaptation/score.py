@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from comp_keras.compnet.adaptation.corpus import Example, example_batches
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.tracing import traced
 from comp_keras.layers.compositional_head import CompositionalHead
 
 
@@ -25,7 +25,7 @@ Scorer = Callable[[Sequence[Example]], Scored]
 def make_scorer(head: CompositionalHead, store: FeatureStore, layer: int) -> Scorer:
     """Return a function that scores with the weights that the head has then. It is traced once."""
 
-    @tf.function(input_signature=[store.spec(layer)])
+    @traced(input_signature=[store.spec(layer)])
     def class_scores(features: Tensor) -> Tensor:
         return head.contest(features).scores
 

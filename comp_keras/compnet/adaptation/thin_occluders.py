@@ -13,6 +13,7 @@ from comp_keras.compnet.batches import at_most, read_ahead
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.distribution import without_all_reduce
 from comp_keras.core.progress import Progress
+from comp_keras.core.tracing import traced
 from comp_keras.layers.thin_filter import ThinFilter, decode, encode, kernel_shapes
 from comp_keras.pixels.occluders import Occluders
 from comp_keras.pixels.resizing import resize_array
@@ -52,7 +53,7 @@ def train_thin_filter(
         ]
     )
     trainer = _Trainer(thin_filter.channels, steps, rng)
-    step = tf.function(trainer.step)
+    step = traced(trainer.step)
     batches = (_batch(scenes, shapes[..., None], materials, rng) for _ in range(steps))
     for batch in progress(read_ahead(batches), "Thin occluders", total=steps):
         step(*batch)

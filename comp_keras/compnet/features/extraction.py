@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import keras
-import tensorflow as tf
 from keras import ops
 
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.tracing import traced
 from comp_keras.layers.numerics import unit_length
 
 
@@ -28,7 +28,7 @@ def unit_feature_store(
         path: As for `FeatureStore`.
     """
 
-    @tf.function(reduce_retracing=True)
+    @traced(reduce_retracing=True)
     def unit_features(images: Tensor) -> list[Tensor]:
         return [unit_length(ops.cast(maps, "float32")) for maps in features(images)]
 

@@ -12,6 +12,7 @@ from PIL import Image
 from comp_keras.compnet.batches import Batch, Framing
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.photos import Photo, Photos
+from comp_keras.core.tracing import traced
 from comp_keras.layers.box_grid import MASK_SIDE, Layout, layout_of
 from comp_keras.pixels.cropping import crop
 
@@ -40,7 +41,7 @@ class CropStream:
             pixels = tf.clip_by_value(crop(image, box, size, margin), 0, 255)
             return tf.image.rgb_to_grayscale(pixels) if channels == 1 else pixels
 
-        self._cut = tf.function(cut, input_signature=[_IMAGE, _BOX])
+        self._cut = traced(cut, input_signature=[_IMAGE, _BOX])
 
     def batches(self, rng: np.random.Generator | None, size: int = _BATCH_SIZE) -> Iterator[Batch]:
         """Decode one photo at a time, in a random order if there is an `rng`."""
@@ -79,7 +80,7 @@ class CropStream:
 @functools.cache
 def _layout() -> tf.types.experimental.PolymorphicFunction:
     signature = [_BOX, tf.TensorSpec((None, 4)), tf.TensorSpec((2,), "int32")]
-    return tf.function(layout_of, input_signature=signature)
+    return traced(layout_of, input_signature=signature)
 
 
 def _is_doubtful(photo: Photo) -> Array:

@@ -1,0 +1,69 @@
+"""`comp-keras train` and `predict`, against the backbone's own time on the same images."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from benchmarks import pictures, runs, timing
+from comp_keras.backbones.dinov2 import DINOV2_SMALL
+from comp_keras.backbones.resnet import RESNET18
+from comp_keras.core.classifier import BATCH_SIZE, PixelClassifier
+from comp_keras.workflows.prediction import predict_files
+
+TRAIN_TARGETS, PREDICT_TARGET, FILES = {RESNET18: 6, DINOV2_SMALL: 4}, 1.15, 1000
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def backbone_pass(backbone: keras.Model, images: np.ndarray) -> float:
+    run = tf.function(backbone, input_signature=[tf.TensorSpec((None, *images.shape[1:]))])
+    run(images[:BATCH_SIZE])
+    starts = range(0, len(images), BATCH_SIZE)
+    return sum(seconds(lambda s=s: run(images[s : s + BATCH_SIZE])) for s in starts)
+
+
+def measure(data: Path, backbone: str, out: Path) -> tuple[list[list[str]], str]:
+    """Return the table's rows for one backbone, and what `train` says of its steps."""
+    command = [sys.executable, "-m", "comp_keras_main", "train", data / "vehicles" / "train"]
+    for folder in ("backgrounds", "textures", "occluders"):
+        command += ["--backgrounds", data / folder / "train"]
+    start = time.perf_counter()
+    command += ["--backbone", backbone, "--out", out]
+    log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    training = time.perf_counter() - start
+
+    model, folder = keras.saving.load_model(out), pictures.crops(data)
+    images = pictures.some_crops(data, len(folder), 224)
+    classifier, paths = PixelClassifier(model), folder.paths[:: len(folder) // FILES][:FILES]
+    classifier.classify(images[:BATCH_SIZE])
+    one_pass = backbone_pass(model.backbone, images)
+    predicting = seconds(lambda: list(predict_files(classifier, [(data, paths)])))
+    rows = []
+    for work, own, against, target in (
+        ("train", training, one_pass, TRAIN_TARGETS[backbone]),
+        ("predict", predicting, one_pass * FILES / len(images), PREDICT_TARGET),
+    ):
+        figures = f"{own:.0f}", f"{against:.0f}", f"{own / against:.2f}"
+        rows.append([work, backbone, *figures, timing.verdict(own <= target * against, target)])
+    return rows, "\n".join(line for line in log.splitlines() if " took " in line)
+
+
+def report(data: Path | None, backbone: str) -> str:
+    if data is None:
+        return "This needs the real data.\n"
+    with tempfile.TemporaryDirectory() as folder:
+        rows, steps = measure(data, backbone, Path(folder, "model.keras"))
+    header = ["Work", "Backbone", "Command (s)", "Backbone (s)", "Ratio", "Target"]
+    return f"{runs.markdown_table(header, rows)}\n{steps}\n"

@@ -1,0 +1,80 @@
+"""Rounded mixtures against exact ones: size, time, memory and agreement.
+
+Each photo is a class, and its images are noisy 14 x 14 windows of its ResNet-18 map. A test window
+has half its cells from another photo. The models have no backbone.
+"""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import comp_keras as ck
+from benchmarks import pictures, runs, timing
+from benchmarks.runtimes import megabytes
+from comp_keras.compnet.rounding import round_mixtures
+from comp_keras.core.aliases import Array
+from comp_keras.core.runtimes import SAVED_MODEL
+from comp_keras.serving.saved_model import save_signatures
+from comp_keras.serving.small_mixtures import small_mixtures
+
+CLASSES, VIEWS, TESTS, SIDE = (20, 200, 1000), 8, 200, 14
+SETTINGS = {"num_kernels": 384, "centered": True, "spatial_smoothing": 0.7, "class_smoothing": 0.3}
+
+
+def windows(maps: Array, labels: Array, rng: np.random.Generator) -> Array:
+    corners = rng.integers(maps.shape[1] - SIDE + 1, size=(len(labels), 2))
+    views = np.stack(
+        [maps[n, y : y + SIDE, x : x + SIDE] for n, (y, x) in zip(labels, corners, strict=True)]
+    )
+    return views * (rng.random((len(labels), 1, 1, maps.shape[-1])) < 0.6)
+
+
+def serving_time(folder: Path, features: Array) -> float:
+    loaded = tf.saved_model.load(folder)
+    work = functools.partial(loaded.signatures["serving_default"], tf.constant(features))
+    return timing.median_milliseconds({"": work}, 9)[""]
+
+
+def measure(model: ck.CompositionalNet, tests: Array) -> tuple[list[str], Array]:
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(saved := Path(folder, "m.keras"))
+        with small_mixtures(model, SAVED_MODEL):
+            serve = tf.function(lambda x: model.serve(x)).get_concrete_function(tests[:1])
+            save_signatures({"serving_default": serve}, exported := Path(folder, "exported"))
+        milliseconds, peak = timing.in_new_process(serving_time, exported, tests[:1])
+        figures = [f"{x:.0f}" for x in (megabytes(saved), megabytes(exported), milliseconds)]
+    return [*figures, f"{peak:.1f}"], model.explain(tests)["class_id"]
+
+
+def report(data: Path | None) -> str:
+    base, rng, rows = ck.pretrained_resnet(), np.random.default_rng(0), []
+    tap = keras.Model(base.input, base.get_layer("layer3_1_out").output)
+    maps = tap.predict(pictures.some_crops(data, max(CLASSES), 256), verbose=0)
+    for count in CLASSES:
+        identity = keras.Sequential(
+            [keras.Input((SIDE, SIDE, maps.shape[-1])), keras.layers.ReLU()]
+        )
+        model = ck.compositional_net(identity, count, recipe="paper", seed=0, **SETTINGS)
+        batches = (
+            (windows(maps, y, rng), y) for y in np.arange(count).repeat(VIEWS).reshape(-1, VIEWS)
+        )
+        model.adapt(batches, backgrounds=list(maps[-20:, :SIDE, :SIDE]), verbose=0)
+        labels = rng.integers(count, size=TESTS)
+        tests = windows(maps, labels, rng)
+        tests[:, :, : SIDE // 2] = windows(maps, rng.permutation(len(maps))[:TESTS], rng)[
+            :, :, : SIDE // 2
+        ]
+        answers = []
+        for form in ("exact", "rounded"):
+            if form == "rounded":
+                round_mixtures(model.heads)
+            figures, found = measure(model, tests)
+            answers.append(found)
+            shares = np.mean(found == labels), np.mean(found == answers[0])
+            rows.append([str(count), form, *figures, *(f"{100 * share:.1f}" for share in shares)])
+    header = ["Classes", "Alpha", "File (MB)", "Export (MB)", "One image (ms)", "Peak (GB)"]
+    return runs.markdown_table([*header, "Right (%)", "As exact (%)"], rows)
