@@ -54,10 +54,8 @@ def export(
         class_names: Replace those of the model.
         image_size: What images are resized to, where the model has no fixed size.
     """
-    base, suffix = (
-        Path(path),
-        SUFFIXES.get(check_choice("format", format, (SAVED_MODEL, *SUFFIXES))),
-    )
+    check_choice("format", format, (SAVED_MODEL, *SUFFIXES))
+    base, suffix = Path(path), SUFFIXES.get(format)
     if quantize and format != LITERT:
         raise ValueError(f"`quantize` is for the format {LITERT}, not {format}. Leave it out.")
     if suffix:
