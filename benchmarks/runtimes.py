@@ -40,7 +40,7 @@ def megabytes(path: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that docs/results.md describes")
-    parser.add_argument("model", type=Path, help="trained on voc_photos/train")
+    parser.add_argument("model", type=Path, help="trained on some or all classes of VOC")
     parser.add_argument("--count", type=int, default=300, help="of the test objects")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
