@@ -76,7 +76,12 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="images without your classes; RGBA cut-outs serve as occluders; may be repeated",
     )
-    train.add_argument("--recipe", choices=("auto", "paper", "reference"), default="auto")
+    train.add_argument(
+        "--recipe",
+        choices=("auto", "quick", "paper", "reference"),
+        default="auto",
+        help="quick takes under half the time of auto, the default, and is less accurate",
+    )
     train.add_argument("--epochs", type=_count(0), help="after adapting; default: the recipe's")
     train.add_argument(
         "--cache", type=Path, metavar="DIR", help="keep the images' features there for the next run"

@@ -34,36 +34,41 @@ def backbone_pass(backbone: keras.Model, images: np.ndarray) -> float:
     return sum(seconds(lambda s=s: run(images[s : s + BATCH_SIZE])) for s in starts)
 
 
-def measure(data: Path, backbone: str, out: Path) -> tuple[list[list[str]], str]:
-    """Return the table's rows for one backbone, and what `train` says of its steps."""
+def train(data: Path, backbone: str, recipe: str, out: Path) -> tuple[float, str]:
+    """Return the command's seconds, and what it says of its steps."""
     command = [sys.executable, "-m", "comp_keras_main", "train", data / "vehicles" / "train"]
     for folder in ("backgrounds", "textures", "occluders"):
         command += ["--backgrounds", data / folder / "train"]
+    command += ["--backbone", backbone, "--recipe", recipe, "--out", out]
     start = time.perf_counter()
-    command += ["--backbone", backbone, "--out", out]
     log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    training = time.perf_counter() - start
+    steps = (f"{recipe}: {line}\n" for line in log.splitlines() if " took " in line)
+    return time.perf_counter() - start, "".join(steps)
 
-    model, folder = keras.saving.load_model(out), pictures.crops(data)
+
+def measure(data: Path, backbone: str, out: Path) -> str:
+    """Train each recipe into the folder `out`. A backbone pass follows each, and those average."""
+    folder, times, passes, notes = pictures.crops(data), {}, [], ""
     images = pictures.some_crops(data, len(folder), 224)
+    for recipe in ("quick", "auto"):
+        times[f"train, {recipe}"], steps = train(data, backbone, recipe, out / f"{recipe}.keras")
+        model, notes = keras.saving.load_model(out / f"{recipe}.keras"), notes + steps
+        passes.append(backbone_pass(model.backbone, images))
     classifier, paths = PixelClassifier(model), folder.paths[:: len(folder) // FILES][:FILES]
     classifier.classify(images[:BATCH_SIZE])
-    one_pass = backbone_pass(model.backbone, images)
     predicting = seconds(lambda: list(predict_files(classifier, [(data, paths)])))
+    works = [(work, own, np.mean(passes), TRAIN_TARGETS[backbone]) for work, own in times.items()]
+    works.append(("predict", predicting, passes[-1] * FILES / len(images), PREDICT_TARGET))
     rows = []
-    for work, own, against, target in (
-        ("train", training, one_pass, TRAIN_TARGETS[backbone]),
-        ("predict", predicting, one_pass * FILES / len(images), PREDICT_TARGET),
-    ):
-        figures = f"{own:.0f}", f"{against:.0f}", f"{own / against:.2f}"
+    for work, own, against, target in works:
+        figures = f"{own:.0f}", f"{against:.1f}", f"{own / against:.2f}"
         rows.append([work, backbone, *figures, timing.verdict(own <= target * against, target)])
-    return rows, "\n".join(line for line in log.splitlines() if " took " in line)
+    header = ["Work", "Backbone", "Command (s)", "Backbone (s)", "Ratio", "Target"]
+    return f"{runs.markdown_table(header, rows)}\n{notes}"
 
 
 def report(data: Path | None, backbone: str) -> str:
     if data is None:
         return "This needs the real data.\n"
     with tempfile.TemporaryDirectory() as folder:
-        rows, steps = measure(data, backbone, Path(folder, "model.keras"))
-    header = ["Work", "Backbone", "Command (s)", "Backbone (s)", "Ratio", "Target"]
-    return f"{runs.markdown_table(header, rows)}\n{steps}\n"
+        return measure(data, backbone, Path(folder))

@@ -15,7 +15,7 @@ from benchmarks import pictures, runs, timing
 from comp_keras.core.aliases import Array, Tensor
 
 BATCH, SIDE, DEPTH, CLASSES = 32, 14, 512, 12
-FORWARD_TARGET, STEP_TARGET, BROADCAST_TARGET = 1.3, 4, 35
+FORWARD_TARGET, STEP_TARGET, BROADCAST_TARGET = 1.5, 4, 35
 MODES = {"XLA": True, "plain graph": False}
 BASELINES = {"all classes at once": 1, "one class at a time": 100}
 

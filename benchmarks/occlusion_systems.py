@@ -68,7 +68,7 @@ class Systems:
                 )
             model.save(path.with_suffix(".draft.keras"))
             path.with_suffix(".draft.keras").replace(path)
-        return self.saved(name, keras.saving.load_model(path), heads_alone=recipe != "auto")
+        return self.saved(name, keras.saving.load_model(path), recipe in ("paper", "reference"))
 
     def saved(self, name: str, model: ck.CompositionalNet, heads_alone: bool = False) -> System:
         print(name, model.fitted_settings, flush=True)

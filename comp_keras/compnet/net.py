@@ -38,7 +38,7 @@ def compositional_net(
         num_classes: Number of classes.
         layers: One name or several (CompNet-Multi); see `feature_layers`. Defaults to the last
             pooling or block outputs at strides 16 and 32, or to a transformer's last tokens.
-        recipe: `"auto"`, `"paper"`, `"reference"` for the authors' code, or a `Recipe`.
+        recipe: `"auto"`, `"quick"`, `"paper"`, `"reference"` for the authors' code, or a `Recipe`.
         preprocess: A `keras.applications` family, a layer or `"raw"`. With it the model takes RGB
             pixels from 0 to 255, and without it whatever `base` takes.
         image_size: Only for a base without a fixed size. Defaults to that of the first images.

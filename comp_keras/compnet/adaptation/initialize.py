@@ -1,5 +1,6 @@
 """The clustering initialisation of one layer's head: vocabulary, then classes, then occluders."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
 from comp_keras.layers.compositional_head import CompositionalHead
 from comp_keras.layers.numerics import fit_to_grid
+
+_KEPT_COSINES = 2**25  # 128 MB.
 
 
 class Initializer:
@@ -47,6 +50,7 @@ class Initializer:
         self._vocabularies: dict[bool, tuple[Vocabulary, list[Array]]] = {}  # By centring.
         self._viewpoints: dict[Any, Array] = {}
         self._last_fits: dict[int, tuple[Any, ClassModel]] = {}  # By class, with what each was for.
+        self._cosines: dict[int, Array] = {}  # By row, to the centred kernels.
 
     def initialize(self, examples: Sequence[Example], settings: Settings) -> None:
         """Set all weights but the temperature, with the classes learned from these clean images."""
@@ -84,25 +88,20 @@ class Initializer:
         rounds = 0 if any(smoothing) else MIXTURE_ROUNDS
         for label in range(mixture.num_classes):
             rows = tuple(example.row for example in examples if example.label == label)
-            model = self._class_model(label, rows, vocabulary, settings, rounds)
+            model = self._class_model(label, rows, settings, rounds)
             smoothed = smooth_mixtures(model.alpha, model.sizes, *smoothing)
             alpha[label, : len(smoothed)] = fit_to_grid(smoothed, mixture.grid, first_axis=1)
         return alpha
 
     def _class_model(
-        self,
-        label: int,
-        rows: tuple[int, ...],
-        vocabulary: Vocabulary,
-        settings: Settings,
-        rounds: int,
+        self, label: int, rows: tuple[int, ...], settings: Settings, rounds: int
     ) -> ClassModel:
         count, concentration = settings["num_mixtures"], settings["concentration"]
         viewpoint_key = (rows, count, settings["centered"])
         fit_key = (viewpoint_key, concentration, rounds)
         if label not in self._last_fits or self._last_fits[label][0] != fit_key:
             model = fit_class(
-                lambda row: vocabulary.cosines(self.corpus.store.read(row, self.layer)),
+                functools.partial(self._read_cosines, settings["centered"]),
                 rows,
                 self._grid,
                 count,
@@ -114,3 +113,12 @@ class Initializer:
             self._viewpoints[viewpoint_key] = model.viewpoints
             self._last_fits[label] = fit_key, model
         return self._last_fits[label][1]
+
+    def _read_cosines(self, centered: bool, row: int) -> Array:
+        """Keep as many as fit for the centred kernels, which nearly all of the search uses."""
+        if centered and row in self._cosines:
+            return self._cosines[row]
+        cosines = self._vocabulary(centered)[0].cosines(self.corpus.store.read(row, self.layer))
+        if centered and len(self._cosines) * cosines.size < _KEPT_COSINES:
+            self._cosines[row] = cosines
+        return cosines

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras import ops
 
 from comp_keras.compnet.adaptation.corpus import Example, example_batches
+from comp_keras.compnet.batches import read_ahead
 from comp_keras.compnet.clustering.mixtures import normalized
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Tensor
@@ -49,7 +50,7 @@ def refine(
     with progress(None, "Refining", total=steps, leave=False) as bar:
         for _ in range(epochs):
             shuffled = [examples[index] for index in rng.permutation(len(examples))]
-            for batch in example_batches(store, shuffled, layer, BATCH_SIZE):
+            for batch in read_ahead(example_batches(store, shuffled, layer, BATCH_SIZE)):
                 step(*batch)
                 bar.update()
     trainer.write_back()

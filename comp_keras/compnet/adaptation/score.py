@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from comp_keras.compnet.adaptation.corpus import Example, example_batches
+from comp_keras.compnet.batches import read_ahead
 from comp_keras.compnet.features.store import FeatureStore
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.tracing import traced
@@ -31,7 +32,7 @@ def make_scorer(head: CompositionalHead, store: FeatureStore, layer: int) -> Sco
 
     def score(examples: Sequence[Example]) -> Scored:
         scores, labels = [], []
-        for batch in example_batches(store, examples, layer):
+        for batch in read_ahead(example_batches(store, examples, layer)):
             scores.append(class_scores(batch.features))
             labels.append(batch.labels)
         return Scored(np.concatenate(scores), np.concatenate(labels))

@@ -21,7 +21,7 @@ from comp_keras.pixels.thin import thin_colours, thin_opacity
 
 FEWEST_IMAGES = 40  # With fewer, it could not learn what the classes' own stripes are like.
 FALSE_ALARMS = 0.03  # The share of held-out images without a thin occluder that it mends.
-_SCENES, _SHAPES, _MATERIALS, _CHECKED_SCENES = 600, 600, 400, 256
+_SCENES, _MATERIALS, _CHECKED_SCENES = 600, 400, 256  # The first two are less for few steps.
 _CROP, _PAINTED_CROPS, _PLAIN_CROPS = 96, 12, 4
 _RATE = 3e-3
 _UNNORMALIZED = ("alarm", "pixels", "lift8", "lift4", "lift2")
@@ -44,12 +44,13 @@ def train_thin_filter(
         return
     usual, unseen = two_painters(backgrounds, canvas)
     size = (thin_filter.side, thin_filter.side)
-    scenes = _scenes(sample, rows[False], _SCENES, usual, size, rng)
-    shapes = np.stack([_bytes(thin_opacity(size, rng), (0, 1)) for _ in range(_SHAPES)])
+    count = min(_SCENES, steps // 2 + _PAINTED_CROPS)
+    scenes = _scenes(sample, rows[False], count, usual, size, rng)
+    shapes = np.stack([_bytes(thin_opacity(size, rng), (0, 1)) for _ in range(count)])
     materials = np.stack(
         [
             _bytes(thin_colours(scenes.shape[1:], usual, rng), canvas.value_range)
-            for _ in range(_MATERIALS)
+            for _ in range(min(_MATERIALS, count))
         ]
     )
     trainer = _Trainer(thin_filter.channels, steps, rng)

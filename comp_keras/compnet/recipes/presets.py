@@ -1,4 +1,4 @@
-"""The three named recipes, as changes to the defaults of `Recipe`, which are the paper's."""
+"""The named recipes, as changes to the defaults of `Recipe`, which are the paper's."""
 
 import dataclasses
 import difflib
@@ -43,6 +43,16 @@ _RECIPES: dict[str, dict[str, Any]] = {
         "linear_term": True,
         "rounded": True,
     },
+}
+_RECIPES["quick"] = {
+    **_RECIPES["auto"],
+    "centered": True,
+    "concentration": 30.0,
+    "num_mixtures": 1,
+    "spatial_smoothing": 0.7,
+    "class_smoothing": 0.3,
+    "occluded_copies": 1000,
+    "thin_occluder_steps": 500,
 }
 
 
