@@ -19,6 +19,7 @@ from comp_keras.core.classifier import BATCH_SIZE, PixelClassifier
 from comp_keras.workflows.prediction import predict_files
 
 TRAIN_TARGETS, PREDICT_TARGET, FILES = {RESNET18: 6, DINOV2_SMALL: 4}, 1.15, 1000
+TURN = 8 * BATCH_SIZE
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -27,9 +28,13 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def backbone_pass(backbone: keras.Model, images: np.ndarray) -> float:
-    run = tf.function(backbone, input_signature=[tf.TensorSpec((None, *images.shape[1:]))])
-    run(images[:BATCH_SIZE])
+def traced_backbone(model: keras.Model) -> Callable[[np.ndarray], Any]:
+    run = tf.function(model.backbone, input_signature=[tf.TensorSpec((None, *model.image_shape))])
+    run(np.zeros((BATCH_SIZE, *model.image_shape), "float32"))
+    return run
+
+
+def backbone_pass(run: Callable[[np.ndarray], Any], images: np.ndarray) -> float:
     starts = range(0, len(images), BATCH_SIZE)
     return sum(seconds(lambda s=s: run(images[s : s + BATCH_SIZE])) for s in starts)
 
@@ -46,6 +51,18 @@ def train(data: Path, backbone: str, recipe: str, out: Path) -> tuple[float, str
     return time.perf_counter() - start, "".join(steps)
 
 
+def predict(model: keras.Model, data: Path, paths: list[Path], images: np.ndarray) -> np.ndarray:
+    """Return the seconds for the files, and the backbone's for as many arrays. They take turns."""
+    classifier, run = PixelClassifier(model), traced_backbone(model)
+    classifier.classify(images[:BATCH_SIZE])
+    times = np.zeros(2)
+    for start in range(0, len(paths), TURN):
+        some = paths[start : start + TURN]
+        times[0] += seconds(lambda some=some: list(predict_files(classifier, [(data, some)])))
+        times[1] += backbone_pass(run, images[start : start + len(some)])
+    return times
+
+
 def measure(data: Path, backbone: str, out: Path) -> str:
     """Train each recipe into the folder `out`. A backbone pass follows each, and those average."""
     folder, times, passes, notes = pictures.crops(data), {}, [], ""
@@ -53,12 +70,10 @@ def measure(data: Path, backbone: str, out: Path) -> str:
     for recipe in ("quick", "auto"):
         times[f"train, {recipe}"], steps = train(data, backbone, recipe, out / f"{recipe}.keras")
         model, notes = keras.saving.load_model(out / f"{recipe}.keras"), notes + steps
-        passes.append(backbone_pass(model.backbone, images))
-    classifier, paths = PixelClassifier(model), folder.paths[:: len(folder) // FILES][:FILES]
-    classifier.classify(images[:BATCH_SIZE])
-    predicting = seconds(lambda: list(predict_files(classifier, [(data, paths)])))
+        passes.append(backbone_pass(traced_backbone(model), images))
     works = [(work, own, np.mean(passes), TRAIN_TARGETS[backbone]) for work, own in times.items()]
-    works.append(("predict", predicting, passes[-1] * FILES / len(images), PREDICT_TARGET))
+    paths = folder.paths[:: len(folder) // FILES][:FILES]
+    works.append(("predict", *predict(model, data, paths, images), PREDICT_TARGET))
     rows = []
     for work, own, against, target in works:
         figures = f"{own:.0f}", f"{against:.1f}", f"{own / against:.2f}"

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
-from sklearn.cluster import kmeans_plusplus
 from sklearn.preprocessing import normalize
 
 from comp_keras.compnet.adaptation.search import PUBLISHED, search
@@ -29,14 +28,6 @@ def test_em_finds_planted_centres(seed):
     assert mixture.converged
     assert (planted @ mixture.centers.T).max(axis=1).min() > 0.999
     assert_allclose(mixture.weights, 0.25, atol=1e-3)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_seeds_are_those_of_scikit_learn(seed):
-    features = np.random.default_rng(seed).normal(size=(500, 8)).astype("float32")
-    state = int(np.random.default_rng(seed).integers(2**31))
-    expected, _ = kmeans_plusplus(features, 40, random_state=state, n_local_trials=1)
-    assert_allclose(seed_centers(features, 40, np.random.default_rng(seed)), expected)
 
 
 def test_distances_match_the_authors_code(reference):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.cluster import kmeans_plusplus
 from sklearn.preprocessing import normalize
 
 from comp_keras.core.aliases import Array
@@ -32,19 +33,11 @@ def kernel_cosines(features: Array, center: Array, kernels: Array) -> Array:
 
 
 def seed_centers(features: Array, count: int, rng: np.random.Generator) -> Array:
-    """Pick centres by k-means++. With fewer features than centres, some repeat.
-
-    scikit-learn picks the same ones, but copies all features to float64 for each.
-    """
-    random = np.random.RandomState(int(rng.integers(2**31)))
-    squares = np.einsum("nd,nd->n", features, features)
-    chances, picks = np.ones_like(squares), []
-    for number in range(min(count, len(features))):
-        totals = np.cumsum(chances, dtype="float64")
-        picks.append(pick := np.searchsorted(totals, random.uniform() * totals[-1]))
-        distances = np.maximum(squares + squares[pick] - 2 * (features @ features[pick]), 0)
-        chances = np.minimum(chances, distances) if number else distances
-    return features[np.resize(picks, count)]
+    """Pick centres by k-means++. With fewer features than centres, some repeat."""
+    state = int(rng.integers(2**31))
+    distinct = min(count, len(features))
+    centers, _ = kmeans_plusplus(features, distinct, random_state=state, n_local_trials=1)
+    return centers[np.arange(count) % distinct]
 
 
 def fit_vmf_mixture(
