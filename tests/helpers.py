@@ -23,6 +23,7 @@ SMALL = {
     "paper": {"num_kernels": 12},
     "reference": {"num_kernels": 12},
 }
+SMALL["quick"] = SMALL["auto"]
 
 
 def stripes(per_class, size=(32, 32), seed=0):

@@ -7,7 +7,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
-from comp_keras.compnet.adaptation import classes
+from comp_keras.compnet.adaptation import classes, initialize
 from tests.helpers import NAMES, small_cnn, small_net, stripes
 
 IMAGES, LABELS = stripes(8)
@@ -100,6 +100,19 @@ def test_backgrounds_of_any_size_and_cut_outs_become_occluders():
     hidden[:, :16] = yellow[5, 5, :3]
     assert (model.explain(hidden)["occlusion"][:, :3] > 0).all()
     assert model.fitted_settings["pool1"]["class_smoothing"] == 0.5
+
+
+def test_the_quick_recipe_classifies_and_gauges_with_one_mixture():
+    model = ready("quick", layers="pool2")
+    assert accuracy(model) == 1
+    assert model.fitted_settings["pool2"]["num_mixtures"] == 1
+    assert np.isfinite(model.explain(UNSEEN)["hidden_share"]).all()
+
+
+def test_the_search_gives_the_same_model_without_room_for_cosines(monkeypatch):
+    kept = ready("auto", layers="pool2", refinement_epochs=0)
+    monkeypatch.setattr(initialize, "_KEPT_COSINES", 0)
+    assert_same_weights(kept, ready("auto", layers="pool2", refinement_epochs=0))
 
 
 def test_recipes_hold_their_sources_settings():
