@@ -80,7 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--recipe",
         choices=("auto", "quick", "paper", "reference"),
         default="auto",
-        help="quick takes under half the time of auto, the default, and is less accurate",
+        help="quick takes about half the time of auto, the default, and is less accurate",
     )
     train.add_argument("--epochs", type=_count(0), help="after adapting; default: the recipe's")
     train.add_argument(

@@ -26,7 +26,7 @@ BACKBONES = {"resnet18": RESNET18, "dinov2": DINOV2_SMALL, "resnet50": RESNET50}
 
 
 def plan(systems: Systems, all_systems: bool, epochs: int) -> dict[str, Callable[[], System]]:
-    """Name what a run trains: the main four systems, or all. `epochs` are the reference's."""
+    """Name what a run trains: the main systems, or all. `epochs` are the reference's."""
     steps = {
         "auto": lambda: systems.compositional(AUTO, "auto"),
         "quick": lambda: systems.compositional("quick", "quick"),
