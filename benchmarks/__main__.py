@@ -18,6 +18,7 @@ PARTS = {
     "classes": many_classes.report,
     "clustering": scaling.report_clustering,
     "adapt": scaling.report_adapt,
+    "photos": scaling.report_photos,
     "coco": scaling.report_coco,
     "teaching": teaching_step.report,
 }

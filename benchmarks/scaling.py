@@ -16,6 +16,7 @@ from PIL import Image
 import comp_keras as ck
 from benchmarks import pictures, runs, timing
 from comp_keras.compnet.adaptation import algorithm
+from comp_keras.data.toy_photos import toy_photos
 
 CLUSTERING_SECONDS, CLUSTERING_GB = 25, 1.5
 IMAGE_COUNTS, CLASS_COUNTS = (1_000, 10_000), (10, 100)
@@ -35,6 +36,10 @@ def report_adapt(data: Path | None) -> str:
         for recipe, classes in itertools.product(("auto", "paper"), CLASS_COUNTS)
     ]
     return runs.markdown_table(["Recipe", "Classes", *_SIZE_HEADER], rows)
+
+
+def report_photos(data: Path | None) -> str:
+    return runs.markdown_table(_SIZE_HEADER, [_at_both_sizes(_adapt_to_photos)])
 
 
 def report_coco(data: Path | None) -> str:
@@ -77,23 +82,38 @@ def _cluster(data: Path | None) -> tuple[int, float]:
     return len(train), time.perf_counter() - moments[0]
 
 
-def _adapt(count: int, recipe: str, classes: int) -> float:
-    """Adapt to noisy class patterns. One convolution gives ResNet-18's last map, 7 x 7 x 512."""
+def _instant_net(recipe: str, classes: int) -> ck.CompositionalNet:
+    """One convolution gives ResNet-18's last map, 7 x 7 x 512, in no time."""
     keras.utils.set_random_seed(0)
     stack = [keras.layers.Rescaling(1 / 128, -1), keras.layers.Conv2D(512, 8, 8, activation="relu")]
     base = keras.Sequential([keras.Input((56, 56, 3)), *stack])
+    return ck.compositional_net(
+        base, classes, layers=stack[-1].name, recipe=recipe, preprocess="raw", seed=0
+    )
+
+
+def _adapt(count: int, recipe: str, classes: int) -> float:
+    """Adapt to noisy class patterns."""
+    model = _instant_net(recipe, classes)
     patterns = tf.random.uniform((classes, 56, 56, 3), 0, 155)
 
     def draw(row: Any) -> Any:
         noise = tf.random.stateless_uniform((56, 56, 3), [row, 0], 0, 100)
         return patterns[row % classes] + noise, row % classes
 
-    model = ck.compositional_net(
-        base, classes, layers=stack[-1].name, recipe=recipe, preprocess="raw", seed=0
-    )
     start = time.perf_counter()
     model.adapt(tf.data.Dataset.range(count).map(draw).batch(32), verbose=0)
     return time.perf_counter() - start
+
+
+def _adapt_to_photos(count: int) -> float:
+    """Read the boxes of drawn photos, and adapt to them."""
+    with tempfile.TemporaryDirectory() as folder:
+        labels = toy_photos(Path(folder), count, seed=0)
+        start = time.perf_counter()
+        photos = ck.data.read_boxes(labels)
+        _instant_net("auto", len(photos.class_names)).adapt(photos, verbose=0)
+        return time.perf_counter() - start
 
 
 def _read_coco(count: int) -> float:

@@ -1,3 +1,6 @@
+import contextlib
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -14,6 +17,12 @@ SLOW_FILES = [
     "test_runtimes",
     "test_single_files",
 ]
+
+
+def pytest_configure():
+    """Keep woken threads from cutting in: on busy cores, closing a dataset stalls for seconds."""
+    with contextlib.suppress(AttributeError, OSError):  # Not every system offers it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(items):

@@ -39,6 +39,7 @@ def readers_files(tmp_path, monkeypatch, adapted):
         "occluded_copies": 24,
         "num_kernels": 16,
         "background_kernels": 8,
+        "thin_occluder_steps": 0,
     }.items():
         monkeypatch.setitem(presets._RECIPES["auto"], setting, value)
     for module, name in (

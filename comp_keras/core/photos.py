@@ -209,3 +209,8 @@ class Photos(Sequence[Photo]):
 
     def __repr__(self) -> str:
         return f"<{self.summary()}>"
+
+
+def marked_hidden(photo: Photo) -> Array | None:
+    """Tell the objects that the label file marks as partly or largely hidden, if it has marks."""
+    return None if photo.occluded is None else np.isin(photo.occluded, (1, 2))

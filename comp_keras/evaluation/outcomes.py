@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from comp_keras.core.aliases import Array
 from comp_keras.core.classifier import PixelClassifier
-from comp_keras.core.photos import Photo, Photos
+from comp_keras.core.photos import Photo, Photos, marked_hidden
 from comp_keras.core.progress import Progress
 from comp_keras.data.crops import LEVEL_STARTS, CocoCrops, level_of, mask_hidden_share
 from comp_keras.data.folders import ImageFolder, LabelledImages
@@ -20,7 +20,7 @@ from comp_keras.explaining.mistakes import plot_box, plot_crop
 from comp_keras.scenes.runner import SceneRunner
 
 MOST_MISTAKES = 24
-CLEAN, TRUNCATED, DIFFICULT = "clean", "truncated", "difficult"
+CLEAN, OCCLUDED, TRUNCATED, DIFFICULT = "clean", "occluded", "truncated", "difficult"
 _BATCH_SIZE = 16
 
 
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
     predicted: int
     probability: float  # Of the predicted class.
     hidden_share: float = math.nan  # As the model sees it.
-    mark: str = ""  # `CLEAN`, `TRUNCATED` or `DIFFICULT`.
+    mark: str = ""  # `CLEAN`, `OCCLUDED`, `TRUNCATED` or `DIFFICULT`.
     level: str = ""  # Of occlusion, estimated from the masks of a label file.
 
 
@@ -104,7 +104,11 @@ def judge_photos(classifier: PixelClassifier, photos: Photos, verbose: bool = Tr
 
 def mark_of(photo: Photo, row: int) -> str:
     """Return a label file's verdict on an object, or nothing if the file gives none."""
-    columns = {DIFFICULT: photo.difficult, TRUNCATED: photo.truncated}
+    columns = {
+        DIFFICULT: photo.difficult,
+        TRUNCATED: photo.truncated,
+        OCCLUDED: marked_hidden(photo),
+    }
     stated = {mark: column[row] for mark, column in columns.items() if column is not None}
     return next((mark for mark, value in stated.items() if value), CLEAN if stated else "")
 

@@ -91,6 +91,8 @@ def test_evaluate_matches_names_and_reports_on_one_page_that_keeps_them_as_text(
     for entry in content["annotations"][:2]:
         entry["category_id"] = (entry["category_id"] + 1) % 3
     content["annotations"][2]["difficult"] = 1
+    for entry in content["annotations"][1:4]:
+        entry["occluded"] = True
     content["categories"].reverse()
     Path(LABELS).write_text(json.dumps(content))
     names = ("--class-names", name, *NAMES[1:])
@@ -99,6 +101,8 @@ def test_evaluate_matches_names_and_reports_on_one_page_that_keeps_them_as_text(
     )
     assert (summary["images"], summary["accuracy"]) == (11, pytest.approx(9 / 11))
     assert summary["marks"]["difficult"] == {"images": 1, "accuracy": 1}
+    assert summary["marks"]["occluded"] == {"images": 2, "accuracy": 0.5}
+    assert summary["marks"]["clean"]["images"] == 3
     assert sum(group["images"] for group in summary["hidden"].values()) == 11
     page = Page("out/index.html")
     assert "script" not in page.tags and name in page.text

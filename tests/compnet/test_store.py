@@ -40,6 +40,14 @@ def test_other_images_another_backbone_or_another_file_are_not_taken_over(tmp_pa
     assert fill(path) == 6
 
 
+def test_an_image_that_comes_twice_in_one_run_is_not_counted_as_taken_over(tmp_path):
+    for expected in (0, 12):
+        store = FeatureStore(lambda x: [x], 1, tmp_path / "features")
+        store.extend(IMAGES)
+        store.extend(IMAGES)
+        assert store.taken_over == expected
+
+
 def test_a_file_does_not_grow_with_the_runs(tmp_path):
     sizes = {
         (fill(tmp_path / "f", IMAGES + run), (tmp_path / "f").stat().st_size) for run in range(3)

@@ -60,11 +60,12 @@ class FeatureStore:
         salt: int = 0,
     ) -> None:
         self.columns, self._extract, self._path = columns, extract, path
-        self.taken_over = 0  # How many rows needed no extraction.
+        self.taken_over = 0  # How many rows an earlier run had extracted.
         self._title = f"comp_keras features {columns} {salt}\n".encode()
         self._keys: list[bytes] = []  # By row number.
         self._lock = threading.Lock()
         self._open()
+        self._earlier = set(self._rows)
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -78,7 +79,7 @@ class FeatureStore:
             maps = self._extract(images[list(new.values())])
             with self._lock, named_write_errors(self._path or tempfile.gettempdir()):
                 self._append(list(new), maps)
-        self.taken_over += len(keys) - len(new)
+        self.taken_over += sum(key in self._earlier for key in keys)
         self._keys += keys
         return list(numbers)
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from comp_keras.compnet.batches import Batch, Framing
 from comp_keras.core.aliases import Array, Size
-from comp_keras.core.photos import Photo, Photos
+from comp_keras.core.photos import Photo, Photos, marked_hidden
 from comp_keras.core.tracing import traced
 from comp_keras.layers.box_grid import MASK_SIDE, Layout, layout_of
 from comp_keras.pixels.cropping import crop
@@ -85,8 +85,7 @@ def _layout() -> tf.types.experimental.PolymorphicFunction:
 
 def _is_doubtful(photo: Photo) -> Array:
     """Tell the objects that are marked as difficult, or as hidden in part."""
-    occluded = None if photo.occluded is None else np.isin(photo.occluded, (1, 2))
-    return _marked(photo.difficult, photo) | _marked(occluded, photo)
+    return _marked(photo.difficult, photo) | _marked(marked_hidden(photo), photo)
 
 
 def _marked(column: Array | None, photo: Photo) -> Array:
