@@ -5,7 +5,8 @@ import tensorflow as tf
 from comp_keras.core.aliases import Tensor
 from comp_keras.pixels.depth import INK_DISTANCE, WHITES
 from comp_keras.pixels.files import MAX_PIXELS
-from comp_keras.serving.file_bytes import HEADER_BYTES, FileBytes, after, orientation
+from comp_keras.serving.file_bytes import FileBytes, after
+from comp_keras.serving.orientation import jpeg_orientation, png_orientation
 
 
 def decode(file: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,9 +34,7 @@ def _jpeg(file: Tensor, data: FileBytes) -> Tensor:
     file = _only_if(height * width <= MAX_PIXELS, file)
     # TensorFlow's default method is faster, and differs from Pillow's.
     pixels = tf.io.decode_jpeg(file, channels=3, dct_method="INTEGER_ACCURATE")
-    start = tf.strings.substr(file, 0, HEADER_BYTES)  # Further pictures may follow, with their own.
-    xmp, exif = after(start, b"http://ns.adobe.com/xap/1.0/\0"), after(start, b"Exif\0\0")
-    return _upright(pixels, orientation(xmp, exif))
+    return _upright(pixels, jpeg_orientation(file))
 
 
 def _png(file: Tensor, data: FileBytes) -> Tensor:
@@ -56,7 +55,7 @@ def _png(file: Tensor, data: FileBytes) -> Tensor:
         )
 
     pixels = tf.cond((depth == 16) & (kind == 0), deep_grey, colour)
-    return _upright(pixels, orientation(file, after(file, b"eXIf")))
+    return _upright(pixels, png_orientation(file))
 
 
 def _gif(file: Tensor, data: FileBytes) -> Tensor:

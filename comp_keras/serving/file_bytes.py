@@ -7,7 +7,6 @@ import tensorflow as tf
 from comp_keras.core.aliases import Tensor
 
 HEADER_BYTES = 1 << 17  # A JPEG's EXIF segment has at most half as many.
-_ORIENTATION_TAG, _ENTRY_BYTES = 0x0112, 12
 
 
 class FileBytes:
@@ -36,15 +35,3 @@ class FileBytes:
 def after(file: Tensor, mark: bytes) -> Tensor:
     """Return what follows the first occurrence of some bytes, or nothing."""
     return tf.concat([tf.strings.split([file], mark, maxsplit=1).values[1:], [""]], axis=0)[0]
-
-
-def orientation(text: Tensor, exif: Tensor) -> Tensor:
-    """Read the orientation as Pillow does: from the EXIF data, or else from XMP in the text."""
-    data, xmp = FileBytes(exif), FileBytes(after(text, b"tiff:Orientation"))
-    little_endian = data.at(0) == ord("I")
-    directory = data.number(4, 4, little_endian)
-    entries = directory + 2 + _ENTRY_BYTES * tf.range(data.number(directory, 2, little_endian))
-    tagged = tf.boolean_mask(entries, data.number(entries, 2, little_endian) == _ORIENTATION_TAG)
-    digit = xmp.at(tf.where(xmp.at(0) == ord(">"), 1, 2)) - ord("0")  # After `>` or `="`.
-    value = tf.concat([data.number(tagged + 8, 2, little_endian), [digit]], axis=0)[0]
-    return tf.where((value >= 1) & (value <= 8), value, tf.ones_like(value))
