@@ -60,7 +60,6 @@ class FeatureStore:
         salt: int = 0,
     ) -> None:
         self.columns, self._extract, self._path = columns, extract, path
-        self.taken_over = 0  # How many rows an earlier run had extracted.
         self._title = f"comp_keras features {columns} {salt}\n".encode()
         self._keys: list[bytes] = []  # By row number.
         self._lock = threading.Lock()
@@ -69,6 +68,11 @@ class FeatureStore:
 
     def __len__(self) -> int:
         return len(self._keys)
+
+    @property
+    def taken_over(self) -> int:
+        """How many rows an earlier run had extracted."""
+        return sum(key in self._earlier for key in self._keys)
 
     def extend(self, images: Array) -> list[int]:
         """Add the maps of (B, H, W, channels) images, and return their row numbers."""
@@ -79,7 +83,6 @@ class FeatureStore:
             maps = self._extract(images[list(new.values())])
             with self._lock, named_write_errors(self._path or tempfile.gettempdir()):
                 self._append(list(new), maps)
-        self.taken_over += sum(key in self._earlier for key in keys)
         self._keys += keys
         return list(numbers)
 
