@@ -11,9 +11,12 @@ import io
 import json
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import keras
+import numpy as np
+import onnx
 import tensorflow as tf
 
 import comp_keras as ck
@@ -39,12 +42,17 @@ OFFERED = {
     "CompositionalHead": ("__init__", "call", "from_arrays", "set_occlusion_prior"),
     "MixtureLikelihood": ("__init__", "call", "set_mixtures"),
 }
+# Helpers of `Photo` and `Photos` that serve the package. The manual never offered them.
+INTERNAL = ("window", "keeping", "largest_areas", "numbers_in", "count_without_mask")
 
 
 def describe():
     """Returns one entry per promise: a dotted name, and what was promised under it."""
     with tempfile.TemporaryDirectory() as folder:
-        return {**python_names(), **command_flags(), **outputs(Path(folder))}
+        entries = python_names() | command_flags() | recipes()
+        for describe_outputs in (outputs, box_outputs, exports):
+            entries |= describe_outputs(Path(folder))
+        return entries
 
 
 def breaks(released, current):
@@ -107,7 +115,16 @@ def python_names():
 def _members(cls):
     if issubclass(cls, keras.Layer):
         return OFFERED.get(cls.__name__, ("__init__", "call"))
-    return ["__init__", *(name for name in dir(cls) if not name.startswith("_"))]
+    public = (name for name in dir(cls) if not name.startswith("_") and name not in INTERNAL)
+    return ["__init__", *public]
+
+
+def recipes():
+    entries = {}
+    for name in ("auto", "quick", "paper", "reference"):
+        recipe = ck.compositional_net(helpers.small_cnn(), 3, recipe=name).recipe
+        entries[f"recipe {name}"] = type(recipe).__name__
+    return entries
 
 
 def command_flags():
@@ -164,10 +181,67 @@ def outputs(folder):
         "evaluate crops": ["evaluate", paths["compositional_net"], coco],
         "evaluate multi-label": ["evaluate", paths["multi_label"], coco],
     }.items():
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            assert main([*map(str, arguments), "--json"]) == 0
-        entries |= _keys(f"{name} --json", json.loads(printed.getvalue()))
+        entries |= _keys(f"{name} --json", json.loads(_printed(*arguments, "--json")))
     return entries
+
+
+def box_outputs(folder):
+    """Runs format 3's model of boxes on photos, in Python and through the commands."""
+    path = helpers.FIXTURES / "format_3" / "boxes.keras"
+    labels = helpers.write_disc_photos(folder / "discs", 2, masks=lambda mask, box: mask)
+    model, photos = keras.saving.load_model(path), ck.data.read_boxes(labels)
+    photo, coco = photos[0], ck.data.CocoInstances(labels)
+    entries = _arrays(
+        "explain_photo gives", dict(ck.explain_photo(model, photo.read(), photo.boxes))
+    )
+    entries |= _arrays("Photo has", {"boxes": photo.boxes, "labels": photo.labels})
+    for value, names in (
+        (photos, ("class_names", "skipped", "assumed", "category_ids")),
+        (coco, ("class_names", "skipped", "records")),
+    ):
+        kind = type(value).__name__
+        entries |= {f"{kind}().{name}": "exists" for name in names if hasattr(value, name)}
+
+    predict = ["predict", path, labels.parent, "--boxes", labels]
+    first_record = _printed(*predict, "--json", "--top", 2, "--maps", folder).splitlines()[0]
+    entries |= _keys("predict --boxes --json", json.loads(first_record))
+    header = _printed(*predict, "--csv").splitlines()[0]
+    entries |= _keys("predict --boxes --csv", dict.fromkeys(header.split(",")))
+    _printed(*predict, "--coco", folder / "found.json")
+    written = json.loads((folder / "found.json").read_text())
+    lists = ("images", "categories", "annotations")
+    entries |= _keys("predict --coco", {key: written[key][0] for key in lists})
+    summary = json.loads(_printed("evaluate", path, labels, "--json"))
+    summary["hidden"] = {}  # Its keys are the ranges that the model's answers fall into.
+    return entries | _keys("evaluate photos --json", summary)
+
+
+def exports(folder):
+    """Describes the outputs and the metadata of a calibrated model's export in each format."""
+    entries, model = {}, keras.saving.load_model(helpers.FIXTURES / "format_3" / "boxes.keras")
+    images = helpers.stripes(1)[0].astype("float32")
+    served = tf.saved_model.load(str(ck.export(model, folder / "boxes")))
+    for name, signature in served.signatures.items():
+        inputs = signature.structured_input_signature[1]
+        entries[f"calibrated {name} takes"] = {key: _array(spec) for key, spec in inputs.items()}
+        entries |= _arrays(f"calibrated {name} gives", signature.structured_outputs)
+    for format in ("litert", "onnx"):
+        path = ck.export(model, folder / format, format=format)
+        entries[f"{format} is written to"] = path.relative_to(folder / format).as_posix()
+        served = helpers.open_file(path, format)(images)
+        entries |= _arrays(f"{format} gives", {key: np.asarray(x) for key, x in served.items()})
+        if format == "litert":
+            metadata = zipfile.ZipFile(path).namelist()
+        else:
+            metadata = [entry.key for entry in onnx.load(path).metadata_props]
+        entries |= _keys(f"{format} carries", dict.fromkeys(metadata))
+    return entries
+
+
+def _printed(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(list(map(str, arguments))) == 0
+    return printed.getvalue()
 
 
 def _array(value):
