@@ -349,6 +349,19 @@ class CompositionalNet(Wrapper):
             "chosen": [dict(settings) for settings in self._chosen],
         }
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        model = super().from_config(config, custom_objects)
+        for layer in model.parts.optional:
+            layer.required_in_file = config["format_version"] >= layer.since_format
+        return model
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        """As in Keras. Any of our added layers that the file lacks is switched off."""
+        for layer in self.parts.optional:
+            layer.required_in_file = False
+        super().load_weights(*args, **kwargs)
+
     def adopt_image_size(self, sides: Sequence[int]) -> None:
         """Give a model that has no size yet that of its first images."""
         if self.image_size is None:

@@ -10,6 +10,7 @@ from comp_keras.core.aliases import Size
 from comp_keras.layers.compositional_head import CompositionalHead
 from comp_keras.layers.gauges import Gauges
 from comp_keras.layers.linear_term import LinearTerm
+from comp_keras.layers.optional import OptionalLayer
 from comp_keras.layers.outliner import Outliner
 from comp_keras.layers.thin_filter import TILE, ThinFilter
 
@@ -27,8 +28,12 @@ class Parts(NamedTuple):
     outliner: Outliner | None = None
 
     @property
+    def optional(self) -> list[OptionalLayer]:
+        return [layer for layer in self[1:] if layer is not None]
+
+    @property
     def layers(self) -> list[keras.Layer]:
-        return [*self.heads, *(layer for layer in self[1:] if layer is not None)]
+        return [*self.heads, *self.optional]
 
     @property
     def finest_first(self) -> list[int]:

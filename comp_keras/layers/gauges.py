@@ -15,7 +15,7 @@ _LEAST_EVIDENCE = 0.05  # Keeps its logarithm finite.
 _MOST_THIN = 0.25  # A thin occluder of this share has touched every cell.
 
 
-class Gauges(OptionalLayer):
+class Gauges(OptionalLayer, saved_as="gauges", since_format=2):
     """Reads `hidden_share` and `familiarity` from a `Sighting`.
 
     Two cues tell how typical an image is: the evidence for its class, and how like the class's
@@ -24,7 +24,7 @@ class Gauges(OptionalLayer):
     """
 
     def __init__(self, num_classes: int, depth: int) -> None:
-        super().__init__(name="gauges")
+        super().__init__()
         self.flag = self.add_table("calibrated")
         self.hidden_shares = self.add_table("hidden_shares", OCCLUDED_STEPS.shape)
         self.class_directions = self.add_table("class_directions", (num_classes, depth))

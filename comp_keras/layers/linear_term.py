@@ -9,7 +9,7 @@ from comp_keras.layers.optional import OptionalLayer
 _FADING = 4  # With a quarter hidden, a third of the term is left.
 
 
-class LinearTerm(OptionalLayer):
+class LinearTerm(OptionalLayer, saved_as="linear_term", since_format=2):
     """Blends the heads' logits with linear ones.
 
     Part models expect each part in its place, so they suffer where a box holds only a piece of its
@@ -17,7 +17,7 @@ class LinearTerm(OptionalLayer):
     """
 
     def __init__(self, num_classes: int, depth: int) -> None:
-        super().__init__(name="linear_term")
+        super().__init__()
         self.kernel = self.add_table("kernel", (depth, num_classes))
         self.bias = self.add_table("bias", (num_classes,))
         self.shares = self.add_table("shares", (3,))  # As for `blend`.

@@ -18,7 +18,7 @@ _LEAST_WEIGHT, _SHARED_WEIGHT = 0.02, 0.3  # Of a cell in the mean feature.
 BLOB = np.clip(1.6 - 1.2 * RADII[IN_BOX > 0], 0.02, 0.98).reshape(BOX_CELLS, BOX_CELLS)
 
 
-class Outliner(OptionalLayer):
+class Outliner(OptionalLayer, saved_as="outliner", since_format=3):
     """Holds, per class, a linear score of a cell against all surroundings, and a few shapes.
 
     It also has a linear classifier on the mean feature of an object's own cells.
@@ -29,7 +29,7 @@ class Outliner(OptionalLayer):
     """
 
     def __init__(self, num_classes: int, depth: int) -> None:
-        super().__init__(name="outliner")
+        super().__init__()
         self.flag = self.add_table("knows_boxes")
         self.mean = self.add_table("mean", (depth,))
         self.looks = self.add_table("looks", (num_classes, depth))

@@ -22,7 +22,7 @@ CONVERTING = ContextVar("converting", default=False)  # Whether the trace is for
 Convolve = Callable[[str, Tensor, int], Tensor]
 
 
-class ThinFilter(OptionalLayer):
+class ThinFilter(OptionalLayer, saved_as="thin_filter", since_format=2):
     """Maps images (B, H, W, channels) to mended ones, and to (B, H, W) occluder probabilities.
 
     A thin occluder touches every cell of a feature map, so the heads find no cell to trust. Here a
@@ -35,7 +35,7 @@ class ThinFilter(OptionalLayer):
     """
 
     def __init__(self, channels: int, side: int) -> None:
-        super().__init__(name="thin_filter")
+        super().__init__()
         self.channels, self.side = channels, side
         self.scale, self.offset = self.add_table("scale"), self.add_table("offset")
         self.kernels, self.biases = {}, {}

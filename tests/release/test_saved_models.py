@@ -1,8 +1,10 @@
 """Saved files hold everything, and those of every released format keep opening."""
 
+import io
 import json
 import zipfile
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -125,3 +127,39 @@ def test_a_newer_format_is_refused(tmp_path):
             new.writestr(name, json.dumps(config) if name == "config.json" else old.read(name))
     with pytest.raises(ValueError, match="Upgrade comp_keras"):
         keras.saving.load_model(tmp_path / "new.keras")
+
+
+GROUPS = ["gauges", "layers/linear_term", "layers/outliner", "layers/thin_filter"]
+WITH_ALL_GROUPS = FIXTURES / "format_3" / "thin_filter.keras"
+
+
+def without_group(source, group, target):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        weights = io.BytesIO(old.read("model.weights.h5"))
+        with h5py.File(weights, "r+") as file:
+            del file[group]
+        for name in old.namelist():
+            new.writestr(name, weights.getvalue() if name.endswith(".h5") else old.read(name))
+    return target
+
+
+def test_weights_are_saved_under_the_released_group_names(tmp_path):
+    keras.saving.load_model(WITH_ALL_GROUPS).save_weights(tmp_path / "m.weights.h5")
+    with h5py.File(tmp_path / "m.weights.h5") as file:
+        assert [len(file[group]["vars"]) for group in GROUPS] == [7, 3, 7, 28]
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_model_file_that_lacks_a_group_of_its_format_is_refused(group, tmp_path):
+    damaged = without_group(WITH_ALL_GROUPS, group, tmp_path / "m.keras")
+    with pytest.raises(ValueError, match=f"lacks the weights of `{group.split('/')[-1]}`"):
+        keras.saving.load_model(damaged)
+
+
+def test_older_weights_load_into_a_model_that_was_loaded_or_made_from_a_config():
+    loaded = keras.saving.load_model(FIXTURES / "format_3" / "boxes.keras")
+    path = FIXTURES / "format_1" / "weights_auto.weights.h5"
+    for model in (ck.CompositionalNet.from_config(loaded.get_config()), loaded):
+        model.load_weights(path)
+        assert not model.calibrated and not model.knows_boxes
+        assert_answers_as_recorded(model, path)
