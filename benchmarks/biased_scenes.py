@@ -9,12 +9,12 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 
+from benchmarks.pictures import npz_cutouts
 from comp_keras.backbones.resnet import pretrained_resnet
 from comp_keras.core.aliases import Array
-from comp_keras.data.presets import npz_cutouts, split_backgrounds
-from comp_keras.data.scenes import Cutouts, Scenes, compose_scenes
-from comp_keras.pixels.files import read_images
-from comp_keras.pixels.resizing import resize_array
+from comp_keras.data.images import read_images
+from comp_keras.data.resizing import resize_array
+from comp_keras.data.scenes import Cutouts, Scenes, compose_scenes, split_backgrounds
 
 USUAL_SHARE = 0.95  # Of the training scenes.
 

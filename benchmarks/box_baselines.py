@@ -8,11 +8,11 @@ from PIL import Image
 
 from benchmarks.feature_cache import FeatureCache
 from benchmarks.linear_probe import PENALTIES, LinearProbe, Pooled, pool
+from comp_keras.compnet.amodal.grid import BORDER, GRID
 from comp_keras.compnet.photos.crops import CropStream
 from comp_keras.core.aliases import Array, Size
-from comp_keras.core.photos import Photos
-from comp_keras.layers.box_grid import BORDER, GRID, MARGIN
-from comp_keras.pixels.cropping import crops
+from comp_keras.data.photos import Photos
+from comp_keras.data.resizing import MARGIN, crops
 
 HAS_GRABCUT = importlib.util.find_spec("cv2") is not None  # From opencv-python-headless.
 _GRABCUT_SIDE = 128

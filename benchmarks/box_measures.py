@@ -15,10 +15,10 @@ from benchmarks import box_baselines
 from benchmarks.occlusion_report import interval
 from benchmarks.pasted_pairs import pasted_pairs
 from benchmarks.timing import median_milliseconds
+from comp_keras.compnet.amodal.grid import enlarge_mask
 from comp_keras.core.aliases import Array
+from comp_keras.data.resizing import crops
 from comp_keras.evaluation.outcomes import CLEAN, DIFFICULT, TRUNCATED, mark_of
-from comp_keras.pixels.cropping import crops
-from comp_keras.scenes.masks import enlarge_mask
 
 Rows = dict[str, Any]
 OURS = "comp_keras"

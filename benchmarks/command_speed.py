@@ -15,8 +15,9 @@ import tensorflow as tf
 from benchmarks import pictures, runs, timing
 from comp_keras.backbones.dinov2 import DINOV2_SMALL
 from comp_keras.backbones.resnet import RESNET18
-from comp_keras.core.classifier import BATCH_SIZE, PixelClassifier
-from comp_keras.workflows.prediction import predict_files
+from comp_keras.cli.predict import predict_files
+from comp_keras.core.tensors import BATCH_SIZE
+from comp_keras.models.image_runner import ImageRunner
 
 TRAIN_TARGETS, PREDICT_TARGET, FILES = {RESNET18: 6, DINOV2_SMALL: 4}, 1.15, 1000
 TURN = 8 * BATCH_SIZE
@@ -53,7 +54,7 @@ def train(data: Path, backbone: str, recipe: str, out: Path) -> tuple[float, str
 
 def predict(model: keras.Model, data: Path, paths: list[Path], images: np.ndarray) -> np.ndarray:
     """Return the seconds for the files, and the backbone's for as many arrays. They take turns."""
-    classifier, run = PixelClassifier(model), traced_backbone(model)
+    classifier, run = ImageRunner(model), traced_backbone(model)
     classifier.classify(images[:BATCH_SIZE])
     times = np.zeros(2)
     for start in range(0, len(paths), TURN):

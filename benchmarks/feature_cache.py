@@ -13,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.compnet import training
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array
-from comp_keras.layers.numerics import unit_length
+from comp_keras.core.tensors import unit_length
 
 
 class FeatureCache:

@@ -17,7 +17,7 @@ from benchmarks import pictures, runs, timing
 from benchmarks.runtimes import megabytes
 from comp_keras.compnet.rounding import round_mixtures
 from comp_keras.core.aliases import Array
-from comp_keras.core.runtimes import SAVED_MODEL
+from comp_keras.models.runtimes import SAVED_MODEL
 from comp_keras.serving.saved_model import save_signatures
 from comp_keras.serving.small_mixtures import small_mixtures
 

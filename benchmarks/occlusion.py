@@ -19,7 +19,7 @@ from benchmarks.occlusion_scenarios import SCENARIOS, Scenario, load_scenario
 from benchmarks.occlusion_systems import System, Systems
 from comp_keras.backbones.dinov2 import DINOV2_SMALL
 from comp_keras.backbones.resnet import RESNET18, RESNET50
-from comp_keras.compnet.inference import GAUGED
+from comp_keras.compnet.inference import CALIBRATED_OUTPUTS
 from comp_keras.evaluation.occlusion import CELLS
 
 BACKBONES = {"resnet18": RESNET18, "dinov2": DINOV2_SMALL, "resnet50": RESNET50}
@@ -56,7 +56,7 @@ def measure(system: System, scenario: Scenario) -> dict[str, Result]:
                 "correct": probabilities.argmax(axis=1) == labels,
                 "confidence": probabilities.max(axis=1),
                 "truly_hidden": np.array([mask.mean() for mask in masks]),
-                **{key: outputs[key] for key in GAUGED if key in outputs},
+                **{key: outputs[key] for key in CALIBRATED_OUTPUTS if key in outputs},
             }
             for key, values in figures.items():
                 results[row][key][cell] += values.tolist()

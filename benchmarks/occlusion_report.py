@@ -9,8 +9,8 @@ from sklearn.metrics import roc_auc_score
 from benchmarks.occlusion_scenarios import DIFFICULT, REAL_KINDS, TRUNCATED, UNKNOWN
 from benchmarks.runs import markdown_table
 from comp_keras.core.aliases import Array
+from comp_keras.data.occluders import KINDS, LEVELS
 from comp_keras.evaluation.occlusion import CELLS, CLEAN, DIFFUSE_CELLS
-from comp_keras.pixels.occluders import KINDS, LEVELS
 
 PROBE, CUT_PASTE, AUTO = "Probe", "Probe, CutPaste", "auto"
 MEAN = "Mean of 13"

@@ -11,12 +11,12 @@ from xml.etree import ElementTree
 import numpy as np
 
 import comp_keras as ck
+from benchmarks.pictures import npz_cutouts
 from benchmarks.real_occluders import RealOccluders
 from comp_keras.core.aliases import Array, Size
 from comp_keras.data.folders import LabelledImages
-from comp_keras.data.presets import npz_cutouts
+from comp_keras.data.resizing import resize_array
 from comp_keras.evaluation.occlusion import CELLS, CLEAN, DIFFUSE_CELLS, occluded_batches
-from comp_keras.pixels.resizing import resize_array
 
 SCENARIOS = ("vehicles", "20-classes", "20-per-class", "eth80")
 REAL_KINDS = ("people", "rivals", "slats")

@@ -12,23 +12,24 @@ import tensorflow as tf
 
 import comp_keras as ck
 from benchmarks import tdapnet
+from benchmarks.dictionary_model import DictionaryModel, PartDictionary, unless_unsure
 from benchmarks.feature_cache import FeatureCache
 from benchmarks.linear_probe import LinearProbe, Pooled, join, pool, tuned_probe
 from benchmarks.occlusion_scenarios import Scenario
+from comp_keras.backbones.tokens import TokensToMap
 from comp_keras.compnet import inference
 from comp_keras.compnet.adaptation.corpus import Example
 from comp_keras.compnet.adaptation.paint import Canvas, paint_copies
-from comp_keras.compnet.adaptation.sample import Sample, sample_images
-from comp_keras.compnet.batches import read_ahead, read_batches
-from comp_keras.compnet.clustering.vmf_mixture import directions, fit_vmf_mixture, seed_centers
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.adaptation.sample import TrainingSubset, sample_images
+from comp_keras.compnet.batches import read_batches
+from comp_keras.compnet.clustering import directions, fit_vmf_mixture, seed_centers
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.head import view_of_class
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
-from comp_keras.evaluation.dictionary_model import DictionaryModel, PartDictionary, unless_unsure
-from comp_keras.layers.contest import view_of_class
-from comp_keras.layers.tokens_to_map import TokensToMap
-from comp_keras.pixels.occluders import cut_out
-from comp_keras.pixels.resizing import resize_array
+from comp_keras.core.sequences import read_ahead
+from comp_keras.data.occluders import cut_out
+from comp_keras.data.resizing import resize_array
 
 # Maps images to each row's outputs: `probabilities`, and whatever else `explain` would give.
 System = Callable[[Array], dict[str, dict[str, Array]]]
@@ -72,14 +73,14 @@ class Systems:
 
     def saved(self, name: str, model: ck.CompositionalNet, heads_alone: bool = False) -> System:
         print(name, model.fitted_settings, flush=True)
-        mend = tf.function(model.mend, reduce_retracing=True)
+        mend = tf.function(model.inpaint, reduce_retracing=True)
 
         @tf.function(reduce_retracing=True)
         def answer(features: list[Array], thin: Any) -> Any:
-            rows = {name: inference.answer(model.parts, features, thin)}
+            rows = {name: inference.explain_batch(model.sublayers, features, thin)}
             heads = zip((16, 32), model.heads, features, strict=True) if heads_alone else ()
             for stride, head, maps in heads:
-                contest = head.contest(maps)
+                contest = head.score(maps)
                 rows[f"{name}, stride {stride}"] = {
                     "probabilities": tf.nn.softmax(head.temperature * contest.scores),
                     "occlusion": view_of_class(contest).occlusion,
@@ -254,7 +255,7 @@ class Systems:
         return ((copy.image, copy.source) for copy in copies)
 
     @functools.cached_property
-    def _sample(self) -> Sample:
+    def _sample(self) -> TrainingSubset:
         no_features = FeatureStore(lambda images: [images[:, :1, :1]], 1)
         classes, copies = (
             len(self.scenario.train.class_names),

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 
 import comp_keras as ck
-from comp_keras.core.aliases import Array
+from comp_keras.core.aliases import Array, PathLike
 from comp_keras.data.folders import LabelledImages
+from comp_keras.data.scenes import Cutouts
 
 
 def crops(data: Path | None) -> LabelledImages:
@@ -19,3 +20,11 @@ def crops(data: Path | None) -> LabelledImages:
 def some_crops(data: Path | None, count: int, side: int) -> Array:
     images, _ = next(iter(crops(data).dataset((side, side), count, shuffle=True, seed=0)))
     return np.asarray(images)
+
+
+def npz_cutouts(path: PathLike) -> Cutouts:
+    """Read a file with `images`, boolean `masks`, `labels`, `instances` and `class_names`."""
+    with np.load(path) as file:
+        alpha = 255 * file["masks"][..., None].astype("uint8")
+        images = np.concatenate([file["images"], alpha], axis=-1)
+        return Cutouts(images, file["labels"], file["class_names"].tolist(), file["instances"])

@@ -12,10 +12,10 @@ import tensorflow as tf
 import comp_keras as ck
 from benchmarks import runs
 from comp_keras.core.aliases import Array
-from comp_keras.core.runtimes import LITERT, ONNX, SAVED_MODEL
-from comp_keras.data.photo_crops import PhotoCrops
-from comp_keras.layers.box_grid import MARGIN
-from comp_keras.pixels.occluders import Occluders
+from comp_keras.data.folders import PhotoCrops
+from comp_keras.data.occluders import Occluders
+from comp_keras.data.resizing import MARGIN
+from comp_keras.models.runtimes import LITERT, ONNX, SAVED_MODEL
 from comp_keras.serving.single_file import open_content
 
 EXPORTS = {

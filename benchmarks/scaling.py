@@ -16,7 +16,7 @@ from PIL import Image
 import comp_keras as ck
 from benchmarks import pictures, runs, timing
 from comp_keras.compnet.adaptation import algorithm
-from comp_keras.data.toy_photos import toy_photos
+from comp_keras.data.drawings import toy_photos
 
 CLUSTERING_SECONDS, CLUSTERING_GB = 25, 1.5
 IMAGE_COUNTS, CLASS_COUNTS = (1_000, 10_000), (10, 100)

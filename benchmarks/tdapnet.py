@@ -14,7 +14,7 @@ from keras import ops
 from sklearn.cluster import KMeans
 
 from comp_keras.core.aliases import Array, Tensor
-from comp_keras.layers.numerics import unit_length
+from comp_keras.core.tensors import unit_length
 
 PROTOTYPES, FIRST_GAMMA = 4, 20.0
 EPOCHS, RATE, RATE_FACTOR, EPOCHS_PER_RATE = 20, 1e-3, 0.3, 5

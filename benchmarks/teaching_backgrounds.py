@@ -20,10 +20,10 @@ from sklearn.linear_model import LogisticRegression
 import comp_keras as ck
 from benchmarks import runs
 from benchmarks.biased_scenes import USUAL_SHARE, Stage, on_landscapes, on_textures
+from benchmarks.teaching_methods import prepare_method
 from comp_keras.core.aliases import Array
 from comp_keras.data.scenes import Scenes
-from comp_keras.evaluation.classifiers import class_scores
-from comp_keras.evaluation.teaching_methods import prepare_method
+from comp_keras.models.image_runner import class_scores
 
 ROWS: dict[str, tuple[str, str, dict[str, Any]]] = {  # The method, its masks, and its options.
     "Plain": ("BASELINE", "true", {}),

@@ -14,20 +14,26 @@ import keras
 import numpy as np
 
 from benchmarks import runs
+from benchmarks.pictures import npz_cutouts
+from benchmarks.teaching_methods import METHODS, prepare_method
 from comp_keras.backbones.paper_cnns import paper_cnn
-from comp_keras.data.presets import OBJECTS_PER_SCENE, mnist_cutouts, npz_cutouts, split_backgrounds
-from comp_keras.data.scenes import Scenes, compose_scenes
-from comp_keras.evaluation.classifiers import class_scores
-from comp_keras.evaluation.context import context_precision
-from comp_keras.evaluation.introspection import (
+from comp_keras.data.images import read_images
+from comp_keras.data.scenes import (
+    OBJECTS_PER_SCENE,
+    Scenes,
+    compose_scenes,
+    mnist_cutouts,
+    split_backgrounds,
+)
+from comp_keras.evaluation.context import (
     activation_shift,
+    context_precision,
     guided_backpropagation,
     localization_mass,
 )
 from comp_keras.evaluation.metrics import top_k_accuracy
-from comp_keras.evaluation.teaching_methods import METHODS, prepare_method
-from comp_keras.explaining.plots import plot_curves, plot_maps
-from comp_keras.pixels.files import read_images
+from comp_keras.evaluation.plots import plot_curves, plot_maps
+from comp_keras.models.image_runner import class_scores
 
 SETS = ("eth80-single", "eth80-multi", "mnist-single", "mnist-multi")
 MAIN_METHODS = ("COMP-FULL", "BASELINE-SWAP")

@@ -12,16 +12,19 @@ import keras
 import numpy as np
 
 from benchmarks import runs
+from benchmarks.teaching_methods import prepare_method
 from comp_keras.backbones.resnet import pretrained_resnet
 from comp_keras.core.progress import Progress
 from comp_keras.data.coco import CocoInstances
-from comp_keras.evaluation.classifiers import class_scores
-from comp_keras.evaluation.context import context_precision
-from comp_keras.evaluation.introspection import guided_backpropagation, localization_mass
+from comp_keras.evaluation.context import (
+    context_precision,
+    guided_backpropagation,
+    localization_mass,
+)
 from comp_keras.evaluation.metrics import average_precision_by_size, average_precisions
-from comp_keras.evaluation.teaching_methods import prepare_method
-from comp_keras.explaining.plots import plot_maps
-from comp_keras.teaching.fine_tuning import multi_label_classifier
+from comp_keras.evaluation.plots import plot_maps
+from comp_keras.models.image_runner import class_scores
+from comp_keras.teaching.classifier import multi_label_classifier
 
 METHODS = ("DEFAULT", "BASELINE")
 SIZE, EPOCHS, BATCH_SIZE, LEARNING_RATE = (160, 160), 6, 16, 1e-4

@@ -1,6 +1,7 @@
 import contextlib
 import os
 
+import filelock
 import keras
 import numpy as np
 import pytest
@@ -28,6 +29,42 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """Start with the slow files, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """Returns `made_once(name, write)`: a folder that `write` fills once for all workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def folder_of(name, write):
+        folder, done = root / name, root / f"{name}.done"
+        with filelock.FileLock(root / f"{name}.lock"):
+            if not done.exists():
+                folder.mkdir(exist_ok=True)
+                write(folder)
+                done.touch()
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def shared_export(made_once):
+    """Returns a function that gives the export of a saved fixture, such as "format_3/boxes".
+
+    An export takes many seconds, so tests share these. They must leave them as they are.
+    """
+
+    def path_of(fixture, format="tf_saved_model"):
+        def write(folder):
+            model = keras.saving.load_model(helpers.FIXTURES / f"{fixture}.keras")
+            ck.export(model, folder, format=format)
+
+        version = made_once(f"{fixture.replace('/', '-')}-{format}", write) / "1"
+        return version if format == "tf_saved_model" else next(version.iterdir())
+
+    return path_of
 
 
 @pytest.fixture(scope="session")

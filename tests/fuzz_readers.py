@@ -27,7 +27,7 @@ import tensorflow as tf
 from pycocotools import mask as mask_tools
 
 import comp_keras as ck
-from comp_keras.serving.decoding import decode
+from comp_keras.serving.decoding import decode_image
 from tests import label_writers as writers
 from tests.image_writers import image_files
 
@@ -183,7 +183,7 @@ def fuzz(reader, seconds, seed, findings, folder):
     sources = {folder / w.__name__: w(folder / w.__name__, objects) for w in SAMPLES[reader]}
     files = [(r, p) for r in sources for p in sorted(r.rglob("*")) if p.is_file()]
     files = [(root, path) for root, path in files if path.suffix != ".jpg"]
-    serve = tf.function(decode, input_signature=[tf.TensorSpec((), tf.string)])
+    serve = tf.function(decode_image, input_signature=[tf.TensorSpec((), tf.string)])
     serve(b"")
     cap_resources()
     failures, count, end = collections.Counter(), 0, time.monotonic() + seconds

@@ -13,8 +13,8 @@ from keras import layers
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.compnet.recipes import presets
-from comp_keras.workflows import backbone_choice
+from comp_keras.cli import loading
+from comp_keras.compnet.recipe import RECIPES
 from comp_keras_main import main
 from tests.helpers import ROOT, save_coco, stripes, write_coco, write_disc_photos, write_folder
 
@@ -41,11 +41,11 @@ def readers_files(tmp_path, monkeypatch, adapted):
         "background_kernels": 8,
         "thin_occluder_steps": 0,
     }.items():
-        monkeypatch.setitem(presets._RECIPES["auto"], setting, value)
+        monkeypatch.setitem(RECIPES["auto"], setting, value)
     for module, name in (
         (ck, "pretrained_resnet"),
         (ck, "pretrained"),
-        (backbone_choice, "pretrained"),
+        (loading, "pretrained"),
     ):
         monkeypatch.setattr(module, name, coarse_cnn)
     monkeypatch.setattr(keras.applications, "VGG16", coarse_cnn)

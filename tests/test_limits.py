@@ -12,8 +12,8 @@ from PIL import Image, PngImagePlugin
 import comp_keras as ck
 from comp_keras.compnet.adaptation import sample
 from comp_keras.compnet.batches import read_backgrounds
-from comp_keras.data.run_lengths import to_run_lengths
-from comp_keras.serving.decoding import decode
+from comp_keras.data.formats.run_lengths import to_run_lengths
+from comp_keras.serving.decoding import decode_image
 from tests import label_writers as writers
 from tests.helpers import small_cnn, small_net, stripes
 
@@ -56,7 +56,7 @@ def test_pixels(tmp_path):
     (tmp_path / "a.png").write_bytes(file := file + b"\0\0\0\0IDAT")
     with pytest.raises(ValueError, match="over 170,000,000 pixels"), pytest.warns(RuntimeWarning):
         ck.data.read_image(tmp_path / "a.png")
-    assert not decode(tf.constant(file))[1]
+    assert not decode_image(tf.constant(file))[1]
 
 
 def test_a_chunk_longer_than_the_memory(tmp_path, monkeypatch):

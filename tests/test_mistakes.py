@@ -16,7 +16,7 @@ from PIL import Image
 import comp_keras as ck
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.outputs import output_activation
-from comp_keras.serving.decoding import decode
+from comp_keras.serving.decoding import decode_image
 from comp_keras.teaching.objects import fit_for_xla
 from tests.helpers import (
     NAMES,
@@ -104,7 +104,7 @@ def test_deep_grey_keeps_its_contrast(white, dtype, tmp_path):
 @pytest.mark.filterwarnings("ignore:Some images have no value above")
 @pytest.mark.parametrize("seed", range(3))
 def test_an_export_decodes_as_predict_does_or_declines(seed, tmp_path):
-    run = tf.function(decode, input_signature=[tf.TensorSpec((), tf.string)])
+    run = tf.function(decode_image, input_signature=[tf.TensorSpec((), tf.string)])
     for name, (image, form, options, answered) in image_files(seed).items():
         image.save(file := io.BytesIO(), form, **options)
         (tmp_path / "a").write_bytes(file.getvalue())

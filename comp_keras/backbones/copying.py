@@ -1,4 +1,7 @@
-"""Copying the layers of a model, and checking that the copies compute the same."""
+"""Copying the layers of a model, and checking that the copies compute the same.
+
+Making the backbone of a CompositionalNet: a copy of a model up to its maps or token grids.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -7,8 +10,17 @@ from typing import Any
 import keras
 import numpy as np
 
+from comp_keras.backbones.features import find_slots, layer_list, stage_outputs
 from comp_keras.backbones.graph import PROBE_SIDE, Graph, Slot, Step
-from comp_keras.core.aliases import Array, Shape
+from comp_keras.backbones.tokens import (
+    TokensToMap,
+    is_transformer,
+    last_tokens,
+    token_grids,
+    token_steps,
+    unknown_grid,
+)
+from comp_keras.core.aliases import Array, Shape, Size
 
 _TOLERANCE = 0.02  # Of an output's largest value. It leaves room for 16-bit arithmetic.
 _REMEDY = "Give it a `get_config` with all its arguments, and keep its state in weights."
@@ -70,7 +82,7 @@ def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
         target.finalize_state()  # It computes with a copy of its weights.
 
 
-def mend_frozen_layers(model: keras.Model) -> None:
+def restore_frozen_layers(model: keras.Model) -> None:
     """Freeze the insides of frozen layers. Keras loads those of an attention layer as trainable."""
     for layer in model.layers:
         if not layer.trainable:
@@ -118,3 +130,37 @@ def _alike(first: Any, second: Any) -> bool:
 def _finite(outputs: Any) -> list[Array]:
     floats = (np.asarray(keras.ops.cast(x, "float32")) for x in keras.tree.flatten(outputs))
     return [np.nan_to_num(values, posinf=0, neginf=0) for values in floats]
+
+
+def tap(
+    base: keras.Model, layers: str | Sequence[str] | None, size: Size | None, token_grid: Any
+) -> tuple[keras.Model, list[str]]:
+    """Return a copy of `base` that puts out one (B, h, w, D) map per layer, and the layers' names.
+
+    Args:
+        base: A CNN or a vision transformer.
+        layers: Defaults to a CNN's last two stages, and to a transformer's last tokens.
+        size: The images' size, if that is known. A grid of tokens holds for one size only.
+        token_grid: As for `compositional_net`.
+    """
+    graph = Graph(base, size)
+    if layers is not None:
+        names = layer_list(layers)
+    elif token_steps(graph) and (token_grid is not None or is_transformer(graph)):
+        names = [last_tokens(graph).name]
+    else:
+        names = stage_outputs(graph)
+    grids = token_grids(graph, token_grid)
+    for step in token_steps(graph):
+        if (step.name in names or step.path in names) and step.outputs[0] not in grids:
+            raise unknown_grid(step, token_grid)
+    slots = find_slots(graph, names, grids)
+    to_maps = {
+        slot: TokensToMap(*grids[slot], name=f"token_map_{number}")
+        for number, slot in enumerate(slots)
+        if slot in grids
+    }
+    if to_maps and size is None:
+        raise ValueError("The transformer takes images of any size. Pass `image_size` to fix one.")
+    shape = graph.input.shape[1:] if to_maps else graph.input_shape
+    return copy_up_to(graph, slots, shape, to_maps), names

@@ -7,8 +7,8 @@ import numpy as np
 from keras import layers
 
 from comp_keras.backbones.hub import imagenet_scaling
+from comp_keras.backbones.tokens import TokenEmbedding
 from comp_keras.core.aliases import Array, Size, Tensor
-from comp_keras.layers.token_embedding import TokenEmbedding
 
 DINOV2_SMALL, DINOV2_BASE = "facebook/dinov2-small", "facebook/dinov2-base"
 DEFAULT_SIDE = 224

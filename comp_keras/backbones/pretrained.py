@@ -12,7 +12,7 @@ from comp_keras.backbones.dinov2 import DEFAULT_SIDE, DINOV2_BASE, DINOV2_SMALL,
 from comp_keras.backbones.hub import CONFIG_FILE, WEIGHTS_FILE, download
 from comp_keras.backbones.resnet import RESNET18, RESNET50, pretrained_resnet
 from comp_keras.core.aliases import PathLike, Size
-from comp_keras.layers.base import as_size
+from comp_keras.core.checks import as_size
 
 LOADABLE = (
     f"{DINOV2_SMALL}, {DINOV2_BASE}, {RESNET18} and {RESNET50} can be loaded, by that name or from "

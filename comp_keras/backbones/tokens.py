@@ -1,14 +1,20 @@
-"""Finding a vision transformer's tokens, and the grid of patches that they stand for."""
+"""Finding a vision transformer's tokens, and the grid of patches that they stand for.
+
+The step from a map of patches to a vision transformer's tokens.
+
+Turning a transformer's tokens into a feature map.
+"""
 
 from collections import Counter
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras import ops
 
 from comp_keras.backbones.graph import Graph, Slot, Step
-from comp_keras.core.aliases import Size
-from comp_keras.layers.base import as_size
+from comp_keras.core.aliases import Shape, Size, Tensor
+from comp_keras.core.checks import as_size
 
 _MOST_EXTRA_TOKENS = 32  # Class tokens and registers, unless the user names the grid.
 
@@ -145,3 +151,55 @@ def _probe(graph: Graph, tokens: Slot) -> TokenGrid | None:
 def _count_weights(steps: list[Step]) -> int:
     layers = (step.operation for step in steps if isinstance(step.operation, keras.Layer))
     return sum(int(np.prod(weight.shape)) for layer in layers for weight in layer.weights)
+
+
+@keras.saving.register_keras_serializable("comp_keras")
+class TokenEmbedding(keras.layers.Layer):
+    """Maps patches (B, h, w, D) to (B, 1 + h x w, D): a class token first, and positions added.
+
+    The weight `table` holds the class token with its position, then the patches' positions.
+
+    >>> TokenEmbedding()(ops.ones((4, 2, 3, 8))).shape
+    TensorShape([4, 7, 8])
+    """
+
+    def build(self, input_shape: Shape) -> None:
+        self.table = self.add_weight(self.compute_output_shape(input_shape)[1:], name="table")
+
+    def call(self, patches: Tensor) -> Tensor:
+        count, depth = self.table.shape
+        tokens = ops.reshape(patches, (-1, count - 1, depth))
+        return ops.pad(tokens, ((0, 0), (1, 0), (0, 0))) + self.table
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        batch, height, width, depth = input_shape
+        return (batch, 1 + height * width, depth)
+
+
+@keras.saving.register_keras_serializable("comp_keras")
+class TokensToMap(keras.layers.Layer):
+    """Lays the patch tokens of (B, tokens, D) out as (B, height, width, D), and drops the others.
+
+    Args:
+        height: Rows of patches.
+        width: Patches per row.
+        first: The number of the first patch token, after any class tokens and registers.
+
+    >>> TokensToMap(2, 3, first=1)(ops.ones((4, 7, 8))).shape
+    TensorShape([4, 2, 3, 8])
+    """
+
+    def __init__(self, height: int, width: int, first: int = 0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.height, self.width, self.first = height, width, first
+
+    def call(self, tokens: Tensor) -> Tensor:
+        patches = tokens[:, self.first : self.first + self.height * self.width]
+        return ops.reshape(patches, (-1, self.height, self.width, tokens.shape[-1]))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], self.height, self.width, input_shape[-1])
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"height": self.height, "width": self.width, "first": self.first}
+        return {**super().get_config(), **own}

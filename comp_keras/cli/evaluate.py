@@ -14,18 +14,17 @@ from comp_keras.cli.loading import (
     note_if_rough,
     readable,
 )
-from comp_keras.core.atomic import written_aside
-from comp_keras.core.classifier import PixelClassifier
-from comp_keras.core.photos import Photos
-from comp_keras.core.wrapper import Wrapper
-from comp_keras.data.boxes.splits import HELD_OUT
+from comp_keras.cli.outputs import Inputs, Pictures, require_writable
+from comp_keras.core.files import atomic_write
 from comp_keras.data.folders import ImageFolder
+from comp_keras.data.formats.splits import HELD_OUT
+from comp_keras.data.images import image_files, read_images
+from comp_keras.data.photos import Photos
 from comp_keras.evaluation.occlusion import evaluate_occlusion
-from comp_keras.evaluation.outcomes import judge_images, judge_photos
+from comp_keras.evaluation.outcomes import evaluate_images, evaluate_photos, multi_label_summary
 from comp_keras.evaluation.report import GROUP_HEADINGS, report_page
-from comp_keras.evaluation.summaries import multi_label_summary
-from comp_keras.pixels.files import image_files, read_images
-from comp_keras.workflows.outputs import Inputs, Pictures, require_writable
+from comp_keras.models.base import Wrapper
+from comp_keras.models.image_runner import ImageRunner
 
 
 def run(args: argparse.Namespace) -> None:
@@ -45,16 +44,16 @@ def run(args: argparse.Namespace) -> None:
     inputs = Inputs([args.model, *files_of(data), *image_files(args.textures + args.occluders)])
     if isinstance(data, Photos):
         note_if_rough(args, classifier)
-        outcomes = judge_photos(classifier, data)
+        outcomes = evaluate_photos(classifier, data)
     else:
         data.check_images()
-        outcomes = judge_images(classifier, data)
+        outcomes = evaluate_images(classifier, data)
     summary = outcomes.summary()
     text = _single_label_text(summary, "objects" if isinstance(data, Photos) else "images")
     if args.report:
         page = report_page(outcomes, f"{args.model.name} on {args.data}", data.summary())
         inputs.refuse(args.report / "index.html", "--report")
-        with written_aside(args.report / "index.html") as draft:
+        with atomic_write(args.report / "index.html") as draft:
             draft.write_text(page, "utf-8", "replace")
         note(f"Saved {args.report / 'index.html'}.")
     if args.occlusion:
@@ -72,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     print_json(summary) if args.json else print(text)
 
 
-def _labelled_data(args: argparse.Namespace, classifier: PixelClassifier) -> ImageFolder | Photos:
+def _labelled_data(args: argparse.Namespace, classifier: ImageRunner) -> ImageFolder | Photos:
     named = args.class_names or isinstance(classifier.model, Wrapper)
     data = load_data(args, classifier.class_names if named else None, HELD_OUT)
     if not named:

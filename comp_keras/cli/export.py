@@ -2,9 +2,9 @@
 
 import argparse
 
-from comp_keras.core.model_files import load_model
+from comp_keras.cli.outputs import Inputs
+from comp_keras.models.base import load_model
 from comp_keras.serving.export import export
-from comp_keras.workflows.outputs import Inputs
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,30 +1,98 @@
-"""Turning arguments into models and data."""
+"""From the name of a backbone to the model, its preprocessing and its image size.
+
+Turning arguments into models and data.
+"""
 
 import argparse
+import inspect
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import keras
+
+from comp_keras.backbones.graph import image_shape
+from comp_keras.backbones.preprocessing import RAW
+from comp_keras.backbones.pretrained import LOADABLE, pretrained
 from comp_keras.cli.console import note, progress_to_stderr
+from comp_keras.cli.workspace import Workspace
 from comp_keras.compnet.model import CompositionalNet
-from comp_keras.core.classifier import PixelClassifier
-from comp_keras.core.model_files import load_model
-from comp_keras.core.photos import Photos
+from comp_keras.core.aliases import Size
+from comp_keras.core.checks import checked_size
+from comp_keras.core.class_names import match_classes
 from comp_keras.core.progress import Progress
-from comp_keras.data.boxes.formats import holds_boxes
-from comp_keras.data.boxes.read import LabelWarning, read_boxes
 from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA
-from comp_keras.data.folders import ImageFolder, LabelledImages
-from comp_keras.data.photo_crops import PhotoCrops
-from comp_keras.layers.box_grid import MARGIN
-from comp_keras.pixels.files import walk_files
-from comp_keras.workflows.backbone_choice import Backbone, choose_backbone
-from comp_keras.workflows.workspace import Workspace
+from comp_keras.data.folders import ImageFolder, LabelledImages, PhotoCrops
+from comp_keras.data.formats.read import LabelWarning, holds_boxes, read_boxes
+from comp_keras.data.images import walk_files
+from comp_keras.data.photos import Photos, keep_objects
+from comp_keras.data.resizing import MARGIN
+from comp_keras.models.base import Wrapper, load_model
+from comp_keras.models.image_runner import ImageRunner
+
+DEFAULT_SIZE = (224, 224)
 
 
-def load_classifier(args: argparse.Namespace) -> PixelClassifier:
-    return PixelClassifier(
+class Backbone(NamedTuple):
+    model: keras.Model
+    preprocess: str
+    image_size: Size
+
+
+def choose_backbone(name: str, preprocess: str | None, image_size: int | None) -> Backbone:
+    """Open a `.keras` file, a pretrained network or a `keras.applications` one."""
+    applications = {
+        key.lower(): value
+        for key, value in vars(keras.applications).items()
+        if inspect.isfunction(value)
+    }
+    if name.endswith(".keras"):
+        base = load_model(Path(name))
+        if isinstance(base, Wrapper):
+            raise ValueError(
+                f"--backbone {name} is a trained comp_keras model. Pass the network that it was "
+                "made from, or a taught model's `base_model`, saved by itself."
+            )
+    elif "/" in name or Path(name).is_dir():
+        base = pretrained(name)  # A ResNet's size stays free, so that aspect ratios can be kept.
+        if image_size and None not in image_shape(base):
+            base = pretrained(name, image_size=image_size)
+    elif name.lower() in applications:
+        base = _download(name, applications[name.lower()])
+        preprocess = preprocess or _family(applications[name.lower()])
+    else:
+        raise ValueError(
+            f"--backbone {name} is unknown. {LOADABLE} So can a keras.applications name such as "
+            "VGG16, and a .keras file."
+        )
+    shape = image_shape(base)
+    if shape[2] != 3:
+        raise ValueError(f"--backbone {name} takes {shape[2]} channels. Use one that takes RGB.")
+    return Backbone(base, preprocess or RAW, checked_size(image_size, shape) or DEFAULT_SIZE)
+
+
+def _download(name: str, application: Any) -> keras.Model:
+    try:
+        return application(include_top=False, weights="imagenet")
+    except Exception as error:  # Keras raises a bare Exception for a failed download.
+        raise OSError(
+            f"Could not get the ImageNet weights of {name} ({str(error).splitlines()[0]}). "
+            "Check the connection, or pass a saved .keras file as --backbone."
+        ) from error
+
+
+def _family(application: Any) -> str:
+    """Name the module of `keras.applications` that holds a network, and so its preprocessing."""
+    return next(
+        name
+        for name, module in vars(keras.applications).items()
+        if inspect.ismodule(module) and application in vars(module).values()
+    )
+
+
+def load_classifier(args: argparse.Namespace) -> ImageRunner:
+    return ImageRunner(
         load_model(args.model),
         preprocess=args.preprocess,
         class_names=args.class_names,
@@ -88,7 +156,9 @@ def readable(photos: Photos) -> Photos:
 
 def check_known(photos: Photos, class_names: Sequence[str]) -> None:
     """Say which of the photos' classes a model lacks, and refuse photos without any of its own."""
-    counts = zip(photos.counts().items(), photos.numbers_in(class_names), strict=True)
+    counts = zip(
+        photos.counts().items(), match_classes(photos.class_names, class_names), strict=True
+    )
     unknown = {name: count for (name, count), number in counts if count and number < 0}
     if sum(unknown.values()) == sum(photos.counts().values()):
         raise ValueError(
@@ -114,7 +184,7 @@ def files_of(data: ImageFolder | Photos) -> list[Path]:
     return [*data.label_files, *(photo.path for photo in data)]
 
 
-def note_if_rough(args: argparse.Namespace, classifier: PixelClassifier) -> None:
+def note_if_rough(args: argparse.Namespace, classifier: ImageRunner) -> None:
     if isinstance(classifier.model, CompositionalNet) and not classifier.model.knows_boxes:
         note(
             f"{args.model} was trained on crops, so its masks and hidden shares are rough. Train "
@@ -134,7 +204,7 @@ def _load_photos(args: argparse.Namespace, split: str | None) -> Photos:
     if args.classes and (missing := [name for name, n in photos.counts().items() if not n]):
         raise ValueError(f"{args.data} has no class {missing[0]!r}, or no box of it.")
     if min_area:
-        photos = photos.replace(photo.keeping(photo.areas >= min_area) for photo in photos)
+        photos = photos.replace(keep_objects(photo, photo.areas >= min_area) for photo in photos)
         if not any(photos.counts().values()):
             raise ValueError(f"No object in {args.data} has {min_area} pixels. Lower --min-area.")
     if args.coco_sub:

@@ -1,20 +1,29 @@
-"""`comp-keras train`"""
+"""`comp-keras train`
+
+Training a CompositionalNet so that a killed run goes on where it was.
+"""
 
 import argparse
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import filelock
+import keras
 
 from comp_keras.cli.console import note, progress_mode, progress_to_stderr
 from comp_keras.cli.loading import files_of, load_backbone, load_data, open_workspace, readable
-from comp_keras.compnet.batches import MAX_BACKGROUNDS, at_most
-from comp_keras.compnet.model import CompositionalNet
-from comp_keras.compnet.net import compositional_net
+from comp_keras.cli.outputs import check_model_path
+from comp_keras.cli.workspace import Workspace
+from comp_keras.compnet.batches import MAX_BACKGROUNDS
+from comp_keras.compnet.model import CompositionalNet, compositional_net
 from comp_keras.core.aliases import Array
-from comp_keras.core.photos import Photos
+from comp_keras.core.files import named_write_errors
 from comp_keras.core.progress import Progress
-from comp_keras.data.folders import ImageFolder
-from comp_keras.pixels.files import image_files, read_small
-from comp_keras.workflows.outputs import check_model_path
-from comp_keras.workflows.training import claimed_cache, train
+from comp_keras.core.sequences import at_most
+from comp_keras.data.folders import ImageFolder, LabelledImages
+from comp_keras.data.images import image_files, read_small
+from comp_keras.data.photos import Photos
 
 
 def run(args: argparse.Namespace) -> None:
@@ -72,3 +81,75 @@ def _with_used_classes(photos: Photos) -> Photos:
     if empty := [name for name, count in counts.items() if not count]:
         note(f"  left out {len(empty)} classes without a box, such as {empty[0]!r}")
     return photos.with_classes([name for name in counts if counts[name]])
+
+
+_BATCH_SIZE = 16
+
+
+def train(
+    new_model: CompositionalNet,
+    data: LabelledImages | Photos,
+    backgrounds: Sequence[Array],
+    workspace: Workspace,
+    *,
+    epochs: int | None,
+    verbose: int,
+    cache: Path | None = None,
+) -> CompositionalNet:
+    """Adapt and train a model of a known image size, or go on with the workspace's checkpoint.
+
+    The features are kept in the file `cache`, or else in the workspace.
+    """
+    resumed, epochs_done = workspace.resume()
+    model = resumed or new_model
+    assert model.image_size is not None
+    epochs = model.recipe.epochs if epochs is None else epochs
+    callbacks = [workspace.callback(model)]
+    if epochs and not resumed:  # Adapting is worth a checkpoint of its own.
+        callbacks.append(
+            keras.callbacks.LambdaCallback(on_train_begin=lambda _: workspace.checkpoint(model, 0))
+        )
+    batches = data
+    if isinstance(data, LabelledImages):
+        batches = data.dataset(
+            model.image_size,
+            _BATCH_SIZE,
+            shuffle=True,
+            keep_aspect_ratio=model.keep_aspect_ratio,
+            seed=model.seed,
+        )
+    model.fit(
+        batches,
+        backgrounds=None if resumed else backgrounds,
+        batch_size=model.recipe.batch_size,
+        cache_features=cache or workspace.folder / "features",
+        epochs=epochs,
+        initial_epoch=epochs_done,
+        callbacks=callbacks,
+        verbose=verbose,
+    )
+    return model
+
+
+@contextlib.contextmanager
+def claimed_cache(folder: Path | None) -> Iterator[Path | None]:
+    """Yield the file for the features in a folder, which no other run uses meanwhile."""
+    if folder is None:
+        yield None
+        return
+    # The names are hidden, so that they count as neither images nor strays among the data.
+    lock = filelock.FileLock(folder / ".comp_keras-lock", timeout=0)
+    if folder.is_file():
+        raise ValueError(f"--cache must name a folder, but {folder} is a file.")
+    with named_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise ValueError(
+                f"Another run uses {folder}. Wait, or choose another --cache."
+            ) from error
+    try:
+        yield folder / ".comp_keras-features"
+    finally:
+        lock.release()

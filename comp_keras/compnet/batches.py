@@ -1,17 +1,17 @@
 """One way to read the kinds of data that `fit` takes."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from comp_keras.compnet.amodal.grid import CellLayout
 from comp_keras.core.aliases import Array
-from comp_keras.core.arguments import check_is_data
-from comp_keras.layers.box_grid import Layout
+from comp_keras.core.sequences import at_most
+from comp_keras.models.fit_data import check_is_data
 
 MAX_BACKGROUNDS = 1000
 
@@ -19,7 +19,7 @@ MAX_BACKGROUNDS = 1000
 class Framing(NamedTuple):
     """What a photo's labels say of one crop."""
 
-    layout: Layout  # Of (cells,) booleans.
+    layout: CellLayout  # Of (cells,) booleans.
     mask: Array | None  # The object in its box, if the file has masks.
     whole: bool  # Neither truncated, difficult nor occluded, so it shows its class's shape.
     difficult: bool  # Then it teaches no parts, and is not painted on.
@@ -86,16 +86,6 @@ def read_batches(
         yield Batch(np.asarray(images, "float32"), _array(labels), _array(weights))
 
 
-def read_ahead(batches: Iterable[Any]) -> Iterator[Any]:
-    """Decode or paint the next batch on another thread, while the backbone runs on this one."""
-    remaining = iter(batches)
-    with ThreadPoolExecutor(1) as reader:
-        upcoming = reader.submit(next, remaining, None)
-        while (batch := upcoming.result()) is not None:
-            upcoming = reader.submit(next, remaining, None)
-            yield batch
-
-
 def read_backgrounds(backgrounds: Any, channels: int) -> list[Array]:
     """Return at most 1,000 images, which may differ in size. RGBA ones are cut-outs."""
     if backgrounds is None:
@@ -121,12 +111,6 @@ def read_backgrounds(backgrounds: Any, channels: int) -> list[Array]:
                 "`comp_keras.data.read_images`."
             )
     return images
-
-
-def at_most(count: int, rows: Sequence[Any]) -> list[Any]:
-    """Return `count` of the rows, evenly spread from first to last, or all if there are fewer."""
-    count = min(count, len(rows))
-    return [rows[number * len(rows) // count] for number in range(count)]
 
 
 def _iterate(stream: Any) -> Iterator[Any]:

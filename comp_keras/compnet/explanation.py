@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from comp_keras.compnet.batches import read_batches
-from comp_keras.compnet.inference import GAUGED
+from comp_keras.compnet.inference import CALIBRATED_OUTPUTS
 from comp_keras.core.aliases import Array
 from comp_keras.core.labels import check_labels
 
@@ -27,12 +27,16 @@ def explain_images(
     answers, done = [], 0
     for batch in read_batches(images, batch_size=batch_size):
         model.check_images(batch.images)
-        answers.append(model.answer(batch.images, _for_rows(class_ids, done, len(batch.images))))
+        answers.append(
+            model.explain_batch(batch.images, _for_rows(class_ids, done, len(batch.images)))
+        )
         done += len(batch.images)
     if not done or (class_ids is not None and len(class_ids) not in (1, done)):
         raise ValueError(_MISMATCH)
     joined = {key: np.concatenate([answer[key] for answer in answers]) for key in answers[0]}
-    return joined | {key: np.full(done, np.nan, "float32") for key in GAUGED if key not in joined}
+    return joined | {
+        key: np.full(done, np.nan, "float32") for key in CALIBRATED_OUTPUTS if key not in joined
+    }
 
 
 def _for_rows(class_ids: Array | None, start: int, count: int) -> Array | None:

@@ -8,10 +8,10 @@ import keras
 import numpy as np
 
 from comp_keras.compnet.batches import Batch, count_batches, is_stream, read_batches
-from comp_keras.compnet.features.cached_data import CachedData
-from comp_keras.compnet.recipes.optimizers import OPTIMIZER_NAME
-from comp_keras.core.arguments import callbacks_of, check_is_data
+from comp_keras.compnet.feature_store import CachedData
+from comp_keras.compnet.recipe import OPTIMIZER_NAME
 from comp_keras.core.distribution import has_backup
+from comp_keras.models.fit_data import callbacks_of, check_is_data
 
 
 class FitCall:

@@ -9,36 +9,36 @@ from typing import NamedTuple
 
 from keras import ops
 
-from comp_keras.compnet.parts import Parts
+from comp_keras.compnet.auto.calibration import OcclusionStats, occlusion_stats
+from comp_keras.compnet.head import HeadScores, view_of_class, without_places
+from comp_keras.compnet.parts import Sublayers
 from comp_keras.core.aliases import Tensor
-from comp_keras.layers.contest import Contest, view_of_class
-from comp_keras.layers.mask_reapply import shrink_mask
-from comp_keras.layers.numerics import argmax
-from comp_keras.layers.occlusion_competition import without_places
-from comp_keras.layers.sighting import Sighting, sight
+from comp_keras.core.tensors import argmax, shrink_mask
 
 NOT_SERVED = ("class_id", "mixture")  # Exports name the class themselves, for any kind of model.
-GAUGED = ("hidden_share", "familiarity")  # The outputs that need a calibrated model.
+CALIBRATED_OUTPUTS = ("hidden_share", "familiarity")  # The outputs that need a calibrated model.
 
 
-class Judgement(NamedTuple):
+class Prediction(NamedTuple):
     """What the model makes of a batch."""
 
     probabilities: Tensor  # (B, classes)
-    contests: list[Contest]  # One per tapped layer.
+    contests: list[HeadScores]  # One per tapped layer.
     head_logits: Tensor  # (B, classes): the heads' scores times their temperatures, summed.
 
 
-class Clues(NamedTuple):
+class BoxContext(NamedTuple):
     """What a photo adds to the crops of its boxes."""
 
     own_mean: Tensor  # (B, depth): the outliner's mean feature of each object's own cells.
     lost: Tensor = None  # (B, h, w) on any grid: the share of a place that shows a neighbour.
 
 
-def judge(parts: Parts, features: Sequence[Tensor], clues: Clues | None = None) -> Judgement:
+def classify(
+    parts: Sublayers, features: Sequence[Tensor], clues: BoxContext | None = None
+) -> Prediction:
     """Classify from one batch of (B, h, w, D) maps per head."""
-    contests = whole = [head.contest(x) for head, x in zip(parts.heads, features, strict=True)]
+    contests = whole = [head.score(x) for head, x in zip(parts.heads, features, strict=True)]
     if clues is not None and clues.lost is not None:
         shares = (shrink_mask(clues.lost, maps)[..., 0] for maps in features)
         contests = list(map(without_places, whole, shares))
@@ -54,15 +54,15 @@ def judge(parts: Parts, features: Sequence[Tensor], clues: Clues | None = None) 
             logits = parts.linear_term(
                 head_logits, leader.pooled, parts.gauges.hidden_share(leader)
             )
-    return Judgement(ops.softmax(logits), contests, head_logits)
+    return Prediction(ops.softmax(logits), contests, head_logits)
 
 
-def answer(
-    parts: Parts,
+def explain_batch(
+    parts: Sublayers,
     features: Sequence[Tensor],
     thin: Tensor = None,
     class_id: Tensor = None,
-    clues: Clues | None = None,
+    clues: BoxContext | None = None,
 ) -> dict[str, Tensor]:
     """Return the outputs that `CompositionalNet.explain` describes, as far as the model has them.
 
@@ -73,7 +73,7 @@ def answer(
         class_id: (B,) classes to explain, instead of the winners. -1 leaves a row to its winner.
         clues: If the images are the crops of a photo's boxes.
     """
-    judgement, finest = judge(parts, features, clues), parts.finest_first[0]
+    judgement, finest = classify(parts, features, clues), parts.finest_first[0]
     explained = argmax(judgement.probabilities)
     if class_id is not None:
         explained = ops.where(class_id < 0, explained, ops.cast(class_id, explained.dtype))
@@ -97,12 +97,12 @@ def answer(
 
 
 def sighting_of(
-    parts: Parts, features: Sequence[Tensor], contests: Sequence[Contest], class_id: Tensor
-) -> Sighting:
+    parts: Sublayers, features: Sequence[Tensor], contests: Sequence[HeadScores], class_id: Tensor
+) -> OcclusionStats:
     """Sum up what the heads see of one class per image."""
     layers = parts.finest_first
     occlusions = [view_of_class(contests[layer], class_id).occlusion for layer in layers]
-    return sight(class_id, occlusions, features[layers[-1]])
+    return occlusion_stats(class_id, occlusions, features[layers[-1]])
 
 
 def _either(occlusion: Tensor, thin_cells: Tensor) -> Tensor:

@@ -2,21 +2,21 @@
 
 from keras import ops
 
+from comp_keras.compnet.head import HeadScores, view_of_class
 from comp_keras.core.aliases import Tensor
-from comp_keras.layers.contest import Contest, view_of_class
 
 
-def vmf_loss(contest: Contest) -> Tensor:
+def vmf_loss(contest: HeadScores) -> Tensor:
     """Return the mean distance from each feature vector to its nearest kernel."""
     return ops.mean(1 - contest.nearest_cosine, axis=(1, 2))
 
 
-def score_loss(contest: Contest, labels: Tensor) -> Tensor:
+def score_loss(contest: HeadScores, labels: Tensor) -> Tensor:
     """Return L_mix as the authors' code has it: minus the labelled class's score."""
     return -ops.sum(contest.scores * ops.one_hot(labels, contest.scores.shape[-1]), axis=-1)
 
 
-def visible_loss(contest: Contest, labels: Tensor, prior: Tensor) -> Tensor:
+def visible_loss(contest: HeadScores, labels: Tensor, prior: Tensor) -> Tensor:
     """Return L_mix as the paper has it: minus the log likelihood where the object is visible."""
     view = view_of_class(contest, labels)
     likelihood = view.likelihood - ops.log(1 - prior)

@@ -1,4 +1,7 @@
-"""The CompositionalNet model, after Kortylewski et al. (2020)."""
+"""The CompositionalNet model, after Kortylewski et al. (2020).
+
+`compositional_net`: from a user's model to a CompositionalNet.
+"""
 
 import contextlib
 import dataclasses
@@ -10,29 +13,31 @@ import keras
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.backbones.copying import mend_frozen_layers
+from comp_keras.backbones.copying import copy_layer, copy_weights, restore_frozen_layers, tap
+from comp_keras.backbones.graph import image_shape
+from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.compnet import inference, losses, training
+from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
+from comp_keras.compnet.auto.calibration import Calibrator
+from comp_keras.compnet.auto.linear_term import LinearTerm
+from comp_keras.compnet.auto.thin_filter import ThinFilter
 from comp_keras.compnet.batches import is_stream, read_batches
 from comp_keras.compnet.explanation import explain_images
 from comp_keras.compnet.fit_call import FitCall
-from comp_keras.compnet.inference import Judgement
-from comp_keras.compnet.parts import Parts, make_parts
+from comp_keras.compnet.head import CompositionalHead, check_head_size
+from comp_keras.compnet.inference import Prediction
+from comp_keras.compnet.parts import Sublayers, make_parts
 from comp_keras.compnet.photos.source import PhotoSource, replace_photos
-from comp_keras.compnet.recipes.recipe import Recipe, Settings
+from comp_keras.compnet.recipe import Recipe, Settings, make_recipe
 from comp_keras.compnet.rounding import round_mixtures
 from comp_keras.core import distribution
-from comp_keras.core.aliases import Array, PathLike, Shape, Tensor
-from comp_keras.core.arguments import stacked
+from comp_keras.core.aliases import Array, PathLike, Shape, Size, Tensor
+from comp_keras.core.checks import check_count, checked_size
 from comp_keras.core.labels import Crossentropy, label_columns
-from comp_keras.core.photos import Photos
 from comp_keras.core.progress import Progress
-from comp_keras.core.wrapper import Wrapper, policy_of
-from comp_keras.layers.compositional_head import CompositionalHead
-from comp_keras.layers.gauges import Gauges
-from comp_keras.layers.linear_term import LinearTerm
-from comp_keras.layers.mixture_likelihood import check_head_size
-from comp_keras.layers.outliner import Outliner
-from comp_keras.layers.thin_filter import ThinFilter
+from comp_keras.data.photos import Photos
+from comp_keras.models.base import Wrapper, check_base, policy_of
+from comp_keras.models.fit_data import stacked
 
 LOSS_NAMES = ("classification_loss", "weight_loss", "vmf_loss", "mixture_loss")
 
@@ -61,7 +66,7 @@ class CompositionalNet(Wrapper):
         kwargs.setdefault("dtype", policy_of(backbone.layers))
         super().__init__(num_classes, loss_names=LOSS_NAMES, autocast=False, **kwargs)
         self.backbone, self.layer_names, self.seed = backbone, list(layer_names), seed
-        mend_frozen_layers(backbone)
+        restore_frozen_layers(backbone)
         self.recipe = recipe if isinstance(recipe, Recipe) else Recipe(**recipe)
         self.image_shape = tuple(backbone.input_shape[1:])
         self.keep_aspect_ratio = self.recipe.keep_aspect_ratio and None in self.image_shape[:2]
@@ -76,8 +81,8 @@ class CompositionalNet(Wrapper):
         ]
         self.thin_filter: ThinFilter | None = None
         self.linear_term: LinearTerm | None = None
-        self.gauges: Gauges | None = None
-        self.outliner: Outliner | None = None
+        self.gauges: Calibrator | None = None
+        self.outliner: SegmentationHead | None = None
         for head in self.heads:
             head.mixture.trainable = self.recipe.train_mixtures
         if image_size is not None:
@@ -108,9 +113,9 @@ class CompositionalNet(Wrapper):
         return self.outliner is not None and self.outliner.knows_boxes
 
     @property
-    def parts(self) -> Parts:
+    def sublayers(self) -> Sublayers:
         others = (self.thin_filter, self.linear_term, self.gauges, self.outliner)
-        return Parts(list(self.heads), *others)
+        return Sublayers(list(self.heads), *others)
 
     @property
     def fitted_settings(self) -> dict[str, dict[str, Any]]:
@@ -242,20 +247,20 @@ class CompositionalNet(Wrapper):
         return explain_images(self, stacked(images), class_id, batch_size)
 
     def serve(self, images: Tensor) -> dict[str, Tensor]:
-        outputs = self.answer(images)
+        outputs = self.explain_batch(images)
         return {key: value for key, value in outputs.items() if key not in inference.NOT_SERVED}
 
     def forward(self, inputs: Any, training: bool | None) -> Any:
         self.check_ready()
         if not isinstance(inputs, dict):
-            return self.judge(self.features(inputs)).probabilities
-        return self.judge(inputs.get("features") or self.features(inputs["images"]))
+            return self.classify(self.features(inputs)).probabilities
+        return self.classify(inputs.get("features") or self.features(inputs["images"]))
 
     def features(self, images: Tensor) -> list[Tensor]:
         """Map a batch of images to one batch of (B, h, w, D) maps per tapped layer."""
-        return self.backbone_features(self.mend(images)[0])
+        return self.backbone_features(self.inpaint(images)[0])
 
-    def mend(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def inpaint(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Paint thin occluders out. Returns the images, and (B, H, W) where that was, or None."""
         if self.thin_filter is None:
             return images, None
@@ -266,13 +271,15 @@ class CompositionalNet(Wrapper):
         # BatchNormalization keeps its statistics, and dropout is off, even if the backbone trains.
         return keras.tree.flatten(self.backbone(self.prepare(images), training=False))
 
-    def judge(self, features: Sequence[Tensor]) -> Judgement:
-        return inference.judge(self.parts, features)
+    def classify(self, features: Sequence[Tensor]) -> Prediction:
+        return inference.classify(self.sublayers, features)
 
-    def answer(self, images: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
+    def explain_batch(self, images: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
         """Return all outputs for one batch, for the winning classes or for those given as (B,)."""
-        images, thin = self.mend(ops.convert_to_tensor(images))
-        return inference.answer(self.parts, self.backbone_features(images), thin, class_id)
+        images, thin = self.inpaint(ops.convert_to_tensor(images))
+        return inference.explain_batch(
+            self.sublayers, self.backbone_features(images), thin, class_id
+        )
 
     def build(self, input_shape: Shape | None = None) -> None:
         if not self.heads[0].built:
@@ -307,7 +314,7 @@ class CompositionalNet(Wrapper):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        if not isinstance(y_pred, Judgement):
+        if not isinstance(y_pred, Prediction):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         labels, recipe = ops.argmax(label_columns(y, self.num_classes), axis=-1), self.recipe
         weights = (
@@ -332,7 +339,7 @@ class CompositionalNet(Wrapper):
         return distribution.replica_loss(total, ops.shape(labels)[0])
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        y_pred = y_pred.probabilities if isinstance(y_pred, Judgement) else y_pred
+        y_pred = y_pred.probabilities if isinstance(y_pred, Prediction) else y_pred
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
     def get_config(self) -> dict[str, Any]:
@@ -352,13 +359,13 @@ class CompositionalNet(Wrapper):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         model = super().from_config(config, custom_objects)
-        for layer in model.parts.optional:
+        for layer in model.sublayers.optional:
             layer.required_in_file = config["format_version"] >= layer.since_format
         return model
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         """As in Keras. Any of our added layers that the file lacks is switched off."""
-        for layer in self.parts.optional:
+        for layer in self.sublayers.optional:
             layer.required_in_file = False
         super().load_weights(*args, **kwargs)
 
@@ -381,7 +388,7 @@ class CompositionalNet(Wrapper):
 
     def take_adapted(self, weights: Sequence[list[Array]], chosen: list[Settings]) -> None:
         """Take each part's weights, and the settings, from adapting. Workers get the chief's."""
-        for layer, values in zip(self.parts.layers, weights, strict=True):
+        for layer, values in zip(self.sublayers.layers, weights, strict=True):
             layer.set_weights(values)
             distribution.copy_from_chief(self.distribute_strategy, layer.weights)
         self._chosen = chosen
@@ -409,8 +416,77 @@ class CompositionalNet(Wrapper):
 
 
 def _with_details(data: Any) -> Any:
-    """Put a step's images in a dict, which makes `call` return a whole `Judgement`."""
+    """Put a step's images in a dict, which makes `call` return a whole `Prediction`."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     if y is None:
         raise ValueError("Labels are missing: pass `y`, or yield `(images, labels)` batches.")
     return x if isinstance(x, dict) else {"images": x}, y, sample_weight
+
+
+def compositional_net(
+    base: keras.Model,
+    num_classes: int,
+    *,
+    layers: str | Sequence[str] | None = None,
+    recipe: str | Recipe = "auto",
+    preprocess: str | keras.Layer | None = None,
+    image_size: int | Size | None = None,
+    class_names: Sequence[str] | None = None,
+    seed: int | None = None,
+    token_grid: int | Size | None = None,
+    **settings: Any,
+) -> CompositionalNet:
+    """Put a compositional head on a copy of a model's feature layers, and compile the result.
+
+    Args:
+        base: A CNN or a vision transformer, with or without its top. It is not changed.
+        num_classes: Number of classes.
+        layers: One name or several (CompNet-Multi); see `feature_layers`. Defaults to the last
+            pooling or block outputs at strides 16 and 32, or to a transformer's last tokens.
+        recipe: `"auto"`, `"quick"`, `"paper"`, `"reference"` for the authors' code, or a `Recipe`.
+        preprocess: A `keras.applications` family, a layer or `"raw"`. With it the model takes RGB
+            pixels from 0 to 255, and without it whatever `base` takes.
+        image_size: Only for a base without a fixed size. Defaults to that of the first images.
+        class_names: Saved and exported with the model.
+        seed: Makes adapting repeatable.
+        token_grid: A transformer's rows and columns of patches, if they cannot be told from the
+            model. The patches are then its last tokens, in row order.
+        **settings: Replace fields of the `Recipe`.
+
+    >>> base = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Conv2D(8, 3, 4)])
+    >>> model = compositional_net(base, 2, recipe="paper", num_kernels=4)
+    >>> images = keras.random.uniform((6, 16, 16, 3))
+    >>> model.adapt(images, [0, 1] * 3, verbose=0)
+    >>> model.explain(images)["occlusion"].shape
+    (6, 4, 4)
+    """
+    check_base(base)
+    chosen = make_recipe(recipe, **settings)
+    shape = image_shape(base)
+    size = checked_size(image_size, shape)
+    backbone, names = tap(base, layers, size, token_grid)
+    backbone.trainable = chosen.backbone_learning_rate > 0
+    model = CompositionalNet(
+        backbone,
+        check_count("num_classes", num_classes, least=2),
+        layer_names=names,
+        recipe=chosen,
+        image_size=size,
+        preprocess=_own_preprocessing(preprocess, shape),
+        class_names=class_names,
+        seed=seed,
+    )
+    model.compile()
+    return model
+
+
+def _own_preprocessing(preprocess: str | keras.Layer | None, shape: Shape) -> keras.Layer | None:
+    original = preprocessing_layer(preprocess)
+    if original is None:
+        return None
+    layer = copy_layer(original, original.name)
+    layer(keras.Input(shape))
+    if original.built:
+        copy_weights(original, layer)
+    layer.trainable = False
+    return layer

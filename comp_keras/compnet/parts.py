@@ -5,27 +5,27 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from comp_keras.compnet.recipes.recipe import Recipe
+from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
+from comp_keras.compnet.auto.calibration import Calibrator
+from comp_keras.compnet.auto.linear_term import LinearTerm
+from comp_keras.compnet.auto.thin_filter import TILE, ThinFilter
+from comp_keras.compnet.head import CompositionalHead
+from comp_keras.compnet.optional import OptionalLayer
+from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Size
-from comp_keras.layers.compositional_head import CompositionalHead
-from comp_keras.layers.gauges import Gauges
-from comp_keras.layers.linear_term import LinearTerm
-from comp_keras.layers.optional import OptionalLayer
-from comp_keras.layers.outliner import Outliner
-from comp_keras.layers.thin_filter import TILE, ThinFilter
 
 SMALLEST_FILTERED_SIDE = 96  # Below it, a slat is no wider than a pixel or two.
 _LARGEST_FILTER_SIDE = 224
 
 
-class Parts(NamedTuple):
+class Sublayers(NamedTuple):
     """One built head per tapped layer, and whichever other layers the recipe asks for."""
 
     heads: list[CompositionalHead]
     thin_filter: ThinFilter | None = None
     linear_term: LinearTerm | None = None
-    gauges: Gauges | None = None
-    outliner: Outliner | None = None
+    gauges: Calibrator | None = None
+    outliner: SegmentationHead | None = None
 
     @property
     def optional(self) -> list[OptionalLayer]:
@@ -42,10 +42,12 @@ class Parts(NamedTuple):
         return np.argsort(-positions, kind="stable").tolist()
 
 
-def make_parts(heads: list[CompositionalHead], recipe: Recipe, size: Size, channels: int) -> Parts:
+def make_parts(
+    heads: list[CompositionalHead], recipe: Recipe, size: Size, channels: int
+) -> Sublayers:
     """Give built heads the recipe's other layers, for images of that size."""
     depth = sum(head.vmf.kernels.shape[-1] for head in heads)
-    parts = Parts(heads, outliner=Outliner(heads[0].mixture.num_classes, depth))
+    parts = Sublayers(heads, outliner=SegmentationHead(heads[0].mixture.num_classes, depth))
     if recipe.thin_occluder_steps and min(size) >= SMALLEST_FILTERED_SIDE:
         side = min(_LARGEST_FILTER_SIDE, max(size) // TILE * TILE)
         parts = parts._replace(thin_filter=ThinFilter(channels, side))
@@ -53,7 +55,7 @@ def make_parts(heads: list[CompositionalHead], recipe: Recipe, size: Size, chann
         coarsest = heads[parts.finest_first[-1]]
         sizes = coarsest.mixture.num_classes, coarsest.vmf.kernels.shape[-1]
         linear_term = LinearTerm(*sizes) if recipe.linear_term else None
-        parts = parts._replace(linear_term=linear_term, gauges=Gauges(*sizes))
+        parts = parts._replace(linear_term=linear_term, gauges=Calibrator(*sizes))
     return parts
 
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from comp_keras.layers.compositional_head import CompositionalHead
-from comp_keras.layers.packing import round_to_codes, used_mixtures
+from comp_keras.compnet.head import CompositionalHead
+from comp_keras.compnet.packing import round_to_codes, used_mixtures
 
 MOST_EXACT = 8_000_000  # Coefficients of all heads, which are 32 MB as they are.
 # Either limit on the used coefficients leaves them 8 bits. Both come to 48 MB at 200 classes.

@@ -9,11 +9,9 @@ import numpy as np
 
 from comp_keras.compnet.adaptation.algorithm import adapt_parts
 from comp_keras.compnet.adaptation.paint import Canvas
-from comp_keras.compnet.adaptation.sample import Sample, sample_images
-from comp_keras.compnet.batches import Batch, read_ahead, read_backgrounds
-from comp_keras.compnet.features.cached_data import CachedData
-from comp_keras.compnet.features.extraction import unit_feature_store
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.adaptation.sample import TrainingSubset, sample_images
+from comp_keras.compnet.batches import Batch, read_backgrounds
+from comp_keras.compnet.feature_store import CachedData, FeatureStore, unit_feature_store
 from comp_keras.compnet.fit_call import FitCall
 from comp_keras.compnet.parts import blank_head, make_parts
 from comp_keras.compnet.photos.source import PhotoSource
@@ -21,6 +19,7 @@ from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike
 from comp_keras.core.labels import check_labels
 from comp_keras.core.progress import Progress
+from comp_keras.core.sequences import read_ahead
 
 if TYPE_CHECKING:
     from comp_keras.compnet.model import CompositionalNet
@@ -74,8 +73,8 @@ def prepare_fit(
         _adapt_to(model, sample, backgrounds, progress)
     else:
         training.add(batches)
-    if taken_over := training.store.taken_over:
-        progress.note(f"Took the features of {taken_over:,} pictures from the cache.")
+    if cache_hits := training.store.cache_hits:
+        progress.note(f"Took the features of {cache_hits:,} pictures from the cache.")
     training.store.drop_unused()
     call.train_on(training, np.random.default_rng(model.seed))
     if validation_batches := call.validation_batches():
@@ -118,7 +117,7 @@ def _sample(
     batches: Iterator[Batch],
     store: FeatureStore,
     store_all: bool = False,
-) -> Sample:
+) -> TrainingSubset:
     sample = sample_images(
         batches, store, model.num_classes, model.recipe.occluded_copies, store_all=store_all
     )
@@ -135,7 +134,10 @@ def _sample(
 
 
 def _adapt_to(
-    model: "CompositionalNet", sample: Sample, backgrounds: Sequence[Array], progress: Progress
+    model: "CompositionalNet",
+    sample: TrainingSubset,
+    backgrounds: Sequence[Array],
+    progress: Progress,
 ) -> None:
     """Adapt copies of the parts on one device, and hand their weights to the model.
 

@@ -1,6 +1,5 @@
 """Integer, one-hot and multi-hot labels: checking them, and a loss that takes them all."""
 
-import unicodedata
 from typing import Any
 
 import keras
@@ -108,18 +107,3 @@ class Crossentropy(keras.losses.Loss):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "from_logits": self.from_logits, "sigmoid": self.sigmoid}
-
-
-def printable(name: str) -> str:
-    """Spell out the bytes of a file name that are not UTF-8, so that it can be saved and shown."""
-    return name.encode("utf-8", "backslashreplace").decode().replace("\\udc", "\\x")
-
-
-def canonical_name(name: str) -> str:
-    """macOS writes accents as separate characters, and other systems do not."""
-    return unicodedata.normalize("NFC", printable(name))
-
-
-def folded_name(name: str) -> str:
-    """Return a name without letter case, wide letters and special spaces, to compare it by."""
-    return unicodedata.normalize("NFKC", printable(name)).casefold()

@@ -1,6 +1,10 @@
-"""Folders with one subfolder of images per class."""
+"""Folders with one subfolder of images per class.
+
+The objects of photos as labelled images, for whatever takes one object per image.
+"""
 
 import copy
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, PathLike, Size
-from comp_keras.core.classes import named, renumbering
-from comp_keras.core.labels import canonical_name
-from comp_keras.data.boxes.splits import SPLITS
-from comp_keras.layers.base import as_size
-from comp_keras.pixels.depth import to_eight_bits, white_of
-from comp_keras.pixels.files import is_clutter, list_files, read_image
-from comp_keras.pixels.resizing import resize
+from comp_keras.core.checks import as_size
+from comp_keras.core.class_names import canonical_name, renumbering, with_class_names
+from comp_keras.data.formats.splits import SPLITS
+from comp_keras.data.images import is_clutter, list_files, read_image, to_eight_bits, white_of
+from comp_keras.data.photos import Photo, Photos, box_window
+from comp_keras.data.resizing import resize
 
 
 class LabelledImages:
@@ -71,7 +74,7 @@ class LabelledImages:
         rows = rows.shuffle(len(self), seed) if shuffle else rows
         images = rows.map(load, num_parallel_calls=tf.data.AUTOTUNE)
         batches = images.batch(1 if keep_aspect_ratio else batch_size).prefetch(2)
-        return named(batches, self.class_names)
+        return with_class_names(batches, self.class_names)
 
 
 class ImageArrays(LabelledImages):
@@ -186,3 +189,35 @@ def under_classes(data: Any, class_names: Sequence[str]) -> LabelledImages:
             "Read it with the model's `class_names`."
         )
     return data
+
+
+class PhotoCrops(LabelledImages):
+    """One crop per object that is not marked difficult, with a margin as far as the photo goes."""
+
+    def __init__(self, photos: Photos, margin: float = 0) -> None:
+        self.class_names, self.margin = photos.class_names, margin
+        self.objects = [
+            (photo, row)
+            for photo in photos
+            for row in range(len(photo.boxes))
+            if photo.difficult is None or not photo.difficult[row]
+        ]
+        self.labels = np.array([photo.labels[row] for photo, row in self.objects], "int32")
+        self._pixels = functools.lru_cache(1)(Photo.read)
+
+    def read(self, row: int) -> Array:
+        return self._pixels(self.objects[row][0])[self._window(row, self.margin)].copy()
+
+    def read_mask(self, row: int) -> Array:
+        """Return the object's mask, or else its box."""
+        photo, index = self.objects[row]
+        mask, box = photo.mask(index), self._window(row, 0)
+        if mask is None or not mask[box].any():
+            mask = np.zeros(photo.size, bool)
+            mask[box] = True
+        return mask[self._window(row, self.margin)]
+
+    def _window(self, row: int, margin: float) -> tuple[slice, slice]:
+        photo, index = self.objects[row]
+        start, end = photo.boxes[index].reshape(2, 2)
+        return box_window(np.append(start - margin * (end - start), end + margin * (end - start)))

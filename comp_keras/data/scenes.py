@@ -1,15 +1,24 @@
-"""Scenes composed of cut-outs on backgrounds, with their masks."""
+"""Scenes composed of cut-outs on backgrounds, with their masks.
+
+Streaming images with object masks, in the form that teaching takes.
+
+The scene sets of Stone et al. (2017), from MNIST, ETH-80 or any cut-outs.
+"""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import SupportsIndex
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex
 
+import keras
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from comp_keras.core.aliases import Array
-from comp_keras.core.classes import named, renumbering
+from comp_keras.core.aliases import Array, PathLike, Size
+from comp_keras.core.class_names import renumbering, with_class_names
+from comp_keras.data.photos import Photos, box_window, largest_areas
+from comp_keras.data.resizing import resize_array
 
 MIN_VISIBLE = 0.5  # The share of each object that later ones are asked to leave visible.
 _PLACEMENT_TRIES = 20
@@ -123,7 +132,7 @@ class Scenes:
     ) -> tf.data.Dataset:
         rows = tf.data.Dataset.from_tensor_slices((self.inputs, self.labels))
         rows = rows.shuffle(len(self), seed) if shuffle else rows
-        return named(rows.batch(batch_size), self.class_names)
+        return with_class_names(rows.batch(batch_size), self.class_names)
 
 
 def compose_scenes(
@@ -213,3 +222,153 @@ def _place(
         if least >= MIN_VISIBLE:
             break
     return max(candidates)[1:]
+
+
+SceneArrays = tuple[Array, Array, Array]  # An image, its map of object numbers, and their labels.
+
+
+def resized_scene(pixels: Array, numbers: Array, labels: Any, size: Size) -> SceneArrays:
+    shrunk = Image.fromarray(numbers).resize(size[::-1], Image.Resampling.NEAREST)
+    return resize_array(pixels, size), np.asarray(shrunk), np.array(list(labels) or [-1], "int32")
+
+
+def scene_batches(
+    read: Callable[[int], SceneArrays],
+    labels: Array,
+    size: Size,
+    batch_size: int,
+    *,
+    shuffle: bool,
+    flip: bool,
+    seed: int | None,
+) -> tf.data.Dataset:
+    """Stream `({"images", "masks", "object_labels"}, labels)`, reading each row when it is due."""
+
+    def load(row: Any, label: Any) -> Any:
+        image, mask, objects = tf.numpy_function(read, [row], ("float32", "int32", "int32"))
+        x = {
+            "images": tf.ensure_shape(image, (*size, 3)),
+            "masks": tf.ensure_shape(mask, size),
+            "object_labels": tf.ensure_shape(objects, (None,)),
+        }
+        return x, label
+
+    rows = tf.data.Dataset.from_tensor_slices((np.arange(len(labels)), labels))
+    rows = rows.shuffle(len(labels), seed) if shuffle else rows
+    scenes = rows.map(load, num_parallel_calls=tf.data.AUTOTUNE)
+    scenes = _flip_half(scenes, seed) if flip else scenes
+    padding = ({"images": 0.0, "masks": 0, "object_labels": -1}, 0.0)
+    return scenes.padded_batch(batch_size, padding_values=padding).prefetch(2)
+
+
+def stacked_scenes(read: Callable[[int], SceneArrays], count: int) -> SceneArrays:
+    """Load all rows into memory, with uint8 pixels."""
+    images, masks, labels = zip(*map(read, range(count)), strict=True)
+    width = max(map(len, labels))
+    padded = [np.pad(row, (0, width - len(row)), constant_values=-1) for row in labels]
+    pixels = np.stack([image.round().astype("uint8") for image in images])
+    return pixels, np.stack(masks), np.stack(padded)
+
+
+def _flip_half(scenes: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
+    """Mirror half of some unbatched scenes, each with its mask."""
+
+    def mirror(scene: Any, coin: Any) -> Any:
+        x, labels = scene
+        axes = tf.ones([coin % 2], "int32")  # The width's, or none.
+        return {**x, **{key: tf.reverse(x[key], axes) for key in ("images", "masks")}}, labels
+
+    coins = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
+    return tf.data.Dataset.zip(scenes, coins).map(mirror)
+
+
+def read_scene(photos: Photos, size: Size, row: int) -> SceneArrays:
+    """Read a photo with its objects' masks, or else their boxes. The smaller one is on top.
+
+    Its ignored regions lie under them, as one more object with the label -1.
+    """
+    photo = photos[int(row)]
+    pixels, numbers = photo.read(), np.zeros(photo.size, "int32")
+    for box in photo.ignored:
+        numbers[box_window(box)] = len(photo.boxes) + 1
+    for index in np.argsort(-photo.areas, kind="stable"):
+        mask = photo.mask(index)
+        numbers[box_window(photo.boxes[index]) if mask is None else mask] = index + 1
+    return resized_scene(pixels, numbers, [*photo.labels, -1], size)
+
+
+def photo_batches(
+    photos: Photos,
+    size: Size,
+    batch_size: int,
+    *,
+    shuffle: bool = False,
+    flip: bool = False,
+    seed: int | None = None,
+) -> tf.data.Dataset:
+    read = functools.partial(read_scene, photos, size)
+    labels = (largest_areas(photos) > 0).astype("float32")
+    return scene_batches(read, labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed)
+
+
+OBJECTS_PER_SCENE = {"single": 1, "multi": 2}
+
+
+def digit_cutouts(digits: Array, labels: Array) -> Cutouts:
+    """Turn grey uint8 digits on black into white cut-outs."""
+    images = np.full((*digits.shape, 4), 255, "uint8")
+    images[..., 3] = digits
+    return Cutouts(images, labels.astype("int32"), [str(digit) for digit in range(10)])
+
+
+def mnist_cutouts(path: PathLike | None = None) -> tuple[Cutouts, Cutouts]:
+    """Return MNIST's training and test digits, from an `mnist.npz` or Keras's download."""
+    if path is None:
+        train, test = keras.datasets.mnist.load_data()
+    else:
+        with np.load(path) as file:
+            train, test = ((file[f"x_{part}"], file[f"y_{part}"]) for part in ("train", "test"))
+    return digit_cutouts(*train), digit_cutouts(*test)
+
+
+def mnist_scenes(
+    kind: str,
+    backgrounds: Sequence[Array],
+    *,
+    path: PathLike | None = None,
+    counts: tuple[int, int] = (1280, 320),
+    image_size: int = 120,
+    seed: int = 0,
+) -> tuple[Scenes, Scenes]:
+    """Compose MNIST-Single (`kind="single"`) or MNIST-Multi (`"multi"`): training and test scenes.
+
+    The test scenes have MNIST's test digits, on a fifth of the backgrounds that is kept for them.
+    """
+    if kind not in OBJECTS_PER_SCENE:
+        raise ValueError(f'`kind` must be "single" or "multi", but got {kind!r}.')
+    train, test = (
+        compose_scenes(
+            digits, photos, count, image_size=image_size, objects=OBJECTS_PER_SCENE[kind], seed=part
+        )
+        for digits, photos, count, part in zip(
+            mnist_cutouts(path),
+            split_backgrounds(backgrounds, seed),
+            counts,
+            (2 * seed, 2 * seed + 1),
+            strict=True,
+        )
+    )
+    return train, test
+
+
+def split_backgrounds(
+    backgrounds: Sequence[Array], seed: int = 0
+) -> tuple[list[Array], list[Array]]:
+    """Hold out a fifth of the backgrounds."""
+    if len(backgrounds) < 2:
+        raise ValueError("At least two `backgrounds` are needed, since test scenes get their own.")
+    shuffled = [
+        backgrounds[row] for row in np.random.default_rng(seed).permutation(len(backgrounds))
+    ]
+    held_out = max(1, len(shuffled) // 5)
+    return shuffled[held_out:], shuffled[:held_out]

@@ -1,8 +1,8 @@
 """The measures of both papers, for wrappers and plain Keras classifiers alike."""
 
-from comp_keras.evaluation.context import context_precision
-from comp_keras.evaluation.introspection import (
+from comp_keras.evaluation.context import (
     activation_shift,
+    context_precision,
     guided_backpropagation,
     localization_mass,
 )
@@ -12,7 +12,7 @@ from comp_keras.evaluation.metrics import (
     top_k_accuracy,
 )
 from comp_keras.evaluation.occlusion import OcclusionReport, evaluate_occlusion
-from comp_keras.explaining.plots import plot_maps
+from comp_keras.evaluation.plots import plot_maps
 
 __all__ = [
     "OcclusionReport",

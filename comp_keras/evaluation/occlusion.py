@@ -12,12 +12,12 @@ from sklearn.metrics import auc, roc_curve
 from tqdm import tqdm
 
 from comp_keras.core.aliases import Array, Size
-from comp_keras.core.classifier import PixelClassifier
 from comp_keras.data.folders import LabelledImages, under_classes
+from comp_keras.data.occluders import DIFFUSE, KINDS, LEVELS, Occluders
+from comp_keras.data.resizing import resize_array
 from comp_keras.evaluation.metrics import calibration_error
-from comp_keras.explaining.plots import plot_curves
-from comp_keras.pixels.occluders import DIFFUSE, KINDS, LEVELS, Occluders
-from comp_keras.pixels.resizing import resize_array
+from comp_keras.evaluation.plots import plot_curves
+from comp_keras.models.image_runner import ImageRunner
 
 CLEAN = "L0"
 CELLS = (CLEAN, *(f"{level}/{kind}" for level in LEVELS for kind in KINDS))  # The paper's 13.
@@ -50,7 +50,7 @@ def evaluate_occlusion(
         preprocess: As in `export`.
         image_size: As in `export`.
     """
-    classifier = PixelClassifier(model, preprocess=preprocess, image_size=image_size)
+    classifier = ImageRunner(model, preprocess=preprocess, image_size=image_size)
     if classifier.multi_label:
         raise ValueError(
             "The occlusion benchmark needs one class per image, but the model is multi-label."

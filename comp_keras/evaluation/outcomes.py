@@ -1,4 +1,7 @@
-"""What a classifier made of each labelled object, and its worst mistakes."""
+"""What a classifier made of each labelled object, and its worst mistakes.
+
+A multi-label classifier's figures on whole images.
+"""
 
 import dataclasses
 import heapq
@@ -10,14 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.core.aliases import Array
-from comp_keras.core.classifier import PixelClassifier
-from comp_keras.core.photos import Photo, Photos, marked_hidden
+from comp_keras.core.class_names import match_classes
 from comp_keras.core.progress import Progress
-from comp_keras.data.crops import LEVEL_STARTS, CocoCrops, level_of, mask_hidden_share
+from comp_keras.data.coco import LEVEL_STARTS, CocoCrops, level_of, mask_hidden_share
 from comp_keras.data.folders import ImageFolder, LabelledImages
-from comp_keras.explaining.mistakes import plot_box, plot_crop
-from comp_keras.scenes.runner import SceneRunner
+from comp_keras.data.photos import Photo, Photos, largest_areas, marked_hidden
+from comp_keras.evaluation.metrics import (
+    average_precision_by_size,
+    average_precisions,
+    top_k_accuracy,
+)
+from comp_keras.evaluation.photo_plot import plot_box, plot_crop
+from comp_keras.models.image_runner import ImageRunner
 
 MOST_MISTAKES = 24
 CLEAN, OCCLUDED, TRUNCATED, DIFFICULT = "clean", "occluded", "truncated", "difficult"
@@ -71,7 +80,7 @@ class Outcomes:
         return _accuracy(rows) | {key: group for key, group in groups.items() if group}
 
 
-def judge_images(classifier: PixelClassifier, data: LabelledImages) -> Outcomes:
+def evaluate_images(classifier: ImageRunner, data: LabelledImages) -> Outcomes:
     outcomes = Outcomes(classifier.class_names)
     levels = data.levels() if isinstance(data, CocoCrops) else [""] * len(data)
     for start in range(0, len(data), _BATCH_SIZE):
@@ -85,10 +94,10 @@ def judge_images(classifier: PixelClassifier, data: LabelledImages) -> Outcomes:
     return outcomes
 
 
-def judge_photos(classifier: PixelClassifier, photos: Photos, verbose: bool = True) -> Outcomes:
+def evaluate_photos(classifier: ImageRunner, photos: Photos, verbose: bool = True) -> Outcomes:
     """Score the objects of the model's classes, by name. All others still serve as neighbours."""
-    outcomes, run = Outcomes(classifier.class_names), SceneRunner(classifier)
-    numbers = photos.numbers_in(classifier.class_names)
+    outcomes, run = Outcomes(classifier.class_names), PhotoRunner(classifier)
+    numbers = match_classes(photos.class_names, classifier.class_names)
     for photo in Progress(verbose)(photos, "Photos"):
         labels = numbers[photo.labels]
         if not (labels >= 0).any():
@@ -149,3 +158,26 @@ def _grouped(rows: list[Outcome], name_of: Callable[[Outcome], str]) -> dict[str
 def _accuracy(rows: list[Outcome]) -> dict[str, Any]:
     right = sum(row.predicted == row.label for row in rows)
     return {"images": len(rows), "accuracy": right / len(rows)}
+
+
+_PHOTO_BATCH_SIZE = 16
+
+
+def multi_label_summary(classifier: ImageRunner, photos: Photos) -> dict[str, Any]:
+    """Return mAP, top-k accuracy, AP per class and mAP by object size, on whole images."""
+    areas = largest_areas(photos.with_classes(classifier.class_names))
+    batches = (
+        photos[start : start + _PHOTO_BATCH_SIZE]
+        for start in range(0, len(photos), _PHOTO_BATCH_SIZE)
+    )
+    outputs = (classifier.classify([photo.read() for photo in batch]) for batch in batches)
+    scores = np.concatenate([output["probabilities"] for output in outputs])
+    labels = (areas > 0).astype("float32")
+    precisions = average_precisions(labels, scores)
+    return {
+        "images": len(photos),
+        "mean_average_precision": float(np.nanmean(precisions)),
+        "top_k_accuracy": top_k_accuracy(labels, scores),
+        "average_precision": dict(zip(classifier.class_names, precisions.tolist(), strict=True)),
+        "by_size": average_precision_by_size(areas, scores),
+    }

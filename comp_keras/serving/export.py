@@ -7,16 +7,14 @@ from pathlib import Path
 
 import keras
 
-from comp_keras.core import runtimes
 from comp_keras.core.aliases import PathLike, Size
-from comp_keras.core.atomic import named_write_errors, written_aside
-from comp_keras.core.classifier import PixelClassifier
-from comp_keras.core.runtimes import LITERT, SAVED_MODEL, SUFFIXES
-from comp_keras.layers.base import check_choice, check_count
-from comp_keras.serving.saved_model import ServingWarning, write_saved_model
+from comp_keras.core.checks import check_choice, check_count
+from comp_keras.core.files import atomic_write, named_write_errors
+from comp_keras.models import runtimes
+from comp_keras.models.image_runner import ImageRunner
+from comp_keras.models.runtimes import LITERT, SAVED_MODEL, SUFFIXES
+from comp_keras.serving.saved_model import write_saved_model
 from comp_keras.serving.single_file import write_file
-
-__all__ = ["ServingWarning", "export"]
 
 
 def export(
@@ -60,7 +58,7 @@ def export(
         raise ValueError(f"`quantize` is for the format {LITERT}, not {format}. Leave it out.")
     if suffix:
         runtimes.import_extra(runtimes.RUNTIMES[format], format)
-    classifier = PixelClassifier(
+    classifier = ImageRunner(
         model, preprocess=preprocess, class_names=class_names, image_size=image_size
     )
     if base.suffix.lower() == suffix:
@@ -68,7 +66,7 @@ def export(
             raise ValueError(f"`version` numbers the exports in a folder, but {base} is one file.")
         with named_write_errors(base):
             base.parent.mkdir(parents=True, exist_ok=True)
-        with written_aside(base) as draft:
+        with atomic_write(base) as draft:
             write_file(classifier, draft, format, quantize)
         return base
     if base.suffix.lower() in SUFFIXES.values():

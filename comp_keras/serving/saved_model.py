@@ -1,4 +1,7 @@
-"""Writing a SavedModel, and checking it."""
+"""Writing a SavedModel, and checking it.
+
+The requests that TF Serving replays before it takes traffic.
+"""
 
 import contextlib
 import errno
@@ -10,13 +13,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.core.aliases import Array
-from comp_keras.core.classifier import PixelClassifier
-from comp_keras.core.runtimes import SAVED_MODEL
-from comp_keras.pixels.clutter import clutter_image
+from comp_keras.core.aliases import Array, Tensor
+from comp_keras.data.clutter import clutter_image
+from comp_keras.models.image_runner import ImageRunner
+from comp_keras.models.runtimes import SAVED_MODEL
 from comp_keras.serving.signatures import build_signatures
 from comp_keras.serving.small_mixtures import small_mixtures
-from comp_keras.serving.warmup import write_warmup
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _TOLERANCE = 0.02  # On probabilities; leaves room for 16-bit arithmetic in fused kernels.
@@ -35,7 +37,7 @@ def save_signatures(signatures: dict[str, Any], folder: Path) -> tf.Module:
     return module
 
 
-def write_saved_model(classifier: PixelClassifier, folder: Path) -> None:
+def write_saved_model(classifier: ImageRunner, folder: Path) -> None:
     with small_mixtures(classifier.model, SAVED_MODEL):
         signatures = build_signatures(classifier)
         _stand_ins = save_signatures(signatures, folder)  # A function does not keep them alive.
@@ -92,3 +94,30 @@ def _report_unservable_ops(graph: Any) -> None:
             ServingWarning,
             stacklevel=4,
         )
+
+
+WARMUP_FILE = Path("assets.extra", "tf_serving_warmup_requests")
+
+
+def write_warmup(folder: Path, requests: dict[str, dict[str, Tensor]]) -> None:
+    """Write one `PredictionLog` record per signature, from its named inputs.
+
+    The few fields are encoded here, since `tensorflow-serving-api` would pin TensorFlow's version.
+    """
+    (folder / WARMUP_FILE).parent.mkdir(exist_ok=True)
+    with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as writer:
+        for signature, inputs in requests.items():
+            request = _field(1, _field(3, signature.encode()))  # model_spec.signature_name
+            for name, tensor in inputs.items():
+                proto = tf.make_tensor_proto(tensor).SerializeToString()
+                request += _field(2, _field(1, name.encode()) + _field(2, proto))  # inputs[name]
+            writer.write(_field(6, _field(1, request)))  # predict_log.request
+
+
+def _field(number: int, payload: bytes) -> bytes:
+    """Encode a length-delimited protocol buffer field."""
+    header, length = [number << 3 | 2], len(payload)
+    while length > 0x7F:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*header, length]) + payload

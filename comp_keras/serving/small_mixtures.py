@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.compnet.model import CompositionalNet
+from comp_keras.compnet.packing import pack, used_mixtures
 from comp_keras.core.aliases import Array, Tensor
-from comp_keras.core.runtimes import LITERT, ONNX, import_extra
-from comp_keras.layers.packing import pack, used_mixtures
+from comp_keras.models.runtimes import LITERT, ONNX, import_extra
 
 _FEWEST_PACKED = 10_000
 

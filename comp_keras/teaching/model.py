@@ -1,7 +1,7 @@
 """Training with object masks, after Stone et al. (2017)."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,24 +15,25 @@ from comp_keras.backbones.outputs import output_activation, to_probabilities
 from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Shape, Tensor
-from comp_keras.core.arguments import check_is_data, checked_size, fit_arguments
+from comp_keras.core.checks import check_between, check_choice, checked_size
 from comp_keras.core.labels import Crossentropy, has_class_columns
-from comp_keras.core.photo_arguments import refuse_beside_photos
-from comp_keras.core.photos import Photos
-from comp_keras.core.wrapper import Wrapper, check_base, policy_of
-from comp_keras.layers.base import check_between, check_choice
-from comp_keras.layers.mask_reapply import SHRINKS, MaskReapply
-from comp_keras.teaching.head import with_head
-from comp_keras.teaching.losses import (
+from comp_keras.data.photos import Photos
+from comp_keras.models.base import Wrapper, check_base, policy_of
+from comp_keras.models.fit_data import check_is_data, fit_arguments, refuse_beside_photos
+from comp_keras.teaching.classifier import with_head
+from comp_keras.teaching.objects import Objects, check_arrays, choose_objects, fit_for_xla
+from comp_keras.teaching.photos import evaluation_batches, replace_photos
+from comp_keras.teaching.streams import (
     AUTO,
     AUTO_WEIGHTS,
+    SHRINKS,
+    MaskReapply,
     capped,
     compositional_loss,
     counted_cells,
+    refuse_geometric_layers,
+    run_masked,
 )
-from comp_keras.teaching.objects import Objects, check_arrays, choose_objects, fit_for_xla
-from comp_keras.teaching.photos import evaluation_batches, replace_photos
-from comp_keras.teaching.streams import refuse_geometric_layers, run_masked
 from comp_keras.teaching.swapping import swap_backgrounds
 
 VARIANTS = ("full", "object_only", "no_mask")
@@ -109,8 +110,6 @@ def teach_compositionality(
 @keras.saving.register_keras_serializable("comp_keras")
 class TaughtModel(Wrapper):
     """What `teach_compositionality` returns. On plain images it is just `base_model`."""
-
-    mask_finder: Callable[..., Photos]  # `add_masks`, which the package puts here.
 
     def __init__(
         self,
@@ -194,7 +193,7 @@ class TaughtModel(Wrapper):
         this model's own network.
         """
         arguments = fit_arguments(self, (x, y, *args), kwargs)
-        names = replace_photos(self, arguments, self.mask_finder)
+        names = replace_photos(self, arguments)
         check_is_data(arguments["x"])
         arguments = self.matched_arguments((), arguments)
         check_arrays(x := arguments["x"], self.num_classes)

@@ -1,22 +1,19 @@
 """Whole photos as the data of teaching."""
 
-import functools
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import tensorflow as tf
 
-from comp_keras.core.aliases import Size
-from comp_keras.core.photo_arguments import (
+from comp_keras.compnet.amodal.explain import add_masks
+from comp_keras.data.photos import Photos, count_without_mask
+from comp_keras.data.scenes import photo_batches
+from comp_keras.models.fit_data import (
     adopted_names,
     matched_photos,
     refuse_beside_photos,
     split_photos,
 )
-from comp_keras.core.photos import Photos
-from comp_keras.core.scene_stream import SceneArrays, resized_scene, scene_batches
 
 if TYPE_CHECKING:
     from comp_keras.teaching.model import TaughtModel
@@ -26,45 +23,14 @@ DEFAULT_SIZE, _BATCH_SIZE = (224, 224), 32
 _FOUND: weakref.WeakKeyDictionary[Any, tuple[Photos, Photos]] = weakref.WeakKeyDictionary()
 
 
-def read_scene(photos: Photos, size: Size, row: int) -> SceneArrays:
-    """Read a photo with its objects' masks, or else their boxes. The smaller one is on top.
-
-    Its ignored regions lie under them, as one more object with the label -1.
-    """
-    photo = photos[int(row)]
-    pixels, numbers = photo.read(), np.zeros(photo.size, "int32")
-    for box in photo.ignored:
-        numbers[photo.window(box)] = len(photo.boxes) + 1
-    for index in np.argsort(-photo.areas, kind="stable"):
-        mask = photo.mask(index)
-        numbers[photo.window(photo.boxes[index]) if mask is None else mask] = index + 1
-    return resized_scene(pixels, numbers, [*photo.labels, -1], size)
-
-
-def photo_batches(
-    photos: Photos,
-    size: Size,
-    batch_size: int,
-    *,
-    shuffle: bool = False,
-    flip: bool = False,
-    seed: int | None = None,
-) -> tf.data.Dataset:
-    read = functools.partial(read_scene, photos, size)
-    labels = (photos.largest_areas() > 0).astype("float32")
-    return scene_batches(read, labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed)
-
-
-def replace_photos(
-    model: "TaughtModel", arguments: dict[str, Any], add_masks: Callable[..., Photos]
-) -> list[str]:
+def replace_photos(model: "TaughtModel", arguments: dict[str, Any]) -> list[str]:
     """Put datasets in the place of photos among `fit`'s arguments, and return the class names."""
     given, names = arguments.get("x"), list(model.class_names)
     if isinstance(given, Photos):
         refuse_beside_photos(y=arguments.get("y"), sample_weight=arguments.get("sample_weight"))
         names = adopted_names(names, given)
         _check_classes(model, photos := matched_photos(given, names))
-        if photos.count_without_mask():
+        if count_without_mask(photos):
             if _FOUND.get(model, (None,))[0] is not given:
                 options = {"preprocess": model.preprocess, "verbose": arguments.get("verbose", 1)}
                 _FOUND[model] = given, add_masks(given, model.base_model, **options)
@@ -88,7 +54,7 @@ def evaluation_batches(
     """Stream photos with their masks if all objects have one, and else as plain images."""
     _check_classes(model, photos := matched_photos(photos, names))
     batches = _batches_for(model, photos, batch_size or _BATCH_SIZE, shuffle=False)
-    return batches.map(lambda x, y: (x["images"], y)) if photos.count_without_mask() else batches
+    return batches.map(lambda x, y: (x["images"], y)) if count_without_mask(photos) else batches
 
 
 def _batches_for(

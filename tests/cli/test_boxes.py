@@ -15,7 +15,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import comp_keras as ck
-from comp_keras.data.boxes.formats import holds_boxes
+from comp_keras.data.formats.read import holds_boxes
 from comp_keras_main import main
 from tests import label_writers
 from tests.helpers import NAMES, small_classifier, small_cnn, write_disc_photos, write_folder

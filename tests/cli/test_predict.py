@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from comp_keras.explaining.plots import plot_hidden
-from comp_keras.workflows import prediction
+from comp_keras.cli import predict as prediction
+from comp_keras.evaluation.plots import plot_hidden
 from comp_keras_main import main
 from tests.helpers import FIXTURES, NAMES, stripes
 

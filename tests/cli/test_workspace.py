@@ -2,9 +2,9 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from comp_keras.workflows.outputs import Inputs, Pictures
-from comp_keras.workflows.training import claimed_cache
-from comp_keras.workflows.workspace import Workspace
+from comp_keras.cli.outputs import Inputs, Pictures
+from comp_keras.cli.train import claimed_cache
+from comp_keras.cli.workspace import Workspace
 from comp_keras_main import main
 from tests.helpers import small_cnn, write_folder
 

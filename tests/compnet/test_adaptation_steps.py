@@ -13,8 +13,8 @@ from comp_keras.compnet.adaptation.sample import sample_images
 from comp_keras.compnet.adaptation.score import Scored
 from comp_keras.compnet.adaptation.temperatures import set_temperatures
 from comp_keras.compnet.batches import read_batches
-from comp_keras.compnet.features.store import FeatureStore
-from comp_keras.compnet.recipes.presets import make_recipe
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.recipe import make_recipe
 from comp_keras.core.progress import Progress
 from comp_keras.layers import CompositionalHead
 
@@ -73,7 +73,7 @@ def test_few_images_get_a_limited_number_of_copies_each(varied, per_image):
 def test_copies_keep_their_masks_and_their_side_of_the_split():
     sample, mask = sampled(), np.zeros((16, 16), bool)
     mask[:6] = True
-    copies = [paint.Copy(e, paint.PASTED, -IMAGES[e.row], mask) for e in sample.examples]
+    copies = [paint.AugmentedImage(e, paint.PASTED, -IMAGES[e.row], mask) for e in sample.examples]
     corpus = extract_corpus(sample, [], [], copies, None)
     (batch,) = example_batches(corpus.store, [corpus.clean[3], corpus.copies[4]], 0)
     assert batch.features[:, 0, 0, 0].tolist() == [4, -5]

@@ -6,9 +6,17 @@ from sklearn.preprocessing import normalize
 
 from comp_keras.compnet.adaptation.search import PUBLISHED, search
 from comp_keras.compnet.adaptation.temperatures import fit_temperatures
-from comp_keras.compnet.clustering import mixtures, viewpoints
-from comp_keras.compnet.clustering.vmf_mixture import fit_vmf_mixture, seed_centers
-from comp_keras.compnet.recipes.presets import make_recipe
+from comp_keras.compnet.clustering import (
+    code_distances,
+    fit_mixtures,
+    fit_vmf_mixture,
+    normalized,
+    part_threshold,
+    seed_centers,
+    smooth_mixtures,
+    split_viewpoints,
+)
+from comp_keras.compnet.recipe import make_recipe
 
 
 def test_em_matches_the_authors_code(reference):
@@ -31,33 +39,33 @@ def test_em_finds_planted_centres(seed):
 
 
 def test_distances_match_the_authors_code(reference):
-    distances = viewpoints.code_distances(reference["distance/codes"] > 0, (5, 5))
+    distances = code_distances(reference["distance/codes"] > 0, (5, 5))
     assert_allclose(distances, reference["distance/matrix"], atol=1e-6)
 
 
 def test_the_threshold_is_the_tightest_with_two_active_kernels():
     cosines = np.tile([0.93, 0.72, 0.71, 0.2], (3, 3, 1))
-    assert viewpoints.part_threshold([cosines]) == pytest.approx(0.7)
+    assert part_threshold([cosines]) == pytest.approx(0.7)
 
 
 def test_planted_viewpoints_are_found():
     truth = np.arange(40) % 4
     distances = 0.4 * (truth[:, None] != truth) + 0.4 * (truth[:, None] // 2 != truth // 2)
-    groups = viewpoints.split_viewpoints(distances, 4, np.random.default_rng(0))
+    groups = split_viewpoints(distances, 4, np.random.default_rng(0))
     assert adjusted_rand_score(truth, groups) == 1
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_few_identical_images_give_numbered_groups(count):
-    groups = viewpoints.split_viewpoints(np.zeros((count, count)), 4, np.random.default_rng(0))
+    groups = split_viewpoints(np.zeros((count, count)), 4, np.random.default_rng(0))
     assert set(groups) == set(range(groups.max() + 1))
 
 
 def test_mixture_em_moves_misplaced_images():
     rng = np.random.default_rng(0)
     templates, truth = rng.dirichlet(np.full(8, 0.2), (2, 3, 3)), np.arange(30) % 2
-    images = mixtures.normalized(templates[truth] + rng.uniform(0, 0.02, (30, 3, 3, 8)))
-    alpha, groups = mixtures.fit_mixtures(images, truth ^ (np.arange(30) < 6), (3, 3), 10)
+    images = normalized(templates[truth] + rng.uniform(0, 0.02, (30, 3, 3, 8)))
+    alpha, groups = fit_mixtures(images, truth ^ (np.arange(30) < 6), (3, 3), 10)
     assert_array_equal(groups, truth)
     assert_array_equal(alpha.argmax(-1), templates.argmax(-1))
     assert_allclose(alpha.sum(-1), 1, atol=1e-5)
@@ -66,15 +74,15 @@ def test_mixture_em_moves_misplaced_images():
 def test_images_beyond_the_sample_join_their_viewpoint_and_count_in_it():
     rng = np.random.default_rng(0)
     templates, truth = rng.dirichlet(np.full(8, 0.2), (2, 3, 3)), np.arange(30) % 2
-    images = mixtures.normalized(templates[truth] + rng.uniform(0, 0.05, (30, 3, 3, 8)))
-    alpha, groups = mixtures.fit_mixtures(images[:6], truth[:6], (3, 3), 0, iter(images[6:]))
+    images = normalized(templates[truth] + rng.uniform(0, 0.05, (30, 3, 3, 8)))
+    alpha, groups = fit_mixtures(images[:6], truth[:6], (3, 3), 0, iter(images[6:]))
     assert_array_equal(groups, truth)
     assert_allclose(alpha, [images[0::2].mean(axis=0), images[1::2].mean(axis=0)], atol=1e-6)
 
 
 def test_smaller_maps_are_centred_and_averaged_where_they_reach():
     wide, narrow = np.tile([1.0, 0], (1, 4, 1)), np.tile([0, 1.0], (1, 1, 1))
-    alpha, _ = mixtures.fit_mixtures([wide, narrow], np.zeros(2, int), (1, 4), 0)
+    alpha, _ = fit_mixtures([wide, narrow], np.zeros(2, int), (1, 4), 0)
     assert_allclose(alpha[0, 0, :, 1], [0, 0.5, 0, 0])
 
 
@@ -82,7 +90,7 @@ def test_smoothing_follows_its_definition():
     alpha = np.random.default_rng(0).dirichlet(np.ones(5), (2, 4, 4))
     mean = np.average(alpha.mean(axis=(1, 2)), axis=0, weights=[3, 1])
     expected = 0.7 * (0.4 * alpha[1, 0, 1] + 0.6 * alpha[1, :2, :3].mean(axis=(0, 1))) + 0.3 * mean
-    assert_allclose(mixtures.smooth_mixtures(alpha, [3, 1], 0.6, 0.3)[1, 0, 1], expected, atol=1e-6)
+    assert_allclose(smooth_mixtures(alpha, [3, 1], 0.6, 0.3)[1, 0, 1], expected, atol=1e-6)
 
 
 def test_the_search_can_choose_the_published_settings_and_keeps_given_ones():

@@ -10,9 +10,13 @@ import comp_keras as ck
 from comp_keras.compnet.adaptation.corpus import Example
 from comp_keras.compnet.adaptation.linear_term import fit_linear_shares, fit_linear_weights
 from comp_keras.compnet.adaptation.observe import Observed
-from comp_keras.layers.gauges import OCCLUDED_STEPS, Gauges, interpolate
-from comp_keras.layers.linear_term import LinearTerm
-from comp_keras.layers.sighting import Sighting
+from comp_keras.compnet.auto.calibration import (
+    OCCLUDED_STEPS,
+    Calibrator,
+    OcclusionStats,
+    interpolate,
+)
+from comp_keras.compnet.auto.linear_term import LinearTerm
 from tests.helpers import FIXTURES, small_cnn, small_net, stripes
 
 UNSEEN, LABELS = stripes(40, seed=1)
@@ -100,11 +104,11 @@ def test_the_linear_term_gets_a_say_only_if_it_helps_on_unseen_images(classes):
     def observed(heads_know, features_tell):
         signal, noise = np.eye(classes)[labels], rng.normal(0, 1, (2, 300, classes))
         pooled = (5 + noise[1] + 3 * features_tell * signal).astype("float32")
-        sighting = Sighting(labels, np.zeros(300, "float32"), np.ones(300, "float32"), pooled)
+        sighting = OcclusionStats(labels, np.zeros(300, "float32"), np.ones(300, "float32"), pooled)
         examples = [Example(row, label, False) for row, label in enumerate(labels)]
         return Observed(examples, 2 * (noise[0] + heads_know * signal), sighting)
 
-    term, gauges = LinearTerm(classes, classes), Gauges(classes, classes)
+    term, gauges = LinearTerm(classes, classes), Calibrator(classes, classes)
     fit_linear_weights(term, observed(1, 1))
     fit_linear_shares(term, gauges, observed(0, 1), 300)
     assert term.shares[0] > 0.9 and term.shares[1] > 0.7

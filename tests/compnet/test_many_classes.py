@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
 from comp_keras.compnet import rounding
-from comp_keras.layers.packing import pack, round_to_codes
+from comp_keras.compnet.packing import pack, round_to_codes
 from tests.helpers import open_file, small_net, stripes
 
 IMAGES, LABELS = stripes(6)

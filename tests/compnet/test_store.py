@@ -2,8 +2,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from comp_keras.compnet.batches import Batch
-from comp_keras.compnet.features.cached_data import CachedData
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.feature_store import CachedData, FeatureStore
 
 IMAGES = np.arange(6 * 4 * 2 * 3, dtype="float32").reshape(6, 4, 2, 3)
 
@@ -45,7 +44,7 @@ def test_an_image_that_comes_twice_in_one_run_is_not_counted_as_taken_over(tmp_p
         store = FeatureStore(lambda x: [x], 1, tmp_path / "features")
         store.extend(IMAGES)
         store.extend(IMAGES)
-        assert store.taken_over == expected
+        assert store.cache_hits == expected
 
 
 def test_a_file_does_not_grow_with_the_runs(tmp_path):

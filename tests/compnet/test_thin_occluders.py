@@ -30,7 +30,7 @@ def model():
 
 
 def test_slats_are_found_and_painted_out(model):
-    mended, found = map(np.asarray, model.mend(FENCED))
+    mended, found = map(np.asarray, model.inpaint(FENCED))
     assert np.mean((found > 0.5) == SLATS) > 0.85
     assert np.abs(mended - IMAGES).mean() < 0.25 * np.abs(FENCED - IMAGES.astype(float)).mean()
     result, clean = model.explain(FENCED), model.explain(IMAGES)
@@ -42,7 +42,7 @@ def test_slats_are_found_and_painted_out(model):
 
 
 def test_other_images_pass_unchanged_whatever_is_in_their_batch(model):
-    mended, _ = model.mend(np.concatenate([FENCED[:1], IMAGES]))
+    mended, _ = model.inpaint(np.concatenate([FENCED[:1], IMAGES]))
     assert np.all(mended[1:] == IMAGES, axis=(1, 2, 3)).mean() > 0.8
     together, alone = model.explain(MIXED), model.explain(MIXED, batch_size=1)
     for key in together:

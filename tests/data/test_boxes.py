@@ -9,9 +9,10 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageOps
 from pycocotools import mask as mask_tools
 
+from comp_keras.core.class_names import match_classes
 from comp_keras.data import CocoInstances, read_boxes
-from comp_keras.data.boxes.read import LabelWarning
-from comp_keras.data.run_lengths import to_run_lengths
+from comp_keras.data.formats.read import LabelWarning
+from comp_keras.data.formats.run_lengths import to_run_lengths
 from tests import label_writers as writers
 from tests.label_writers import CLASSES, WRITERS, as_objects, random_objects, write
 
@@ -213,7 +214,7 @@ def test_classes_are_chosen_by_name_and_the_others_are_no_background(tmp_path):
     photos = read_boxes(path, classes=[unicodedata.normalize("NFD", "vélo"), "car"])
     assert photos[0].labels.tolist() == [1, 0]
     assert photos[0].ignored.tolist() == [OBJECTS["a"][1][1]]
-    assert photos.numbers_in(["Car", "VÉLO", "Vélo"]).tolist() == [-1, 0]
+    assert match_classes(photos.class_names, ["Car", "VÉLO", "Vélo"]).tolist() == [-1, 0]
     assert photos[1:].class_names == photos.class_names
     with pytest.raises(ValueError, match=r"none of the classes \['bus'\]"):
         read_boxes(path, classes=["bus"])

@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from comp_keras.data import ImageFolder, read_image, read_images
-from comp_keras.pixels import files as images
+from comp_keras.data import ImageFolder, images, read_image, read_images
 from tests.helpers import NAMES, write_folder
 
 GREY = np.tile(np.arange(0, 240, 10, dtype="uint8"), (16, 1))

@@ -5,9 +5,9 @@ from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
+from benchmarks.teaching_methods import METHODS, prepare_method, with_objects_on_black
 from comp_keras import evaluation
 from comp_keras.evaluation.metrics import calibration_error
-from comp_keras.evaluation.teaching_methods import METHODS, prepare_method, with_objects_on_black
 from tests.helpers import NAMES, small_classifier, two_object_scenes
 
 SCENES = ck.data.Scenes(*two_object_scenes(12)[0].values(), NAMES)

@@ -42,8 +42,6 @@ OFFERED = {
     "CompositionalHead": ("__init__", "call", "from_arrays", "set_occlusion_prior"),
     "MixtureLikelihood": ("__init__", "call", "set_mixtures"),
 }
-# Helpers of `Photo` and `Photos` that serve the package. The manual never offered them.
-INTERNAL = ("window", "keeping", "largest_areas", "numbers_in", "count_without_mask")
 
 
 def describe():
@@ -115,7 +113,7 @@ def python_names():
 def _members(cls):
     if issubclass(cls, keras.Layer):
         return OFFERED.get(cls.__name__, ("__init__", "call"))
-    public = (name for name in dir(cls) if not name.startswith("_") and name not in INTERNAL)
+    public = (name for name in dir(cls) if not name.startswith("_"))
     return ["__init__", *public]
 
 

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import comp_keras as ck
-from comp_keras.core.wrapper import FORMAT_VERSION
+from comp_keras.models.base import FORMAT_VERSION
 from tests.fixtures.make_format import WEIGHTS, scene_of
 from tests.helpers import (
     FIXTURES,

@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.core.classifier import PixelClassifier
+from comp_keras.models.image_runner import ImageRunner
 from comp_keras.serving import saved_model
-from comp_keras.serving.export import ServingWarning
+from comp_keras.serving.saved_model import ServingWarning
 from tests.helpers import NAMES, run_python, small_classifier, small_cnn, small_net, stripes
 from tests.image_writers import DECODES_WEBP
 
@@ -68,7 +68,7 @@ def test_files_of_any_size_and_form_share_a_request_and_agree_with_predict(adapt
         for i, form in enumerate(forms)
     ]
     served = serve(exported, "serving_default", image_bytes=np.array(files, object))
-    local = PixelClassifier(adapted).classify([ck.data.read_image(io.BytesIO(f)) for f in files])
+    local = ImageRunner(adapted).classify([ck.data.read_image(io.BytesIO(f)) for f in files])
     for row, form in enumerate(forms):
         tolerance = 0.2 if form[1] == "CMYK" else 1e-3  # The two decoders round CMYK differently.
         assert_allclose(
@@ -105,7 +105,7 @@ def test_a_reference_model_serves_any_aspect_ratio(tmp_path):
     served = serve(ck.export(model, tmp_path), "serving_default", image_bytes=files)
     assert served["occlusion"].shape == (2, 4, 4)
     assert_allclose(
-        served["probabilities"], PixelClassifier(model).classify(images)["probabilities"], atol=1e-5
+        served["probabilities"], ImageRunner(model).classify(images)["probabilities"], atol=1e-5
     )
 
 

@@ -24,8 +24,8 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2, prediction_service_pb2_grpc
 
 import comp_keras as ck
-from comp_keras.explaining.plots import median_filter
-from comp_keras.pixels.occluders import cut_out
+from comp_keras.data.occluders import cut_out
+from comp_keras.evaluation.plots import median_filter
 from examples import serving_client
 from tests.helpers import NAMES, ROOT, run_python, small_classifier, stripes
 

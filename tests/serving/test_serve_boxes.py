@@ -7,11 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.serving.decoding import decode
+from comp_keras.serving.decoding import decode_image
 from tests.helpers import NAMES, disc_photo
 
 BOXES = np.float32([[-5, 10, 50, 50], [32, 14, 72, 54], [90, 30, 126, 66]])
-traced_decode = tf.function(decode, input_signature=[tf.TensorSpec((), tf.string)])
+traced_decode = tf.function(decode_image, input_signature=[tf.TensorSpec((), tf.string)])
 
 
 def encoded(image, form="PNG", **options):

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.core.runtimes import SUFFIXES
+from comp_keras.models.runtimes import SUFFIXES
 from comp_keras_main import main
 from tests import helpers
 from tests.helpers import (

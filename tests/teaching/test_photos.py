@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import comp_keras as ck
-from comp_keras.teaching.photos import read_scene
+from comp_keras.data.photos import count_without_mask
+from comp_keras.data.scenes import read_scene
 from tests.helpers import (
     NAMES,
     save_coco,
@@ -38,7 +39,7 @@ def test_found_masks_beat_the_boxes_and_given_ones_are_kept(outlined, box_model)
     found = ck.add_masks(photos, box_model, verbose=0)
     assert overlap(found, outlined) > 0.8  # A box has 0.785 at best.
     assert_array_equal(found[0].masks[0], outlined[0].masks[0])
-    assert photos.count_without_mask() == 35 and not found.count_without_mask()
+    assert count_without_mask(photos) == 35 and not count_without_mask(found)
     assert ck.add_masks(outlined, box_model) is outlined
 
 
@@ -68,7 +69,7 @@ def test_fit_finds_masks_once_and_matches_classes_by_name(tmp_path, monkeypatch)
         return outlined
 
     outlined, calls = ck.data.read_boxes(save_coco(tmp_path, write_coco(tmp_path, 9))), []
-    monkeypatch.setattr(ck.TaughtModel, "mask_finder", staticmethod(find))
+    monkeypatch.setattr("comp_keras.teaching.photos.add_masks", find)
     boxed = without_masks(outlined)
     taught = ck.teach_compositionality(small_classifier("sigmoid"), class_names=NAMES[::-1])
     taught.fit(boxed, batch_size=2, epochs=30, validation_split=0.3, validation_freq=30, verbose=0)

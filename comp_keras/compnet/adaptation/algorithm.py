@@ -12,21 +12,21 @@ from comp_keras.compnet.adaptation.initialize import Initializer
 from comp_keras.compnet.adaptation.outlines import learn_outlines
 from comp_keras.compnet.adaptation.paint import Canvas, paint_backgrounds, paint_copies, paint_plain
 from comp_keras.compnet.adaptation.refine import refine
-from comp_keras.compnet.adaptation.sample import Sample
+from comp_keras.compnet.adaptation.sample import TrainingSubset
 from comp_keras.compnet.adaptation.score import make_scorer
 from comp_keras.compnet.adaptation.search import search_settings
 from comp_keras.compnet.adaptation.temperatures import set_temperatures
 from comp_keras.compnet.adaptation.thin_occluders import train_thin_filter
-from comp_keras.compnet.parts import Parts, copy_head
-from comp_keras.compnet.recipes.recipe import Recipe, Settings
+from comp_keras.compnet.parts import Sublayers, copy_head
+from comp_keras.compnet.recipe import Recipe, Settings
 from comp_keras.compnet.rounding import round_mixtures
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
 
 
 def adapt_parts(
-    parts: Parts,
-    sample: Sample,
+    parts: Sublayers,
+    sample: TrainingSubset,
     backgrounds: Sequence[Array],
     canvas: Canvas,
     recipe: Recipe,

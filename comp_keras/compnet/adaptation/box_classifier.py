@@ -5,27 +5,32 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.optimize
 
-from comp_keras.compnet.adaptation.corpus import CLEAN, DIFFICULT, Corpus, Example
+from comp_keras.compnet.adaptation.corpus import CLEAN, DIFFICULT, Example, FeatureDataset
 from comp_keras.compnet.adaptation.hold_out import Split
 from comp_keras.compnet.adaptation.linear_term import logistic_regression
 from comp_keras.compnet.adaptation.observe import observe
 from comp_keras.compnet.adaptation.outlines import stored_crops, stored_specs
 from comp_keras.compnet.adaptation.temperatures import cross_entropy
-from comp_keras.compnet.features.store import FeatureStore
-from comp_keras.compnet.parts import Parts
+from comp_keras.compnet.amodal.foreground import ForegroundSegmenter
+from comp_keras.compnet.amodal.grid import CellLayout
+from comp_keras.compnet.amodal.segmentation_head import (
+    SegmentationHead,
+    mix_logits,
+    own_weights,
+    pool,
+)
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.head import CompositionalHead
+from comp_keras.compnet.parts import Sublayers
 from comp_keras.core.aliases import Array, Tensor
-from comp_keras.core.tracing import traced
-from comp_keras.layers.box_grid import Layout
-from comp_keras.layers.compositional_head import CompositionalHead
-from comp_keras.layers.figure_ground import FigureGround
-from comp_keras.layers.outliner import Outliner, mix_logits, own_weights, pool
+from comp_keras.core.tensors import traced
 
 _USUAL_SHARES, _PULL_TO_USUAL = np.array([0.1, 1.5, 1.0]), 0.01
 _COPY_WEIGHT = 0.15  # Against a real object's.
 
 
 def fit_box_classifier(
-    parts: Parts, trial_heads: list[CompositionalHead], corpus: Corpus, split: Split
+    parts: Sublayers, trial_heads: list[CompositionalHead], corpus: FeatureDataset, split: Split
 ) -> None:
     """Set the outliner's classifier. Without a linear term or trial heads, the heads decide."""
     outliner = parts.outliner
@@ -57,10 +62,10 @@ def fit_box_classifier(
     outliner.bias.assign(bias)
 
 
-def _pooled(outliner: Outliner, store: FeatureStore, examples: Sequence[Example]) -> Array:
+def _pooled(outliner: SegmentationHead, store: FeatureStore, examples: Sequence[Example]) -> Array:
     @traced(input_signature=stored_specs(store))
-    def own_mean(features: list[Tensor], layout: Layout) -> Tensor:
+    def own_mean(features: list[Tensor], layout: CellLayout) -> Tensor:
         cells = outliner.cells(features)
-        return pool(cells, own_weights(FigureGround(cells, layout)))
+        return pool(cells, own_weights(ForegroundSegmenter(cells, layout)))
 
     return np.concatenate([own_mean(*batch) for _, *batch in stored_crops(store, examples)])

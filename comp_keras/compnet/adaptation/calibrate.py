@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from comp_keras.compnet.adaptation.corpus import Corpus, first_of_each_class
+from comp_keras.compnet.adaptation.corpus import FeatureDataset, first_of_each_class
 from comp_keras.compnet.adaptation.gauges import (
     calibrate_gauges,
     set_class_directions,
@@ -11,14 +11,14 @@ from comp_keras.compnet.adaptation.gauges import (
 from comp_keras.compnet.adaptation.hold_out import Split
 from comp_keras.compnet.adaptation.linear_term import fit_linear_shares, fit_linear_weights
 from comp_keras.compnet.adaptation.observe import observe
-from comp_keras.compnet.parts import Parts
-from comp_keras.layers.compositional_head import CompositionalHead
+from comp_keras.compnet.head import CompositionalHead
+from comp_keras.compnet.parts import Sublayers
 
 _MOST_EXAMPLES, _FEWEST_PER_CLASS = 20_000, 50  # For the class means and the linear term.
 
 
 def calibrate(
-    parts: Parts, trial_heads: list[CompositionalHead], corpus: Corpus, split: Split
+    parts: Sublayers, trial_heads: list[CompositionalHead], corpus: FeatureDataset, split: Split
 ) -> None:
     """Set the weights of the gauges and of the linear term, if the model has them.
 

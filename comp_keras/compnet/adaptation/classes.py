@@ -5,9 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from comp_keras.compnet.batches import at_most
-from comp_keras.compnet.clustering import mixtures, viewpoints
+from comp_keras.compnet.clustering import (
+    code_distances,
+    fit_mixtures,
+    part_threshold,
+    posteriors,
+    split_viewpoints,
+)
 from comp_keras.core.aliases import Array, Size
+from comp_keras.core.sequences import at_most
 
 MIXTURE_ROUNDS = 10
 CLUSTERED_IMAGES = 250  # Per class. The rest join the viewpoints that these have formed.
@@ -51,18 +57,17 @@ def fit_class(
     if first is None:
         first = _find_viewpoints(maps, grid, num_mixtures, rng)
     for index, cosines in enumerate(maps):  # In place, so that only one list is in memory.
-        maps[index] = mixtures.posteriors(cosines, concentration)
+        maps[index] = posteriors(cosines, concentration)
     further = (
-        mixtures.posteriors(cosines_of(row), concentration)
-        for row in sorted(set(rows) - set(clustered))
+        posteriors(cosines_of(row), concentration) for row in sorted(set(rows) - set(clustered))
     )
-    alpha, groups = mixtures.fit_mixtures(maps, first, grid, rounds, further)
+    alpha, groups = fit_mixtures(maps, first, grid, rounds, further)
     return ClassModel(alpha, np.bincount(groups, minlength=len(alpha)), first)
 
 
 def _find_viewpoints(maps: list[Array], grid: Size, count: int, rng: np.random.Generator) -> Array:
     if count == 1:
         return np.zeros(len(maps), int)
-    threshold = viewpoints.part_threshold(maps)
-    distances = viewpoints.code_distances((cosines > threshold for cosines in maps), grid)
-    return viewpoints.split_viewpoints(distances, count, rng)
+    threshold = part_threshold(maps)
+    distances = code_distances((cosines > threshold for cosines in maps), grid)
+    return split_viewpoints(distances, count, rng)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from comp_keras.compnet.batches import Framing
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array
 
 CLEAN = "clean"  # The kind of an example that is no copy.
@@ -30,7 +30,7 @@ class Example:
 
 
 @dataclasses.dataclass(frozen=True)
-class Corpus:
+class FeatureDataset:
     """Everything that adapting looks at. Numbers are rows of the `store`."""
 
     store: FeatureStore  # Unit features, one column per layer.

@@ -7,27 +7,27 @@ from typing import TypeVar
 
 import numpy as np
 
-from comp_keras.compnet.adaptation.corpus import Corpus, Example
-from comp_keras.compnet.adaptation.paint import TRUNCATED, Copy
-from comp_keras.compnet.adaptation.sample import Sample
-from comp_keras.compnet.batches import read_ahead
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.adaptation.corpus import Example, FeatureDataset
+from comp_keras.compnet.adaptation.paint import TRUNCATED, AugmentedImage
+from comp_keras.compnet.adaptation.sample import TrainingSubset
+from comp_keras.compnet.auto.thin_filter import ThinFilter
+from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array, Shape
-from comp_keras.core.tracing import traced
-from comp_keras.layers.thin_filter import ThinFilter
-from comp_keras.pixels.resizing import shrink_array
+from comp_keras.core.sequences import read_ahead
+from comp_keras.core.tensors import traced
+from comp_keras.data.resizing import shrink_array
 
 _BATCH_SIZE = 16
 Picture = TypeVar("Picture")
 
 
 def extract_corpus(
-    sample: Sample,
+    sample: TrainingSubset,
     backgrounds: Iterable[Array],
     white_and_noise: Iterable[Iterable[Array]],
-    copies: Iterable[Copy],
+    copies: Iterable[AugmentedImage],
     thin_filter: ThinFilter | None,
-) -> Corpus:
+) -> FeatureDataset:
     """Add the features of (H, W, channels) images and of copies to the sample's store.
 
     The copies go through the thin filter first, as images will when the model is used.
@@ -49,10 +49,10 @@ def extract_corpus(
             images, thin = map(np.asarray, mend(images))
         for row, copy, found in zip(store.extend(images), batch, thin, strict=True):
             examples.append(_as_example(store, row, copy, found))
-    return Corpus(store, sample.examples, examples, background_rows, plain_rows)
+    return FeatureDataset(store, sample.examples, examples, background_rows, plain_rows)
 
 
-def _as_example(store: FeatureStore, row: int, copy: Copy, thin: Array) -> Example:
+def _as_example(store: FeatureStore, row: int, copy: AugmentedImage, thin: Array) -> Example:
     """Describe a stored copy, of which the (H, W) shares `thin` were painted out."""
     left = copy.mask * (1 - thin)
     return dataclasses.replace(

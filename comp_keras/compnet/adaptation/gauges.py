@@ -8,8 +8,8 @@ from sklearn.isotonic import IsotonicRegression
 from comp_keras.compnet.adaptation.corpus import CLEAN, DIFFICULT
 from comp_keras.compnet.adaptation.observe import Observed
 from comp_keras.compnet.adaptation.paint import INTRUDER, PASTED, RIVAL, THIN
-from comp_keras.layers.gauges import OCCLUDED_STEPS, QUANTILE_STEPS, Gauges
-from comp_keras.layers.numerics import unit_length
+from comp_keras.compnet.auto.calibration import OCCLUDED_STEPS, QUANTILE_STEPS, Calibrator
+from comp_keras.core.tensors import unit_length
 
 FEWEST_IMAGES = 15  # Per class, which leaves three to hold out.
 # Whole objects are harder to notice than pasted patches, and are what photos have.
@@ -18,7 +18,7 @@ _PLAIN_KINDS = (CLEAN, PASTED, INTRUDER)  # Each shows one known class, in its u
 _TAIL = 10.0  # In spreads of a cue. Images beyond all held-out ones still differ in familiarity.
 
 
-def calibrate_gauges(gauges: Gauges, learned: Observed, unseen: Observed) -> None:
+def calibrate_gauges(gauges: Calibrator, learned: Observed, unseen: Observed) -> None:
     """Set all weights of the gauges.
 
     Args:
@@ -32,7 +32,7 @@ def calibrate_gauges(gauges: Gauges, learned: Observed, unseen: Observed) -> Non
     gauges.flag.assign(1)
 
 
-def set_class_directions(gauges: Gauges, learned: Observed) -> None:
+def set_class_directions(gauges: Calibrator, learned: Observed) -> None:
     """Take the direction of each class's mean features, from its clean images."""
     clean = learned.where(learned.column("kind") == CLEAN)
     labels, classes = clean.column("label"), range(gauges.class_directions.shape[0])
@@ -49,7 +49,7 @@ def warn_if_rough(labels: list[int]) -> None:
         )
 
 
-def _fit_hidden_shares(gauges: Gauges, unseen: Observed) -> None:
+def _fit_hidden_shares(gauges: Calibrator, unseen: Observed) -> None:
     """Fit a rising curve, with two more points that fix its ends."""
     occluded = np.append(unseen.sighting.occluded, [0, 1])
     shares = np.append(unseen.column("hidden_share"), [0, 1])
@@ -58,7 +58,7 @@ def _fit_hidden_shares(gauges: Gauges, unseen: Observed) -> None:
     gauges.hidden_shares.assign(curve.predict(OCCLUDED_STEPS))
 
 
-def _fit_familiarity(gauges: Gauges, unseen: Observed) -> None:
+def _fit_familiarity(gauges: Calibrator, unseen: Observed) -> None:
     """Fit the scale to the plain kinds. Mended copies only show how much a thin share excuses."""
     sighting, thin = unseen.sighting, unseen.column("thin_share").astype("float32")
     plain = np.isin(unseen.column("kind"), _PLAIN_KINDS)

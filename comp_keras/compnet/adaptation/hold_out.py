@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from comp_keras.compnet.adaptation.corpus import Corpus, Example
-from comp_keras.compnet.recipes.recipe import Recipe
+from comp_keras.compnet.adaptation.corpus import Example, FeatureDataset
+from comp_keras.compnet.recipe import Recipe
 
 _MOST_VALIDATION_EXAMPLES = 1000
 
@@ -19,7 +19,7 @@ class Split(NamedTuple):
     held_out_images: int  # How many distinct images the validation rests on.
 
 
-def hold_out(corpus: Corpus, recipe: Recipe, rng: np.random.Generator) -> Split:
+def hold_out(corpus: FeatureDataset, recipe: Recipe, rng: np.random.Generator) -> Split:
     """Split by the marks that sampling made. At most 1,000 examples validate."""
     needed = bool(recipe.open_settings) or recipe.calibrated
     held_out = [example for example in corpus.examples if example.held_out and needed]

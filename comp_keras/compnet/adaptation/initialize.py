@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from comp_keras.compnet.adaptation.classes import MIXTURE_ROUNDS, ClassModel, fit_class
-from comp_keras.compnet.adaptation.corpus import Corpus, Example
+from comp_keras.compnet.adaptation.corpus import Example, FeatureDataset
 from comp_keras.compnet.adaptation.occluders import fit_occluders, group_backgrounds
 from comp_keras.compnet.adaptation.vocabulary import Vocabulary, learn_vocabulary, sample_vectors
-from comp_keras.compnet.clustering.mixtures import smooth_mixtures
-from comp_keras.compnet.recipes.recipe import Recipe, Settings
+from comp_keras.compnet.clustering import smooth_mixtures
+from comp_keras.compnet.head import CompositionalHead, fit_to_grid
+from comp_keras.compnet.recipe import Recipe, Settings
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
-from comp_keras.layers.compositional_head import CompositionalHead
-from comp_keras.layers.numerics import fit_to_grid
 
 _KEPT_COSINES = 2**25  # 128 MB.
 
@@ -37,7 +36,7 @@ class Initializer:
     def __init__(
         self,
         head: CompositionalHead,
-        corpus: Corpus,
+        corpus: FeatureDataset,
         layer: int,
         recipe: Recipe,
         rng: np.random.Generator,

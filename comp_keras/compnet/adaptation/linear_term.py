@@ -7,9 +7,9 @@ from sklearn.linear_model import LogisticRegression
 from comp_keras.compnet.adaptation.corpus import CLEAN
 from comp_keras.compnet.adaptation.observe import Observed
 from comp_keras.compnet.adaptation.temperatures import cross_entropy
+from comp_keras.compnet.auto.calibration import Calibrator
+from comp_keras.compnet.auto.linear_term import LinearTerm, blend
 from comp_keras.core.aliases import Array
-from comp_keras.layers.gauges import Gauges
-from comp_keras.layers.linear_term import LinearTerm, blend
 
 _PENALTY = 0.01  # On the squared weights, against the mean loss, for features of unit spread.
 _USUAL_SHARES = np.array([0.75, 1.0, 1.0])  # Few held-out images leave the shares near these.
@@ -39,7 +39,7 @@ def logistic_regression(features: Array, labels: Array, weights: Array) -> tuple
     return kernel, bias - mean @ kernel
 
 
-def fit_linear_shares(term: LinearTerm, gauges: Gauges, unseen: Observed, images: int) -> None:
+def fit_linear_shares(term: LinearTerm, gauges: Calibrator, unseen: Observed, images: int) -> None:
     """Choose the blend of least cross-entropy on examples that show `images` held-out images."""
     linear = unseen.sighting.pooled @ term.kernel.numpy() + term.bias.numpy()
     hidden, labels = np.asarray(gauges.hidden_share(unseen.sighting)), unseen.column("label")

@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from comp_keras.compnet import inference
 from comp_keras.compnet.adaptation.corpus import Example
-from comp_keras.compnet.features.store import FeatureStore
-from comp_keras.compnet.parts import Parts
+from comp_keras.compnet.auto.calibration import OcclusionStats
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.head import CompositionalHead
+from comp_keras.compnet.parts import Sublayers
 from comp_keras.core.aliases import Array, Tensor
-from comp_keras.core.tracing import traced
-from comp_keras.layers.compositional_head import CompositionalHead
-from comp_keras.layers.sighting import Sighting
+from comp_keras.core.tensors import traced
 
 
 class Observed(NamedTuple):
@@ -22,7 +22,7 @@ class Observed(NamedTuple):
 
     examples: list[Example]
     logits: Array  # (N, classes)
-    sighting: Sighting  # Of each one's leading class, as arrays.
+    sighting: OcclusionStats  # Of each one's leading class, as arrays.
 
     def column(self, field: str) -> Array:
         """Return one field of the examples, as (N,)."""
@@ -32,18 +32,18 @@ class Observed(NamedTuple):
         """Keep the examples that (N,) booleans mark."""
         examples = [self.examples[number] for number in np.flatnonzero(chosen)]
         return Observed(
-            examples, self.logits[chosen], Sighting(*(x[chosen] for x in self.sighting))
+            examples, self.logits[chosen], OcclusionStats(*(x[chosen] for x in self.sighting))
         )
 
 
 def observe(
     heads: list[CompositionalHead], store: FeatureStore, examples: Sequence[Example]
 ) -> Observed:
-    parts, layers = Parts(heads), range(len(heads))
+    parts, layers = Sublayers(heads), range(len(heads))
 
     @traced(input_signature=[[store.spec(layer) for layer in layers]])
     def look(features: list[Tensor]) -> Any:
-        _, contests, logits = inference.judge(parts, features)
+        _, contests, logits = inference.classify(parts, features)
         return logits, inference.sighting_of(parts, features, contests, tf.argmax(logits, -1))
 
     by_row = {example.row: example for example in examples}

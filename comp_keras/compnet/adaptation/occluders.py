@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from comp_keras.compnet.adaptation.vocabulary import Vocabulary, cluster
-from comp_keras.compnet.clustering import mixtures
-from comp_keras.compnet.clustering.vmf_mixture import directions
-from comp_keras.compnet.recipes.recipe import Recipe
+from comp_keras.compnet.clustering import directions, normalized, posteriors
+from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
 
@@ -24,8 +23,5 @@ def group_backgrounds(
 
 def fit_occluders(groups: Sequence[Array], vocabulary: Vocabulary, concentration: float) -> Array:
     """Return (groups, K) coefficients: the mean kernel posterior of each group's (N, D) vectors."""
-    means = [
-        mixtures.posteriors(vocabulary.cosines(group), concentration).mean(axis=0)
-        for group in groups
-    ]
-    return mixtures.normalized(np.stack(means))
+    means = [posteriors(vocabulary.cosines(group), concentration).mean(axis=0) for group in groups]
+    return normalized(np.stack(means))

@@ -8,14 +8,14 @@ import tensorflow as tf
 from sklearn.cluster import KMeans
 
 from comp_keras.compnet.adaptation.corpus import Example, first_of_each_class
-from comp_keras.compnet.adaptation.sample import Sample
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.adaptation.sample import TrainingSubset
+from comp_keras.compnet.amodal.foreground import ForegroundSegmenter
+from comp_keras.compnet.amodal.grid import BOX_CELLS, GRID, IN_BOX, MASK_SIDE, CellLayout, cells_of
+from comp_keras.compnet.amodal.segmentation_head import BLOB, NUM_SHAPES, SegmentationHead
+from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.progress import Progress
-from comp_keras.core.tracing import traced
-from comp_keras.layers.box_grid import BOX_CELLS, GRID, IN_BOX, MASK_SIDE, Layout, cells_of
-from comp_keras.layers.figure_ground import FigureGround
-from comp_keras.layers.outliner import BLOB, NUM_SHAPES, Outliner
+from comp_keras.core.tensors import traced
 
 _PENALTY = 0.1  # On the squared looks, against the mean variance of a feature.
 _OBJECTS_PER_SHAPE = 8
@@ -23,7 +23,10 @@ _BATCH_SIZE = 32
 
 
 def learn_outlines(
-    outliner: Outliner | None, sample: Sample, rng: np.random.Generator, progress: Progress
+    outliner: SegmentationHead | None,
+    sample: TrainingSubset,
+    rng: np.random.Generator,
+    progress: Progress,
 ) -> dict[int, Array]:
     """Set the looks and shapes, if the sample was cut from photos.
 
@@ -52,37 +55,44 @@ def learn_outlines(
 
 def stored_crops(
     store: FeatureStore, examples: Sequence[Example]
-) -> Iterator[tuple[slice, list[Array], Layout]]:
+) -> Iterator[tuple[slice, list[Array], CellLayout]]:
     """Yield the place of each batch among examples from photos, its features and its layout."""
     for start in range(0, len(examples), _BATCH_SIZE):
         batch = examples[(place := slice(start, start + _BATCH_SIZE))]
         rows = [example.row for example in batch]
         layouts = [example.framing.layout for example in batch if example.framing]
         features = [store.stack(rows, layer) for layer in range(store.columns)]
-        yield place, features, Layout(*np.stack(layouts, axis=1).astype("float32"))
+        yield place, features, CellLayout(*np.stack(layouts, axis=1).astype("float32"))
 
 
 def stored_specs(store: FeatureStore) -> list[Any]:
     """Describe the features and the layout from `stored_crops`."""
     cells = tf.TensorSpec((None, GRID * GRID))
-    return [[store.spec(layer) for layer in range(store.columns)], Layout(cells, cells)]
+    return [[store.spec(layer) for layer in range(store.columns)], CellLayout(cells, cells)]
 
 
-def _mean_feature(outliner: Outliner, store: FeatureStore, examples: Sequence[Example]) -> Array:
+def _mean_feature(
+    outliner: SegmentationHead, store: FeatureStore, examples: Sequence[Example]
+) -> Array:
     batches = stored_crops(store, examples)
     sums = [np.mean(outliner.cells(features), axis=1).sum(axis=0) for _, features, _ in batches]
     return np.sum(sums, axis=0) / len(examples)
 
 
-def _masks(outliner: Outliner, sample: Sample) -> Array:
+def _masks(outliner: SegmentationHead, sample: TrainingSubset) -> Array:
     """Return the (N, side, side) booleans of the paintable examples."""
 
     pixels, numbers = tf.TensorSpec(sample.pixels.spec(0).shape), tf.TensorSpec((None,), "int64")
 
     @traced(input_signature=[*stored_specs(sample.store), pixels, numbers])
-    def outline(features: list[Tensor], layout: Layout, crops: Tensor, labels: Tensor) -> Tensor:
+    def outline(
+        features: list[Tensor], layout: CellLayout, crops: Tensor, labels: Tensor
+    ) -> Tensor:
         cells = outliner.cells(features)
-        return FigureGround(cells, layout).mask(crops, outliner.class_scores(cells, labels)) > 0.5
+        return (
+            ForegroundSegmenter(cells, layout).mask(crops, outliner.class_scores(cells, labels))
+            > 0.5
+        )
 
     examples = sample.paintable
     masks = np.zeros((len(examples), MASK_SIDE, MASK_SIDE), bool)
@@ -97,7 +107,7 @@ def _masks(outliner: Outliner, sample: Sample) -> Array:
 
 
 def _fit_looks(
-    outliner: Outliner, store: FeatureStore, examples: Sequence[Example], masks: Array
+    outliner: SegmentationHead, store: FeatureStore, examples: Sequence[Example], masks: Array
 ) -> Array:
     """Regress each class's masks on the cells of all crops, and return (classes, depth) weights.
 

@@ -9,16 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from comp_keras.compnet.adaptation.corpus import Example
-from comp_keras.compnet.adaptation.sample import HELD_OUT_EVERY, Sample
-from comp_keras.compnet.recipes.recipe import Recipe
+from comp_keras.compnet.adaptation.sample import HELD_OUT_EVERY, TrainingSubset
+from comp_keras.compnet.amodal.grid import BORDER, GRID
+from comp_keras.compnet.auto.painting import (
+    coarsen,
+    paint_intruder,
+    paint_rival,
+    paint_thin,
+    truncate,
+)
+from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
-from comp_keras.layers.box_grid import BORDER, GRID
-from comp_keras.pixels.framing import coarsen, truncate
-from comp_keras.pixels.intruders import paint_intruder, paint_rival
-from comp_keras.pixels.occluders import Occluders
-from comp_keras.pixels.resizing import resize_array
-from comp_keras.pixels.thin import paint_thin
+from comp_keras.data.occluders import Occluders
+from comp_keras.data.resizing import resize_array
 
 PASTED, INTRUDER, RIVAL, THIN = "pasted", "intruder", "rival", "thin"
 TRUNCATED, DISTANT = "truncated", "distant"
@@ -36,7 +40,7 @@ class Canvas(NamedTuple):
     value_range: tuple[float, float]  # Black and white.
 
 
-class Copy(NamedTuple):
+class AugmentedImage(NamedTuple):
     """A training image with an occluder on it, or framed anew."""
 
     source: Example
@@ -81,14 +85,14 @@ def paint_plain(canvas: Canvas, rng: np.random.Generator) -> Iterator[list[Array
 
 
 def paint_copies(
-    sample: Sample,
+    sample: TrainingSubset,
     backgrounds: Sequence[Array],
     canvas: Canvas,
     recipe: Recipe,
     rng: np.random.Generator,
     progress: Progress,
     outlines: Mapping[int, Array] | None = None,
-) -> Iterator[Copy]:
+) -> Iterator[AugmentedImage]:
     """Yield the recipe's copies. The images take turns, in a random order.
 
     With `outlines`, the masks of the boxes by row, a rival is cut out along its own.
@@ -121,11 +125,11 @@ def paint_copies(
             if kind == TRUNCATED and source.framing and number % 4:  # As `predict` may get it.
                 reframed = resize_array(_box_of(image), canvas.shape[:2])
             image = reframed
-        yield Copy(source, kind, image, mask)
+        yield AugmentedImage(source, kind, image, mask)
 
 
 def _rival_picker(
-    sample: Sample, outlines: Mapping[int, Array], rng: np.random.Generator
+    sample: TrainingSubset, outlines: Mapping[int, Array], rng: np.random.Generator
 ) -> Callable[[Example], tuple[Array, Array | None]]:
     """Return a function that draws an image of another class, from the same side of the split.
 

@@ -12,15 +12,15 @@ import tensorflow as tf
 from keras import ops
 
 from comp_keras.compnet.adaptation.corpus import Example, example_batches
-from comp_keras.compnet.batches import read_ahead
-from comp_keras.compnet.clustering.mixtures import normalized
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.clustering import normalized
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.head import CompositionalHead
+from comp_keras.compnet.packing import used_mixtures
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.distribution import without_all_reduce
 from comp_keras.core.progress import Progress
-from comp_keras.core.tracing import traced
-from comp_keras.layers.compositional_head import CompositionalHead
-from comp_keras.layers.packing import used_mixtures
+from comp_keras.core.sequences import read_ahead
+from comp_keras.core.tensors import traced
 
 BATCH_SIZE = 32
 POSITION_WEIGHT = 6.0  # Of the loss per position, against the loss per image.
@@ -87,7 +87,7 @@ class _Trainer:
         kept = keras.random.uniform((batch, 1, 1, depth), seed=self.seed) >= FEATURE_DROPOUT
         features = ops.cast(features, "float32") * ops.cast(kept, "float32")
         with tf.GradientTape() as tape:
-            contest = self.head.contest(features, self.first_alpha * ops.exp(self.log_factors))
+            contest = self.head.score(features, self.first_alpha * ops.exp(self.log_factors))
             occluder = ops.max(contest.occluders, axis=-1)[..., None, None] + self.odds_shift
             loss = _loss(contest.objects - occluder, labels, hidden, ops.exp(self.log_temperature))
         gradients = tape.gradient(loss, self.groups)

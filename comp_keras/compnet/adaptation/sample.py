@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from comp_keras.compnet.adaptation.corpus import DIFFICULT, Example
 from comp_keras.compnet.batches import Batch, Framing
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.labels import class_numbers, has_one_class
 
 MAX_IMAGES_PER_CLASS = 1000
@@ -21,7 +21,7 @@ _TOO_MANY = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Sample:
+class TrainingSubset:
     """The first images of each class."""
 
     store: FeatureStore  # Their features.
@@ -45,7 +45,7 @@ def sample_images(
     copies: int,
     *,
     store_all: bool = False,
-) -> Sample:
+) -> TrainingSubset:
     """Take the first 1,000 images of each class that have any weight, and hold out every fifth.
 
     Args:
@@ -91,7 +91,9 @@ def sample_images(
         darkest = min(darkest, float(batch.images.min()))
         brightest = max(brightest, float(batch.images.max()))
     value_range = _usual_range(darkest, brightest)
-    return Sample(store, examples, paintable, pixels, channels, value_range, difficult, left_out)
+    return TrainingSubset(
+        store, examples, paintable, pixels, channels, value_range, difficult, left_out
+    )
 
 
 def _usual_range(darkest: float, brightest: float) -> tuple[float, float]:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from comp_keras.compnet.adaptation.corpus import Example, example_batches
-from comp_keras.compnet.batches import read_ahead
-from comp_keras.compnet.features.store import FeatureStore
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.head import CompositionalHead
 from comp_keras.core.aliases import Array, Tensor
-from comp_keras.core.tracing import traced
-from comp_keras.layers.compositional_head import CompositionalHead
+from comp_keras.core.sequences import read_ahead
+from comp_keras.core.tensors import traced
 
 
 class Scored(NamedTuple):
@@ -28,7 +28,7 @@ def make_scorer(head: CompositionalHead, store: FeatureStore, layer: int) -> Sco
 
     @traced(input_signature=[store.spec(layer)])
     def class_scores(features: Tensor) -> Tensor:
-        return head.contest(features).scores
+        return head.score(features).scores
 
     def score(examples: Sequence[Example]) -> Scored:
         scores, labels = [], []

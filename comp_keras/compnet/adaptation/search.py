@@ -7,7 +7,7 @@ from comp_keras.compnet.adaptation.hold_out import Split
 from comp_keras.compnet.adaptation.initialize import Initializer
 from comp_keras.compnet.adaptation.score import Scorer
 from comp_keras.compnet.adaptation.temperatures import fit_temperatures
-from comp_keras.compnet.recipes.recipe import FITTED, Recipe, Settings
+from comp_keras.compnet.recipe import FITTED, Recipe, Settings
 from comp_keras.core.progress import Progress
 
 PUBLISHED = {name: getattr(Recipe(), name) for name in FITTED}

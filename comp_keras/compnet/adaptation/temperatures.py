@@ -8,9 +8,9 @@ import scipy.special
 
 from comp_keras.compnet.adaptation.hold_out import Split
 from comp_keras.compnet.adaptation.score import Scored
-from comp_keras.compnet.recipes.recipe import Recipe, Settings
+from comp_keras.compnet.head import CompositionalHead
+from comp_keras.compnet.recipe import Recipe, Settings
 from comp_keras.core.aliases import Array
-from comp_keras.layers.compositional_head import CompositionalHead
 
 _PULL_TO_EQUAL = 0.02  # On the squared differences between the layers' log temperatures.
 

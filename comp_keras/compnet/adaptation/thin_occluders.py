@@ -8,16 +8,16 @@ import tensorflow as tf
 from keras import ops
 
 from comp_keras.compnet.adaptation.paint import Canvas, two_painters
-from comp_keras.compnet.adaptation.sample import Sample
-from comp_keras.compnet.batches import at_most, read_ahead
+from comp_keras.compnet.adaptation.sample import TrainingSubset
+from comp_keras.compnet.auto.painting import thin_colours, thin_opacity
+from comp_keras.compnet.auto.thin_filter import ThinFilter, kernel_shapes, run_decoder, run_encoder
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.distribution import without_all_reduce
 from comp_keras.core.progress import Progress
-from comp_keras.core.tracing import traced
-from comp_keras.layers.thin_filter import ThinFilter, decode, encode, kernel_shapes
-from comp_keras.pixels.occluders import Occluders
-from comp_keras.pixels.resizing import resize_array
-from comp_keras.pixels.thin import thin_colours, thin_opacity
+from comp_keras.core.sequences import at_most, read_ahead
+from comp_keras.core.tensors import traced
+from comp_keras.data.occluders import Occluders
+from comp_keras.data.resizing import resize_array
 
 FEWEST_IMAGES = 40  # With fewer, it could not learn what the classes' own stripes are like.
 FALSE_ALARMS = 0.03  # The share of held-out images without a thin occluder that it mends.
@@ -29,7 +29,7 @@ _UNNORMALIZED = ("alarm", "pixels", "lift8", "lift4", "lift2")
 
 def train_thin_filter(
     thin_filter: ThinFilter | None,
-    sample: Sample,
+    sample: TrainingSubset,
     backgrounds: Sequence[Array],
     canvas: Canvas,
     steps: int,
@@ -66,7 +66,7 @@ def train_thin_filter(
 
 
 def _scenes(
-    sample: Sample,
+    sample: TrainingSubset,
     rows: list[int],
     most: int,
     painter: Occluders,
@@ -148,8 +148,8 @@ class _Trainer:
         images = scenes + opacity * (ops.pad(materials, padding) - scenes)
         is_painted = np.repeat([1.0, 0.0], [_PAINTED_CROPS, _PLAIN_CROPS]).astype("float32")
         with tf.GradientTape() as tape:
-            maps, alarm = encode(self.convolve, images / 127.5 - 1)
-            logits = decode(self.convolve, maps)
+            maps, alarm = run_encoder(self.convolve, images / 127.5 - 1)
+            logits = run_decoder(self.convolve, maps)
             loss = ops.mean(ops.binary_crossentropy(opacity, logits, from_logits=True))
             loss += 0.2 * ops.mean(ops.binary_crossentropy(is_painted, alarm, from_logits=True))
         gradients = tape.gradient(loss, self.variables)

@@ -5,18 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from comp_keras.compnet.adaptation.corpus import Corpus
-from comp_keras.compnet.batches import at_most
-from comp_keras.compnet.clustering.vmf_mixture import (
-    directions,
-    fit_vmf_mixture,
-    kernel_cosines,
-    seed_centers,
-)
-from comp_keras.compnet.features.store import FeatureStore
-from comp_keras.compnet.recipes.recipe import Recipe
+from comp_keras.compnet.adaptation.corpus import FeatureDataset
+from comp_keras.compnet.clustering import directions, fit_vmf_mixture, kernel_cosines, seed_centers
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
+from comp_keras.core.sequences import at_most
 
 POSITIONS_PER_IMAGE = 20
 BORDER = 3  # Cells left out when sampling a map of 14; smaller maps get a smaller border.
@@ -43,7 +38,9 @@ class Vocabulary(NamedTuple):
         return kernel_cosines(features, self.center, self.kernels)
 
 
-def sample_vectors(corpus: Corpus, layer: int, recipe: Recipe, rng: np.random.Generator) -> Vectors:
+def sample_vectors(
+    corpus: FeatureDataset, layer: int, recipe: Recipe, rng: np.random.Generator
+) -> Vectors:
     """Draw the vectors to cluster, from the clean images and from the backgrounds."""
     count = len(corpus.clean)
     wanted = max(POSITIONS_PER_IMAGE, _VECTORS_PER_KERNEL * recipe.num_kernels // count)

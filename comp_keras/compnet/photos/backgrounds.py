@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from comp_keras.core.aliases import Array
-from comp_keras.core.photos import Photo, Photos
+from comp_keras.data.photos import Photo, Photos
 
 MOST_PATCHES = 300
 _MOST_PER_PHOTO, _TRIES = 4, 40

@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from comp_keras.compnet.amodal.grid import MASK_SIDE, CellLayout, layout_of
 from comp_keras.compnet.batches import Batch, Framing
 from comp_keras.core.aliases import Array, Size
-from comp_keras.core.photos import Photo, Photos, marked_hidden
-from comp_keras.core.tracing import traced
-from comp_keras.layers.box_grid import MASK_SIDE, Layout, layout_of
-from comp_keras.pixels.cropping import crop
+from comp_keras.core.tensors import traced
+from comp_keras.data.photos import Photo, Photos, marked_hidden
+from comp_keras.data.resizing import crop
 
 FEWEST_PLAIN_OBJECTS = 10  # In a class with fewer, the difficult ones must teach its parts too.
 _BATCH_SIZE = 16
@@ -69,7 +69,7 @@ class CropStream:
         for row, (box, label) in enumerate(zip(photo.boxes, photo.labels, strict=True)):
             layout = _layout()(box, np.delete(regions, row, axis=0), photo.size)
             framing = Framing(
-                Layout(*(np.asarray(cells, bool) for cells in layout)),
+                CellLayout(*(np.asarray(cells, bool) for cells in layout)),
                 _box_mask(photo, row),
                 bool(whole[row]),
                 bool(doubtful[row]) and self._plain[label] >= FEWEST_PLAIN_OBJECTS,

@@ -10,14 +10,14 @@ from comp_keras.compnet.batches import Batch, read_backgrounds
 from comp_keras.compnet.photos.backgrounds import background_patches
 from comp_keras.compnet.photos.crops import CropStream
 from comp_keras.core.aliases import Array
-from comp_keras.core.photo_arguments import (
+from comp_keras.data.photos import Photos
+from comp_keras.data.resizing import MARGIN
+from comp_keras.models.fit_data import (
     adopted_names,
     matched_photos,
     refuse_beside_photos,
     split_photos,
 )
-from comp_keras.core.photos import Photos
-from comp_keras.layers.box_grid import MARGIN
 
 if TYPE_CHECKING:
     from comp_keras.compnet.model import CompositionalNet

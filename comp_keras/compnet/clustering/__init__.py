@@ -1,1 +1,0 @@
-"""The clustering that adapting rests on, in NumPy: kernels, viewpoints and mixtures."""

@@ -1,1 +1,0 @@
-"""Running the backbone once per image, and keeping what it gave on disk."""

@@ -1,1 +1,0 @@
-"""The settings of a CompositionalNet: their fields, their checks and the named presets."""

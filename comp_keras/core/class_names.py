@@ -1,0 +1,114 @@
+"""Matching the classes of data to those of a model, by name."""
+
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from comp_keras.core.aliases import Array, Tensor
+
+
+def printable(name: str) -> str:
+    """Spell out the bytes of a file name that are not UTF-8, so that it can be saved and shown."""
+    return name.encode("utf-8", "backslashreplace").decode().replace("\\udc", "\\x")
+
+
+def canonical_name(name: str) -> str:
+    """macOS writes accents as separate characters, and other systems do not."""
+    return unicodedata.normalize("NFC", printable(name))
+
+
+def folded_name(name: str) -> str:
+    """Return a name without letter case, wide letters and special spaces, to compare it by."""
+    return unicodedata.normalize("NFKC", printable(name)).casefold()
+
+
+def checked_class_names(class_names: Sequence[str] | None, num_classes: int) -> list[str]:
+    """Return one name per class. Without names, classes are called by their number."""
+    if class_names is None:
+        return [str(index) for index in range(num_classes)]
+    if isinstance(class_names, str) or len(class_names) != num_classes:
+        raise ValueError(
+            f"`class_names` must list {num_classes} names, one per class, but got {class_names!r}."
+        )
+    return [printable(str(name)) for name in class_names]
+
+
+def match_classes(names: Sequence[str], known: Sequence[str]) -> Array:
+    """Return the position of each of `names` among the `known` names, or -1 if it is not there.
+
+    Letter case may differ, as between KITTI's `Car` and VOC's `car`. If either list has two names
+    that differ only in case, those must match exactly.
+
+    >>> match_classes(["Car", "tram"], ["bus", "car"]).tolist()
+    [1, -1]
+    """
+    names, known = list(map(str, names)), list(map(str, known))
+    exact = {canonical_name(name): number for number, name in enumerate(known)}
+    ours, theirs = (Counter(map(folded_name, group)) for group in (names, known))
+    loose = {
+        key: number
+        for number, key in enumerate(map(folded_name, known))
+        if ours[key] == theirs[key] == 1
+    }
+    numbers = [exact.get(canonical_name(name), loose.get(folded_name(name), -1)) for name in names]
+    return np.array(numbers, "int32")
+
+
+def renumbering(data_names: Sequence[str], model_names: Sequence[str]) -> Array | None:
+    """Return the model's number for each class of the data, or None to keep the numbers.
+
+    Numbers are kept where names cannot help, with a warning if they may be wrong.
+    """
+    data, model = ([canonical_name(str(name)) for name in n] for n in (data_names, model_names))
+    if data == model:
+        return None
+    if set(data) <= set(model):
+        return np.array([model.index(name) for name in data], "int32")
+    if any(name in model and model.index(name) != place for place, name in enumerate(data)):
+        raise ValueError(
+            f"The data has the classes {sorted(set(data) - set(model))}, which are not among the "
+            f"model's {model}. Rename them, or leave them out."
+        )
+    unnamed = any(names == list(map(str, range(len(names)))) for names in (data, model))
+    if not unnamed or len(data) != len(model):
+        warnings.warn(
+            f"The data's classes {data} cannot be matched by name to the model's {model}, so they "
+            "are taken by number. Give both the same `class_names`.",
+            stacklevel=2,
+        )
+    return None
+
+
+def with_class_names(
+    dataset: tf.data.Dataset, class_names: Sequence[str] | None
+) -> tf.data.Dataset:
+    """Note the class names on a dataset, as Keras's `image_dataset_from_directory` does."""
+    if class_names is not None:
+        dataset.class_names = list(class_names)
+    return dataset
+
+
+def renumber_dataset(data: Any, model_names: Sequence[str]) -> Any:
+    """Renumber the labels of a dataset that has `class_names`. Other data passes as it is."""
+    names = getattr(data, "class_names", None) if isinstance(data, tf.data.Dataset) else None
+    has_labels = names is not None and isinstance(data.element_spec, tuple)
+    if not has_labels or (numbers := renumbering(names or (), model_names)) is None:
+        return data
+
+    def renumbered(labels: Tensor) -> Tensor:  # -1 stays -1.
+        table = tf.constant([-1, *numbers])
+        return tf.cast(tf.gather(table, tf.cast(labels, "int32") + 1), labels.dtype)
+
+    def renumber(x: Any, y: Tensor, *weights: Tensor) -> Any:
+        if isinstance(x, dict) and "object_labels" in x:
+            x = {**x, "object_labels": renumbered(x["object_labels"])}
+        if len(y.shape) == 2 and y.shape[1] == len(numbers):
+            return x, y @ tf.one_hot(numbers, len(model_names), dtype=y.dtype), *weights
+        return x, renumbered(y), *weights
+
+    return with_class_names(data.map(renumber), model_names)

@@ -1,0 +1,202 @@
+"""`read_boxes`: from a path to photos with boxes.
+
+Telling the format of labels from their path.
+"""
+
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from comp_keras.core.aliases import PathLike
+from comp_keras.core.checks import check_choice
+from comp_keras.data.formats.annotations import MAX_SET_BYTES, Request, read_rows, read_text
+from comp_keras.data.formats.assembly import IGNORED, OTHER_SIZE, assemble
+from comp_keras.data.formats.coco import read_coco
+from comp_keras.data.formats.finding import MISSING, child
+from comp_keras.data.formats.kitti import is_kitti_row, read_kitti
+from comp_keras.data.formats.splits import HELD_OUT, SPLITS, choose_split
+from comp_keras.data.formats.tables import find_columns, read_table
+from comp_keras.data.formats.voc import read_voc
+from comp_keras.data.formats.yolo import is_yolo_row, read_yolo
+from comp_keras.data.images import IMAGE_SUFFIXES, is_clutter, walk_files
+from comp_keras.data.photos import Photos, Tally
+
+FORMATS = ("coco", "voc", "yolo", "kitti", "csv")
+_READERS = dict(zip(FORMATS, (read_coco, read_voc, read_yolo, read_kitti, read_table), strict=True))
+
+
+class LabelWarning(UserWarning):
+    """Some labels were skipped, or left something open."""
+
+
+def read_boxes(
+    path: PathLike,
+    *,
+    images: PathLike | Sequence[PathLike] | None = None,
+    format: str | None = None,
+    classes: Sequence[str] | Mapping[Any, str] | None = None,
+    split: str | None = None,
+) -> Photos:
+    """Read photos with boxes. No image is decoded until it is used.
+
+    A bad box or a missing image is skipped, and a warning gives the counts by cause.
+
+    Args:
+        path: A COCO or CSV file, a `data.yaml`, or a folder with VOC, YOLO or KITTI labels.
+        images: The folder of the images, or several folders or files, if they are not where the
+            format keeps them. For COCO results, also the COCO file that lists the images.
+        format: `"coco"`, `"voc"`, `"yolo"`, `"kitti"` or `"csv"`, if the path does not tell.
+        classes: The names to keep, in this order. Where the files only number their classes, these
+            are the numbers' names, as a list or a dict.
+        split: `"train"`, `"val"` or `"test"`, where the path holds several parts. Defaults to the
+            first. For VOC, any list in `ImageSets/Main`; there it defaults to all images.
+    """
+    check_choice("format", format and format.lower(), (None, *FORMATS))
+    if isinstance(classes, str):
+        raise TypeError(f"`classes` must list names, as in [{classes!r}].")
+    given = [images] if isinstance(images, str | os.PathLike) else list(images or ())
+    for place in given:
+        if not Path(place).exists():
+            raise FileNotFoundError(f"`images` is {place}, which does not exist. Check the path.")
+    assumed = Tally()
+    format, source = choose_source(Path(path), format and format.lower(), split, assumed)
+    if format != "voc":
+        check_choice("split", split, (None, *SPLITS, HELD_OUT))
+    request = Request(source, [Path(place) for place in given], classes, split)
+    reading = _READERS[format](request)
+    roots = [place for place in request.images if place.suffix.lower() != ".json"]
+    listed, names = assemble(reading, roots or reading.roots)
+    photos = Photos(listed, names, source=str(source), category_ids=reading.category_ids)
+    for cause, count in assumed.items():
+        reading.assumed.add(cause, "", count)
+    photos.skipped, photos.assumed = reading.skipped, reading.assumed
+    photos.label_files = reading.files
+    _check_usable(photos, bool(roots))
+    if classes is not None:
+        photos = _only(photos, list(classes.values() if isinstance(classes, Mapping) else classes))
+    if photos.assumed or photos.skipped.keys() - {IGNORED}:
+        warnings.warn(photos.summary(), LabelWarning, stacklevel=2)
+    return photos
+
+
+def _check_usable(photos: Photos, has_images: bool) -> None:
+    if any(len(photo.boxes) for photo in photos):
+        return
+    causes = "; ".join(photos.skipped.lines("skipped ")) or "it labels no object"
+    remedy = "Check the labels."
+    if photos.skipped.keys() & {MISSING, OTHER_SIZE} and not photos:
+        remedy = f"{'Check' if has_images else 'Give'} the images' folder: `images`, or --images."
+    raise ValueError(f"{photos.source} has no usable box: {causes}. {remedy}")
+
+
+def _only(photos: Photos, classes: list[str]) -> Photos:
+    chosen = photos.with_classes(classes)
+    if not any(chosen.counts().values()):
+        raise ValueError(
+            f"{photos.source} has none of the classes {classes}. It has {photos.class_names}."
+        )
+    return chosen
+
+
+_BY_SUFFIX = {
+    **{".json": "coco", ".xml": "voc", ".csv": "csv", ".tsv": "csv"},
+    **dict.fromkeys((".yaml", ".yml", ".data"), "yolo"),
+}
+_LAYOUT_FOLDER = re.compile(r"(jpeg)?images|image_0?2|(train(ing)?|val(id)?|test(ing)?)\d*")
+_TEXT_FILES_TRIED = 200
+_COCO_KEYS = (b'"annotations"', b'"categories"', b'"file_name"', b'"image_id"')
+_GLANCE = 1 << 16  # Bytes from a file's start.
+
+Source = tuple[str, Path]  # A format, and what its reader is given.
+
+
+def choose_source(path: Path, format: str | None, split: str | None, tally: Tally) -> Source:
+    """Return the one source of labels at a path, or name the candidates."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Give a label file, or a folder of them.")
+    if path.is_file():
+        if format := format or _BY_SUFFIX.get(path.suffix.lower()) or _text_format([path]):
+            return format, path
+        if _has(path, *_COCO_KEYS):
+            return "coco", path
+        raise ValueError(f"Cannot tell the format of {path}. Pass `format`: one of {FORMATS}.")
+    found = [source for source in sources_in(path) if format in (None, source[0])]
+    parts = {name: part for name in SPLITS if (part := child(path, name)) and part.is_dir()}
+    if parts and not any(source.parent == path for _, source in found if source != path):
+        return choose_source(
+            parts[choose_split(list(parts), split, path, tally)], format, None, tally
+        )
+    if len(found) > 1 and split:
+        found = [source for source in found if split in source[1].stem.lower()] or found
+    if len(found) == 1:
+        return found[0]
+    if found:
+        listed = "; ".join(f"{name} in {source}" for name, source in found[:10])
+        raise ValueError(
+            f"{path} holds several sets of labels: {listed}. Give the path of one, or pass "
+            "`format` (--format)."
+        )
+    if format in ("voc", "yolo", "kitti"):
+        return format, path
+    raise ValueError(
+        f"Found no {format + ' ' if format else ''}labels in {path}. Give a COCO or CSV file, a "
+        "data.yaml, or a folder of VOC, YOLO or KITTI files."
+    )
+
+
+def holds_boxes(path: Path) -> bool:
+    """Tell labels with boxes from a folder of class folders, which may have label files too."""
+    if not path.is_dir():
+        return path.is_file() or path.suffix.lower() in _BY_SUFFIX
+    folders = [p for p in path.iterdir() if p.is_dir() and not is_clutter(Path(p.name))]
+    could_be_classes = len(folders) > 1 and all(
+        not _LAYOUT_FOLDER.fullmatch(folder.name.lower())
+        and any(file.suffix.lower() in IMAGE_SUFFIXES for file in walk_files(folder))
+        for folder in folders
+    )
+    return not could_be_classes and bool(sources_in(path))
+
+
+def sources_in(folder: Path) -> list[Source]:
+    """List the sets of labels in and below a folder."""
+    by_suffix: dict[str, list[Path]] = {suffix: [] for suffix in (*_BY_SUFFIX, ".txt")}
+    for file in walk_files(folder):
+        by_suffix.get(file.suffix.lower(), []).append(file)
+    indexes = [f for suffix in (".yaml", ".yml", ".data") for f in by_suffix[suffix]]
+    found = [("yolo", f) for f in indexes if f.parent == folder and _has(f, b"train", b"val")]
+    if not found and (text_format := _text_format(by_suffix[".txt"])):
+        found.append((text_format, folder))
+    if any(_has(file, b"<annotation") for file in by_suffix[".xml"][:_TEXT_FILES_TRIED]):
+        found.append(("voc", folder))
+    found += [("coco", file) for file in by_suffix[".json"] if _has(file, *_COCO_KEYS)]
+    return found + [("csv", f) for f in by_suffix[".csv"] + by_suffix[".tsv"] if _has_boxes(f)]
+
+
+def _has(file: Path, *marks: bytes) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(_GLANCE).replace(b"\0", b"").lower()
+    return any(mark in start for mark in marks)
+
+
+def _has_boxes(table: Path) -> bool:
+    try:
+        return find_columns(read_text(table, MAX_SET_BYTES), table) is not None
+    except ValueError:
+        return _has(table, b"xmin")  # Then its reader says what is wrong.
+
+
+def _text_format(files: list[Path]) -> str | None:
+    for file in files[:: 1 + len(files) // _TEXT_FILES_TRIED]:
+        try:
+            rows = [words for _, words in itertools.islice(read_rows(file), 5)]
+        except ValueError:
+            continue
+        if any(map(is_kitti_row, rows)):
+            return "kitti"
+        if any(map(is_yolo_row, rows)):
+            return "yolo"
+    return None

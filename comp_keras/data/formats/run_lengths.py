@@ -1,0 +1,84 @@
+"""COCO's polygons and run lengths, checked before pycocotools' C code sees them."""
+
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as mask_tools
+
+from comp_keras.core.aliases import Array, Size
+from comp_keras.data.formats.annotations import number
+from comp_keras.data.photos import RunLengths
+
+MAX_OUTLINE = 5_000_000  # Pixels along one object's polygons, each of which takes memory.
+_MOST_GROUPS = 7  # Of five bits, in one compressed count.
+
+
+def to_run_lengths(outline: Any, size: Size, *, fractions: bool = False) -> RunLengths:
+    """Encode a `segmentation` for an image of that size.
+
+    Polygons are in pixels, or with `fractions` in shares of the sides. A ValueError says in a few
+    words what the mask is one of, such as "masks with an empty outline".
+    """
+    try:
+        if isinstance(outline, dict):
+            encoded = _from_counts(outline, size)
+        else:
+            encoded = _from_polygons(polygons_of(outline), size, fractions)
+    except (TypeError, KeyError, IndexError, OverflowError) as error:
+        raise ValueError("masks that are neither polygons nor RLE") from error
+    if not mask_tools.area(encoded):
+        raise ValueError("masks that cover no pixel")
+    return encoded
+
+
+def polygons_of(outline: Any) -> list[Array]:
+    """Return each polygon of at least three points as (points, 2)."""
+    try:
+        outlines = outline if isinstance(outline[0], list) else [outline]
+        flat = [np.array(points, "float64").ravel() for points in outlines]
+    except (TypeError, ValueError, KeyError, IndexError, OverflowError) as error:
+        raise ValueError("masks that are neither polygons nor RLE") from error
+    if not all(np.isfinite(values).all() for values in flat):
+        raise ValueError("masks with a coordinate that is not a number")
+    if not (kept := [v[: len(v) // 2 * 2].reshape(-1, 2) for v in flat if len(v) >= 6]):
+        raise ValueError("masks of under three points")
+    return kept
+
+
+def _from_polygons(polygons: list[Array], size: Size, fractions: bool) -> RunLengths:
+    sides = np.array(size[::-1])
+    polygons = [np.clip(p, -1e9, 1e9) * (sides if fractions else 1) for p in polygons]
+    if any(np.abs(points).max() > 10 * sides.max() for points in polygons):
+        raise ValueError("masks that reach far outside their image")
+    if sum(np.abs(p - np.roll(p, 1, axis=0)).sum() for p in polygons) > MAX_OUTLINE:
+        raise ValueError(f"masks with an outline of over {MAX_OUTLINE:,} pixels")
+    return mask_tools.merge(mask_tools.frPyObjects([p.ravel().tolist() for p in polygons], *size))
+
+
+def _from_counts(outline: dict[str, Any], size: Size) -> RunLengths:
+    counts = outline["counts"]
+    try:
+        runs = _decompress(counts) if isinstance(counts, str) else np.array(counts, "int64")
+    except ValueError as error:
+        raise ValueError("masks with broken run lengths") from error
+    pixels = size[0] * size[1]
+    in_range = runs.ndim == 1 and ((runs >= 0) & (runs <= pixels)).all()
+    if tuple(map(number, outline["size"])) != size or not in_range or runs.sum() != pixels:
+        raise ValueError("masks whose run lengths do not fill their image")
+    return mask_tools.frPyObjects({"size": list(size), "counts": runs.tolist()}, *size)
+
+
+def _decompress(text: str) -> Array:
+    """Read COCO's string: signed numbers in groups of five bits, each relative to an earlier."""
+    codes = np.frombuffer(text.encode("ascii"), "uint8").astype("int64") - 48
+    if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
+        raise ValueError("not COCO's alphabet")
+    ends = np.flatnonzero(codes & 32 == 0)
+    starts = np.append(0, ends[:-1] + 1)
+    groups = ends - starts + 1
+    if groups.max() > _MOST_GROUPS:
+        raise ValueError("a count is too long")
+    shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, groups))
+    runs = np.add.reduceat((codes & 31) << shifts, starts) - ((codes[ends] >> 4 & 1) << 5 * groups)
+    runs[1::2], runs[2::2] = np.cumsum(runs[1::2]), np.cumsum(runs[2::2])
+    return runs

@@ -1,0 +1,227 @@
+"""Reading image files as users have them.
+
+From pixels of any depth, or with transparency, to the 8-bit RGB that models take.
+"""
+
+import contextlib
+import os
+import struct
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from comp_keras.core.aliases import Array, PathLike, Size
+
+MAX_PIXELS = 170_000_000  # Just under the size at which Pillow itself refuses a file.
+IMAGE_SUFFIXES = {
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+}
+PROGRESS_SUFFIX = ".keras.progress"  # Of the folder in which a training run keeps its state.
+_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP", "TGA", "ICO")
+# A damaged length makes Pillow ask for gigabytes, which a capped process is refused.
+_DAMAGE = (OSError, SyntaxError, ValueError, TypeError, struct.error, EOFError, MemoryError)
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+
+
+class Header(NamedTuple):
+    """What an image file says before its pixels."""
+
+    stored_size: Size
+    orientation: int  # EXIF's, from 1 to 8. Those from 5 swap the sides.
+
+    @property
+    def size(self) -> Size:
+        """The upright height and width."""
+        return self.stored_size[::-1] if self.orientation > 4 else self.stored_size
+
+
+def read_image(path: PathLike, *, keep_alpha: bool = False, upright: bool = True) -> Array:
+    """Read a file as (height, width, 3) RGB uint8.
+
+    Args:
+        path: Any format that Pillow reads; the content counts, not the extension.
+        keep_alpha: Whether an image with transparent parts comes back as RGBA.
+        upright: Whether to apply the EXIF rotation.
+    """
+    with _opened(path) as image:
+        image.load()
+        orientation = _orientation(image) if upright else 1
+        if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey, not scale it.
+            image = Image.fromarray(_from_deep_grey(np.asarray(image), path))
+        pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+    pixels = turn_upright(pixels, orientation)
+    if pixels.shape[-1] == 3 or (keep_alpha and pixels[..., 3].min() < 128):
+        return pixels
+    return without_alpha(pixels)
+
+
+def read_header(path: PathLike) -> Header:
+    """Read an image's size and orientation, without decoding it."""
+    with _opened(path) as image:
+        # Pillow turns a TIFF by itself, and gives its upright size from the start.
+        return Header(image.size[::-1], 1 if image.format == "TIFF" else _orientation(image))
+
+
+def turn_upright(pixels: Array, orientation: int) -> Array:
+    """Apply an EXIF orientation to the first two axes."""
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    pixels = pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
+    return np.ascontiguousarray(pixels[::-1] if orientation in (3, 4, 7, 8) else pixels)
+
+
+def is_clutter(path: Path) -> bool:
+    """Tell the files and folders that operating systems and tools leave behind."""
+    return any(
+        part.startswith(".") or part.lower() in _CLUTTER for part in path.parts
+    ) or path.name.endswith(PROGRESS_SUFFIX)
+
+
+def walk_files(folder: Path) -> Iterator[Path]:
+    """Yield the files in and below a folder, sorted. No link leads to a folder a second time."""
+    root, found = folder.resolve(), []
+    seen = {root, *root.parents}
+
+    def is_new(path: Path) -> bool:
+        target = Path(os.path.realpath(path))
+        inside = target.is_relative_to(root) and not is_clutter(target.relative_to(root))
+        if target in seen or (inside and path.is_symlink()):  # Then the folder itself counts.
+            return False
+        seen.add(target)
+        return True
+
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [
+            n for n in sorted(folders) if not is_clutter(Path(n)) and is_new(Path(parent, n))
+        ]
+        found.append((parent, sorted(name for name in names if not is_clutter(Path(name)))))
+    return (Path(parent, name) for parent, names in sorted(found) for name in names)
+
+
+def list_files(folder: PathLike) -> tuple[list[Path], list[Path]]:
+    """Return the images in and below a folder, and the other files, both sorted."""
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder. Check the path.")
+    images: list[Path] = []
+    others: list[Path] = []
+    for path in walk_files(folder):
+        is_image = path.suffix.lower() in IMAGE_SUFFIXES or _opens(path)
+        (images if is_image else others).append(path)
+    return images, others
+
+
+def read_images(*folders: PathLike, max_side: int = 512) -> list[Array]:
+    """Read all images of the folders, such as backgrounds, shrunk to at most `max_side`.
+
+    Files with transparent parts come back as RGBA cut-outs, and the others as RGB.
+    """
+    return [read_small(path, max_side) for path in image_files(folders)]
+
+
+def image_files(folders: Iterable[PathLike]) -> list[Path]:
+    """List the images of some folders, each of which must have some."""
+    files = []
+    for folder in folders:
+        if not (paths := list_files(folder)[0]):
+            raise ValueError(f"{folder} holds no images. Add some, or leave the folder out.")
+        files += paths
+    return files
+
+
+def read_small(path: Path, max_side: int = 512) -> Array:
+    image = Image.fromarray(read_image(path, keep_alpha=True))
+    image.thumbnail((max_side, max_side))
+    return np.asarray(image)
+
+
+def _from_deep_grey(values: Array, path: PathLike) -> Array:
+    white = white_of(values.min(), values.max(), values.dtype.kind == "f")
+    if 1 < white < WHITES[-1] and values.any():
+        warnings.warn(
+            f"Some images have no value above {white}, though their format allows more, so that is "
+            f"taken for white. One lies in {Path(path).parent}. Save them with 8 bits to choose.",
+            stacklevel=1,
+        )
+    return to_eight_bits(values, white)
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator[Image.Image]:
+    """Open an image within the limit. Pillow's errors, also while decoding, come to name it."""
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{path} does not exist. Check the path.") from error
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{path} has over {MAX_PIXELS:,} pixels. Scale it down.") from error
+    except _DAMAGE as error:
+        cause = str(error) or "it is damaged"
+        raise ValueError(
+            f"{path} is not a readable image ({cause}). Save it again as JPEG or PNG, or remove it."
+        ) from error
+
+
+def _orientation(image: Image.Image) -> int:
+    exif = Image.Image.getexif(image)  # A PNG's own method would decode all pixels.
+    orientation = exif.get(ExifTags.Base.Orientation, 1)
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _opens(path: Path) -> bool:
+    """Tell an image without its suffix. Pillow also knows formats that hold other data."""
+    if not path.is_file():
+        return False
+    try:
+        with Image.open(path, formats=_FORMATS):
+            return True
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return False
+
+
+WHITES = (255, 4095, 65535)  # Of 8, 12 and 16 bits.
+INK_DISTANCE = 32  # A colour this near to the transparent ground's would vanish with it.
+
+
+def white_of(darkest: float, brightest: float, is_float: bool) -> int:
+    """Return the least usual value of white that holds a range of pixels."""
+    fitting = [
+        white
+        for white in (*[1] * is_float, *WHITES)
+        if brightest <= white * (1.01 if is_float else 1)
+    ]
+    if not darkest >= -0.01 or not fitting:
+        raise ValueError(
+            f"its values range from {darkest:g} to {brightest:g}, so black and white are unknown; "
+            "scale them to the range from 0 to 255"
+        )
+    return fitting[0]
+
+
+def to_eight_bits(pixels: Array, white: int) -> Array:
+    if pixels.dtype.kind == "f":
+        return np.clip(pixels * (255 / white), 0, 255).round().astype("uint8")
+    return (pixels // ((white + 1) // 256)).astype("uint8")
+
+
+def without_alpha(rgba: Array) -> Array:
+    """Drop the alpha channel, unless it holds the picture, as with ink on a transparent ground.
+
+    That is so if most of what shows has the ground's own colour. Then the ground becomes white, or
+    black under light ink.
+    """
+    rgb, shows = rgba[..., :3], rgba[..., 3] >= 128
+    if shows.all() or not shows.any():
+        return rgb
+    ground = rgb[~shows].mean(axis=0).astype("float32")
+    if np.mean(np.abs(rgb[shows] - ground).max(axis=1) < INK_DISTANCE) <= 0.5:
+        return rgb
+    alpha = rgba[..., 3:] / np.float32(255)
+    return np.round(alpha * rgb + (1 - alpha) * (255 if ground.mean() < 128 else 0)).astype("uint8")

@@ -1,1 +1,0 @@
-"""Pictures for people: occlusion maps, parts, viewpoints and curves."""

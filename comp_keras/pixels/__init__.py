@@ -1,1 +1,0 @@
-"""Pixel work that both data loading and adapting need: resizing, clutter and occluders."""

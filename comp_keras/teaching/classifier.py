@@ -1,0 +1,100 @@
+"""Making a classifier of what the user wraps.
+
+A pretrained backbone as a multi-label classifier that is ready to be fine-tuned.
+"""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from sklearn.linear_model import LogisticRegression
+
+from comp_keras.backbones.copying import copy_up_to
+from comp_keras.backbones.features import feature_layers, find_slots
+from comp_keras.backbones.graph import Graph
+from comp_keras.backbones.preprocessing import preprocessing_layer
+from comp_keras.backbones.tokens import refuse_transformer
+from comp_keras.core.aliases import Size
+from comp_keras.core.progress import Progress
+
+
+def with_head(
+    base: keras.Model, num_classes: int | None, multi_label: bool, seed: int | None
+) -> keras.Model:
+    """Return `base` as a Sequential or Functional classifier that shares its layers."""
+    graph = Graph(base)
+    refuse_transformer(graph)
+    if len(graph.outputs) != 1:
+        raise ValueError(
+            f"Model {base.name!r} has {len(graph.outputs)} outputs. Wrap the classifier alone: "
+            "`keras.Model(base.input, base.outputs[i])` shares its weights."
+        )
+    output = graph.outputs[0]
+    steps = graph.steps_for([output])
+    pooled = isinstance(
+        steps[-1].operation, keras.layers.GlobalAveragePooling2D | keras.layers.GlobalMaxPooling2D
+    )
+    width = output.shape[-1]
+    if len(output.shape) == 2:
+        if num_classes in (None, width) or (width, num_classes, multi_label) == (1, 2, False):
+            return base
+        if not pooled:
+            raise ValueError(
+                f"`num_classes` is {num_classes}, but the model's head has {width} outputs. Leave "
+                "`num_classes` out, or pass the model without its top (`include_top=False`)."
+            )
+    if num_classes is None:
+        raise ValueError(
+            f"Model {base.name!r} ends in a feature map. Pass `num_classes` to give it a head."
+        )
+    images = keras.Input(graph.input_shape)
+    x = keras.tree.flatten(base(images))[0]
+    if len(output.shape) == 4:
+        x = keras.layers.GlobalAveragePooling2D(name="head_pool")(x)
+    head = keras.layers.Dense(
+        num_classes,
+        activation="sigmoid" if multi_label else "softmax",
+        kernel_initializer=keras.initializers.GlorotUniform(seed),
+        dtype="float32",
+        name="head",
+    )
+    return keras.Model(images, head(x), name=f"{base.name}_classifier")
+
+
+_PROBE_BATCHES = 200
+_CERTAIN = 6.0  # The logit of a class that all probed images have, or minus it if none does.
+
+
+def multi_label_classifier(
+    base: keras.Model,
+    num_classes: int,
+    image_size: Size,
+    batches: tf.data.Dataset,
+    preprocess: Any,
+    progress: Progress,
+) -> keras.Model:
+    """Copy `base` up to its last feature map, and add pooling and a dense layer of logits.
+
+    The dense layer starts from logistic regression on some batches of scenes. A random one would
+    send large gradients into the pretrained weights during the first steps.
+    """
+    graph = Graph(base)
+    last_map = find_slots(graph, feature_layers(base)[-1].name)
+    backbone = copy_up_to(graph, last_map, (*image_size, graph.input_shape[2]))
+    pooled = keras.layers.GlobalAveragePooling2D(name="head_pool")(backbone.outputs[0])
+    dense = keras.layers.Dense(num_classes, dtype="float32", name="head")
+    classifier = keras.Model(backbone.inputs[0], dense(pooled), name="classifier")
+
+    prepare = preprocessing_layer(preprocess) or keras.layers.Identity()
+    embed = keras.Model(backbone.inputs[0], pooled)
+    probed = progress(batches.take(_PROBE_BATCHES), "Fitting the head", unit="batch")
+    pairs = [(embed.predict_on_batch(prepare(x["images"])), y) for x, y in probed]
+    features, labels = (np.concatenate(part).astype("float64") for part in zip(*pairs, strict=True))
+    scale = max(features.std(), 1e-12)
+    kernel, bias = np.zeros(dense.kernel.shape), _CERTAIN * (2 * labels.mean(axis=0) - 1)
+    for label in np.flatnonzero(np.ptp(labels, axis=0)):
+        probe = LogisticRegression(C=0.1, max_iter=500).fit(features / scale, labels[:, label])
+        kernel[:, label], bias[label] = probe.coef_[0] / scale, probe.intercept_[0]
+    dense.set_weights([kernel, bias])
+    return classifier

@@ -1,0 +1,164 @@
+import dataclasses
+import gc
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import comp_keras as ck
+from comp_keras.compnet.amodal.grid import enlarge_mask, paste_mask
+from comp_keras.compnet.photos.backgrounds import background_patches
+from comp_keras.compnet.photos.crops import CropStream
+from tests.helpers import FIXTURES, NAMES, disc_photo, small_cnn, small_net, write_disc_photos
+
+KEYS = {"class_id", "probabilities", "familiarity", "visible", "shape", "hidden_share", "in_front"}
+BOXES = np.float32([[10, 10, 50, 50], [32, 14, 72, 54], [90, 30, 126, 66]])
+
+
+def iou(first, second):
+    return (first & second).sum() / (first | second).sum()
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2]])
+def test_boxes_alone_give_classes_masks_hidden_shares_and_order(box_model, order):
+    labels = np.array([0, 2, 1])
+    image, masks = disc_photo(BOXES[order], labels[order], np.random.default_rng(5))
+    scene = ck.explain_photo(box_model, image, BOXES)
+    assert set(scene) == KEYS
+    assert_array_equal(scene["class_id"], labels)
+    for row, truth in zip(order, masks, strict=True):
+        assert iou(paste_mask(scene["visible"][row], BOXES[row], truth.shape), truth) > 0.75
+    back, front, apart = order
+    assert scene["in_front"][front, back] > 0.8
+    assert_array_equal(scene["in_front"][apart], 0.5)
+    assert scene["hidden_share"][back] == pytest.approx(0.33, abs=0.12)
+    assert scene["hidden_share"][[front, apart]].max() < 0.12
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_outputs_agree_with_each_other_and_follow_the_boxes_order(box_model, seed):
+    rng = np.random.default_rng(seed)
+    image = rng.integers(256, size=(*rng.integers(30, 90, 2), 3), dtype="uint8")
+    corners = rng.uniform(-10, 25, (18, 2))
+    boxes = np.hstack([corners, corners + rng.uniform(11, 70, corners.shape)])
+    scene, turn = ck.explain_photo(box_model, image, boxes), rng.permutation(18)
+    for key in KEYS - {"class_id"}:
+        assert ((scene[key] >= 0) & (scene[key] <= 1)).all(), key
+    assert (scene["visible"] <= scene["shape"] + 1e-6).all()
+    seen = scene["visible"].sum(axis=(1, 2)) / scene["shape"].sum(axis=(1, 2))
+    assert_allclose(scene["hidden_share"], 1 - seen, atol=1e-4)
+    assert_allclose(scene["in_front"] + scene["in_front"].T, 1, atol=1e-5)
+    assert_array_equal(scene["class_id"], scene["probabilities"].argmax(axis=1))
+    again = ck.explain_photo(box_model, image, boxes.clip(0, image.shape[1::-1] * 2)[turn])
+    assert_allclose(again["in_front"], scene["in_front"][turn][:, turn], atol=5e-3)
+    assert_allclose(again["visible"], scene["visible"][turn], atol=5e-3)
+
+
+def test_no_boxes_a_blank_photo_and_given_classes(box_model):
+    blank = np.zeros((70, 130, 3), "uint8")
+    scene = ck.explain_photo(box_model, blank, [])
+    assert set(scene) == KEYS
+    assert [scene[key].shape for key in ("probabilities", "in_front")] == [(0, 3), (0, 0)]
+    assert len(ck.plot_photo(blank, [], scene).axes) == 1
+    scene = ck.explain_photo(box_model, blank, [[0, 0, 130, 70], [3, 3, 4, 4]], class_id=[2, 1])
+    assert scene["class_id"].tolist() == [2, 1]
+    assert all(np.isfinite(values).all() for values in scene.values())
+
+
+@pytest.mark.parametrize(
+    ("boxes", "message"),
+    [
+        ([[0, 0, 9, 9], [5, 5, 5, 9]], "Row 1 .* empty or inverted"),
+        ([[0, 0, 9, 9], [0, 0, 9, 9], [0, 0, np.inf, 9]], "Row 2 .* not finite"),
+        ([[50, 0, 60, 9]], "Row 0 .* 40 x 30 image"),
+        ([[0.1, 0.1, 0.9, 0.9]], "Row 0 .* in pixels"),
+        ([0, 0, 9, 9], r"shape \(N, 4\)"),
+        ([[0, 0, 9, 9]] * 5001, "over 5,000"),
+    ],
+)
+def test_bad_boxes_are_refused_by_their_row(box_model, boxes, message):
+    with pytest.raises(ValueError, match=message):
+        ck.explain_photo(box_model, np.zeros((30, 40, 3), "uint8"), boxes)
+
+
+@pytest.mark.parametrize("name", ["compositional_net", "free_size"])
+def test_a_model_of_crops_gives_what_it_can_and_is_not_kept_alive(name):
+    model = keras.saving.load_model(FIXTURES / "format_1" / f"{name}.keras")
+    image, masks = disc_photo(BOXES, [0, 2, 1], np.random.default_rng(5))
+    with pytest.warns(UserWarning, match="adapted on crops"):
+        scene = ck.explain_photo(model, image, BOXES)
+    assert np.isnan(scene["familiarity"]).all()
+    assert iou(paste_mask(scene["visible"][2], BOXES[2], image.shape[:2]), masks[2]) > 0.6
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_the_picture_names_each_object_as_text(box_model):
+    image, _ = disc_photo(BOXES, [0, 2, 1], np.random.default_rng(5))
+    figure = ck.plot_photo(image, BOXES, ck.explain_photo(box_model, image, BOXES))
+    lines = [text.get_text() for text in figure.texts[1::2]]
+    assert lines[0].startswith("0  blue") and lines[0].endswith("behind 1")
+    assert lines[1].startswith(f"1  {NAMES[2]}")
+    figure.draw_without_rendering()  # The name would be broken mathematics.
+
+
+def test_fit_matches_classes_by_name_and_needs_no_size(disc_photos):
+    names = NAMES[::-1]
+    model = small_net("paper", small_cnn((None, None)), class_names=names, image_size=32)
+    history = model.fit(disc_photos[:20], validation_split=0.25, epochs=2, verbose=0)
+    assert model.knows_boxes and len(history.history["val_accuracy"]) == 2
+    image, _ = disc_photo(BOXES, [0, 2, 1], np.random.default_rng(5))
+    assert ck.explain_photo(model, image, BOXES)["class_id"].tolist() == [2, 0, 1]
+
+
+def test_other_classes_and_needless_arguments_are_refused(disc_photos):
+    with pytest.raises(ValueError, match=r"no box of the model's classes \['cow'\]"):
+        small_net(class_names=[*NAMES[:2], "cow"]).adapt(disc_photos)
+    with pytest.raises(ValueError, match="Leave `y` out"):
+        small_net().fit(disc_photos, [0, 1])
+    with pytest.raises(TypeError, match="`explain_photo`"):
+        keras.saving.load_model(FIXTURES / "format_1" / "paper.keras").explain(disc_photos)
+
+
+def test_a_files_masks_teach_the_shapes(tmp_path):
+    photos = ck.data.read_boxes(
+        write_disc_photos(
+            tmp_path,
+            10,
+            masks=lambda mask, box: mask & (np.indices(mask.shape)[0] < box[1::2].mean()),
+        )
+    )
+    model = small_net()
+    model.adapt(photos, verbose=0)
+    shapes = model.outliner.shapes.numpy()
+    assert model.class_names == NAMES
+    assert shapes[:, :, 2:5, 4:8].mean() > 0.8 > 0.3 > shapes[:, :, 7:].mean()
+
+
+def test_marked_objects_teach_no_shape_and_difficult_ones_no_parts(disc_photos):
+    def marked(photo):
+        rows = np.arange(len(photo.boxes))
+        return dataclasses.replace(photo, truncated=rows == 0, difficult=rows == 1)
+
+    def framings(photos):
+        batch = next(CropStream(photos.replace(map(marked, photos)), (8, 8), 3, 0).batches(None))
+        return [(framing.whole, framing.difficult) for framing in batch.framings[:3]]
+
+    assert framings(disc_photos) == [(False, False), (False, True), (True, False)]
+    assert framings(disc_photos[:2])[1] == (False, False)  # Too few to spare any.
+
+
+def test_backgrounds_touch_no_box_and_no_ignored_region(disc_photos):
+    photos = disc_photos[:10].with_classes(NAMES[:1])
+    patches = background_patches(photos, np.random.default_rng(0))
+    assert len(patches) >= 5
+    assert max(patch.max() for patch in patches) < 130
+
+
+def test_a_thin_box_still_has_a_pixel():
+    window, values = enlarge_mask(np.ones((4, 4)), np.float32([9.6, 2, 10, 5]))
+    assert window == np.s_[2:5, 9:10] and values.shape == (3, 1)
