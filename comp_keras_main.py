@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
             command = importlib.import_module(f"comp_keras.cli.{args.command}")
             importlib.import_module("comp_keras.cli.console").start_quietly()
-        importlib.import_module("comp_keras.core.runtimes").warn_of_two_tensorflows()  # Audibly.
+        importlib.import_module("comp_keras.models.runtimes").warn_of_two_tensorflows()
         return command.run(args) or 0
     except BrokenPipeError:  # As in `comp-keras predict ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
