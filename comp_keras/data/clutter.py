@@ -1,22 +1,13 @@
-"""Generated pictures of nothing, for users without backgrounds, textures or cut-outs."""
+"""Random textures and shapes, which replace backgrounds and occluders that the user lacks.
+
+The ranges of the random draws are set by hand.
+"""
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from comp_keras.core.aliases import Array, Size
 from comp_keras.data.resizing import resize_array
-
-
-def smooth_noise(size: Size, cells: int, rng: np.random.Generator, channels: int = 1) -> Array:
-    """Return (height, width, channels) noise with about `cells` blobs along each side."""
-    return resize_array(rng.standard_normal((cells, cells, channels), "float32"), size)
-
-
-def stripes(size: Size, count: float, angle: float, phase: float) -> Array:
-    """Return a triangle wave from 0 to 1, with `count` periods across the image."""
-    rows, columns = np.mgrid[: size[0], : size[1]] / max(size)
-    along = count * (rows * np.cos(angle) + columns * np.sin(angle)) + phase
-    return np.abs(2 * (along % 1) - 1)
 
 
 def clutter_image(rng: np.random.Generator, side: int = 96) -> Array:
@@ -41,14 +32,21 @@ def clutter_image(rng: np.random.Generator, side: int = 96) -> Array:
 
 
 def blob_mask(size: Size, rng: np.random.Generator) -> Array:
-    """Return the boolean shape of an irregular object that fills about half of its frame."""
+    """Return the boolean mask of an irregular blob that fills about half of the given size."""
     rows, columns = np.meshgrid(*(np.linspace(-1, 1, side) for side in size), indexing="ij")
     return np.hypot(rows, columns) + 0.25 * smooth_noise(size, 5, rng)[..., 0] < 0.8
 
 
-def _palette(count: int | np.integer, rng: np.random.Generator) -> Array:
-    """Draw muted colours, as most things have."""
-    return np.clip(rng.uniform(10, 240, (count, 1)) + rng.normal(0, 35, (count, 3)), 0, 255)
+def smooth_noise(size: Size, cells: int, rng: np.random.Generator, channels: int = 1) -> Array:
+    """Return (height, width, channels) noise with about `cells` blobs along each side."""
+    return resize_array(rng.standard_normal((cells, cells, channels), "float32"), size)
+
+
+def stripes(size: Size, count: float, angle: float, phase: float) -> Array:
+    """Return a triangle wave from 0 to 1, with `count` periods across the image."""
+    rows, columns = np.mgrid[: size[0], : size[1]] / max(size)
+    along = count * (rows * np.cos(angle) + columns * np.sin(angle)) + phase
+    return np.abs(2 * (along % 1) - 1)
 
 
 def _overlapping_shapes(side: int, rng: np.random.Generator) -> Array:
@@ -60,3 +58,8 @@ def _overlapping_shapes(side: int, rng: np.random.Generator) -> Array:
         corners = centre + radius * rng.uniform(-1, 1, (rng.integers(3, 7), 2))
         draw.polygon(corners.ravel().tolist(), fill=colours[rng.integers(len(colours))])
     return np.asarray(canvas, "float32")
+
+
+def _palette(count: int | np.integer, rng: np.random.Generator) -> Array:
+    """Draw random colours of low saturation, like those of most real objects."""
+    return np.clip(rng.uniform(10, 240, (count, 1)) + rng.normal(0, 35, (count, 3)), 0, 255)

@@ -1,6 +1,7 @@
-"""COCO files as a stream of images with instance masks.
+"""`CocoInstances` and `CocoCrops`: views of a COCO file with masks, for the papers' experiments.
 
-Object crops from a COCO file, sorted by an estimate of how much of each is hidden.
+The first gives whole images with their masks, and the second one crop per object. Both hold
+`Photo` records. This module also estimates from masks how much of an object is occluded.
 """
 
 import dataclasses
@@ -8,7 +9,6 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -18,43 +18,24 @@ from scipy.spatial import ConvexHull
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.checks import as_size
 from comp_keras.core.class_names import canonical_name, with_class_names
-from comp_keras.data.folders import LabelledImages
-from comp_keras.data.formats.annotations import Annotation, Request
-from comp_keras.data.formats.assembly import check_box_count, notice_fractions
+from comp_keras.data.folders import PhotoCrops
+from comp_keras.data.formats.annotations import Request
+from comp_keras.data.formats.assembly import NO_MASK, assemble_masks
 from comp_keras.data.formats.coco import read_coco
-from comp_keras.data.formats.finding import ImageFinder
-from comp_keras.data.formats.run_lengths import to_run_lengths
-from comp_keras.data.images import MAX_PIXELS, read_image
-from comp_keras.data.photos import RunLengths
-from comp_keras.data.scenes import Scenes, resized_scene, scene_batches, stacked_scenes
+from comp_keras.data.images import read_image
+from comp_keras.data.photos import Photo, Photos, RunLengths, largest_areas
+from comp_keras.data.scenes import Scenes, photo_scene, scene_batches, stacked_scenes
 
-# The first 20 classes after person, and the least area, in Stone et al.'s COCO-sub.
+# COCO-sub, as Stone et al. (2017) define it: the first 20 classes after person, and only objects of
+# at least 7,000 pixels.
 COCO_SUB_CLASSES = (
     *("bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat"),
     *("traffic light", "fire hydrant", "stop sign", "parking meter", "bench", "bird", "cat"),
     *("dog", "horse", "sheep", "cow", "elephant"),
 )
 COCO_SUB_MIN_AREA = 7000
-_UNUSABLE = "annotations without a usable mask"
-
-
-@dataclasses.dataclass(frozen=True)
-class Instance:
-    """One annotated region."""
-
-    rle: dict[str, Any]
-    area: int
-    category: int  # Its class number, or -1 for a class that was left out.
-    label: int  # As `category`, but also -1 for a crowd or a small object.
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """One image of a COCO file."""
-
-    path: Path
-    size: Size
-    instances: list[Instance]  # Largest first, so that smaller ones are painted over them.
+# The occluded fraction at which each level starts, as in the CompositionalNets paper.
+LEVEL_STARTS = {"L0": 0.0, "L1": 0.2, "L2": 0.4, "L3": 0.6}
 
 
 class CocoInstances:
@@ -67,8 +48,10 @@ class CocoInstances:
         min_area: Objects with fewer pixels are not labelled.
         keep_empty: Whether to keep images without a labelled object, as negatives.
 
-    Crowds, small objects and classes left out get the label -1: they count as other objects, but
-    are never shown alone. `skipped` counts what was dropped, by reason.
+    Crowds, small objects and objects of other classes get the label -1. They keep their masks and
+    can occlude other objects, but they are never cropped or shown alone.
+
+    `records` has one `Photo` per image, and `skipped` counts by cause what was dropped.
     """
 
     def __init__(
@@ -82,8 +65,31 @@ class CocoInstances:
     ) -> None:
         self.path = Path(annotations)
         self.folder = self.path.parent if images is None else Path(images)
-        self._finds_folder = images is None
-        self._read(classes, min_area, keep_empty)
+        parsed = read_coco(Request(self.path, [], None, None))
+        roots = parsed.roots if images is None else [self.folder]
+        photos = assemble_masks(parsed, roots, self.path, self.folder)
+        self.skipped, self._assumed = photos.skipped, photos.assumed
+        self.class_names = list(photos.class_names if classes is None else classes)
+
+        label_of = {canonical_name(name): label for label, name in enumerate(self.class_names)}
+        labels = np.array(
+            [label_of.get(canonical_name(n), -1) for n in photos.class_names], "int32"
+        )
+        if classes is not None and not (labels >= 0).any():
+            raise ValueError(
+                f"{self.path} has none of the classes {list(classes)}. It has {photos.class_names}."
+            )
+        self._check_masks(photos)
+        self.records = [_relabelled(photo, labels, min_area) for photo in photos]
+        if not keep_empty:
+            self.records = [photo for photo in self.records if (photo.labels >= 0).any()]
+            if dropped := len(photos) - len(self.records):
+                self.skipped["images without a labelled object"] += dropped
+        if not self.labels.any():
+            raise ValueError(
+                f"No object in {self.path} is of the chosen classes and has {min_area:g} pixels. "
+                "Choose other classes, or lower the least area."
+            )
 
     @classmethod
     def coco_sub(cls, annotations: PathLike, images: PathLike | None = None) -> "CocoInstances":
@@ -101,22 +107,17 @@ class CocoInstances:
 
     @property
     def areas(self) -> Array:
-        """(images, classes): the pixels of each class's largest labelled object, or 0."""
-        areas = np.zeros((len(self), len(self.class_names)))
-        for row, record in enumerate(self.records):
-            for instance in record.instances:
-                if instance.label >= 0:
-                    areas[row, instance.label] = max(areas[row, instance.label], instance.area)
-        return areas
+        """The area of each class's largest object as (images, classes), with 0 for none."""
+        return largest_areas(Photos(self.records, self.class_names))
 
     @property
     def labels(self) -> Array:
-        """(images, classes): 1 where an image has a labelled object of the class."""
+        """The multi-hot labels as (images, classes), with 1 where an image shows the class."""
         return (self.areas > 0).astype("float32")
 
     def summary(self) -> str:
         """Say what was read and what was skipped."""
-        objects = sum(i.label >= 0 for record in self.records for i in record.instances)
+        objects = sum(np.count_nonzero(record.labels >= 0) for record in self.records)
         text = (
             f"{self.path}: {len(self)} images, {objects} objects, {len(self.class_names)} classes"
         )
@@ -127,14 +128,18 @@ class CocoInstances:
         for record in self.records:
             self.read_pixels(record)
 
-    def read_pixels(self, record: Record) -> Array:
-        """Return an image, turned the way that its masks were drawn."""
+    def read_pixels(self, record: Photo) -> Array:
+        """Decode the image of one of the `records`, in the orientation that its masks have.
+
+        Labelling tools differ on whether they apply the EXIF rotation. It is applied here, unless
+        only the unrotated image has the size that the file states.
+        """
         if not os.path.isfile(record.path):  # noqa: PTH113 (`Path` raises for an overlong name.)
             raise FileNotFoundError(
                 f"{self.path} lists {record.path}, which does not exist. Name a folder that "
                 "holds just one image of that name (`images`, or --images)."
             )
-        for upright in (True, False):  # Tools differ on whether they apply the EXIF rotation.
+        for upright in (True, False):
             pixels = read_image(record.path, upright=upright)
             if pixels.shape[:2] == record.size:
                 return pixels
@@ -145,13 +150,12 @@ class CocoInstances:
         )
 
     def read_scene(self, row: int, image_size: Size) -> tuple[Array, Array, Array]:
-        """Return one resized image, its map of object numbers, and the objects' labels."""
+        """Return one resized image, its instance map and its objects' labels, as in `Scenes`."""
         record = self.records[row]
-        pixels = self.read_pixels(record)  # It bears out the size that the masks take.
-        numbers = np.zeros(record.size, "int32")
-        for number, instance in enumerate(record.instances, start=1):
-            numbers[decode_mask(instance)] = number
-        return resized_scene(pixels, numbers, (i.label for i in record.instances), image_size)
+        image, instances, labels = photo_scene(record, self.read_pixels(record), image_size)
+        # The last label is that of ignored regions, which records do not have. It stays only as
+        # padding for an image without objects.
+        return image, instances, labels[: max(1, len(record.labels))]
 
     def dataset(
         self,
@@ -164,7 +168,7 @@ class CocoInstances:
     ) -> tf.data.Dataset:
         """Stream `({"images", "masks", "object_labels"}, multi-hot labels)` batches.
 
-        `flip` mirrors half of the images, each with its mask.
+        With `flip`, a random half of the images are mirrored together with their masks.
         """
         size = as_size(image_size)
         read = functools.partial(self.read_scene, image_size=size)
@@ -174,54 +178,16 @@ class CocoInstances:
         return with_class_names(batches, self.class_names)
 
     def scenes(self, image_size: int | Size) -> Scenes:
-        """Load everything into memory, as the measures of context and localisation need."""
+        """Load all images and masks into memory, for the measures of context and localisation."""
         read = functools.partial(self.read_scene, image_size=as_size(image_size))
         return Scenes(*stacked_scenes(read, len(self)), self.class_names)
 
-    def _read(self, classes: Sequence[str] | None, min_area: float, keep_empty: bool) -> None:
-        reading = read_coco(Request(self.path, [], None, None))
-        self.skipped, self.category_names = reading.skipped, reading.class_names or []
-        self.class_names = list(self.category_names if classes is None else classes)
-        number_of = {canonical_name(name): number for number, name in enumerate(self.class_names)}
-        if classes is not None and not number_of.keys() & map(canonical_name, self.category_names):
-            raise ValueError(
-                f"{self.path} has none of the classes {list(classes)}. "
-                f"It has {self.category_names}."
-            )
-        notice_fractions(reading)
-        self._assumed = reading.assumed
-        roots = reading.roots if self._finds_folder else [self.folder]
-        located = ImageFinder(roots).find_all([sheet.names for sheet in reading.sheets])
-
-        self.records: list[Record] = []
-        masks = crowds = 0
-        for sheet, found in zip(reading.sheets, located, strict=True):
-            if sheet.size is None or sheet.size[0] * sheet.size[1] > MAX_PIXELS:
-                self.skipped.add("images without a usable `height` and `width`", sheet.where)
-                continue
-            check_box_count(sheet)
-            instances = []
-            for mark in sheet.marks:
-                if rle := self._run_lengths(mark, sheet.size):
-                    area = int(mask_tools.area(rle))
-                    category = number_of.get(canonical_name(mark.name), -1)
-                    unlabelled = mark.ignored or area < min_area
-                    instances.append(Instance(rle, area, category, -1 if unlabelled else category))
-                    masks, crowds = masks + 1, crowds + mark.ignored
-            if keep_empty or any(instance.label >= 0 for instance in instances):
-                instances.sort(key=lambda instance: -instance.area)
-                path = found.path or self.folder / sheet.names[0].replace("\\", "/")
-                self.records.append(Record(path, sheet.size, instances))
-            else:
-                self.skipped["images without a labelled object"] += 1
-        if crowds:
-            cause = "crowds (`iscrowd`, which CVAT sets on brush masks) have no label"
-            self._assumed.add(cause, "", crowds)
-        self._check_usable(masks, crowds, min_area)
-
-    def _check_usable(self, masks: int, crowds: int, min_area: float) -> None:
+    def _check_masks(self, photos: Photos) -> None:
+        """Refuse a file without a mask of a single object, and report its crowds."""
+        masks = sum(len(photo.labels) for photo in photos)
+        crowds = sum(int(np.sum(photo.labels < 0)) for photo in photos)
         if not masks:
-            content = "boxes only" if self.skipped[_UNUSABLE] else "no usable annotation"
+            content = "boxes only" if self.skipped[NO_MASK] else "no usable annotation"
             raise ValueError(
                 f"{self.path} has {content}, but object masks are needed. Export it as instance "
                 f"segmentation, with polygons or RLE. {' '.join(self.skipped.lines('Skipped '))}"
@@ -231,89 +197,56 @@ class CocoInstances:
                 f"Every mask in {self.path} is marked as a crowd, as CVAT marks brush masks. Set "
                 "`iscrowd` to 0 for single objects."
             )
-        if not self.labels.any():
-            raise ValueError(
-                f"No object in {self.path} is of the chosen classes and has {min_area:g} pixels. "
-                "Choose other classes, or lower the least area."
-            )
-
-    def _run_lengths(self, mark: Annotation, size: Size) -> RunLengths | None:
-        try:
-            if mark.outline is not None:
-                return to_run_lengths(mark.outline, size, fractions=mark.fractions)
-            self.skipped.add(_UNUSABLE, mark.where)
-        except ValueError as error:
-            self.skipped.add(_UNUSABLE, f"{mark.where}, one of the {error}")
-        return None
+        if crowds:
+            cause = "crowds (`iscrowd`, which CVAT sets on brush masks) have no label"
+            self._assumed.add(cause, "", crowds)
 
 
-def decode_mask(instance: Instance) -> Array:
-    return mask_tools.decode([instance.rle])[..., 0].astype(bool)
-
-
-LEVEL_STARTS = {"L0": 0.0, "L1": 0.2, "L2": 0.4, "L3": 0.6}
-
-
-class CocoCrops(LabelledImages):
+class CocoCrops(PhotoCrops):
     """One tight crop per labelled object.
 
     Args:
-        coco: The file. Its `classes` and `min_area` choose the objects.
-        all_classes: Whether to keep the names of classes that have no object, as is needed to
-            match a model's numbering.
+        coco: The COCO file. Its `classes` and `min_area` choose the objects.
+        all_classes: Whether to keep the names of classes that have no object. This keeps the
+            labels equal to those of a model that was trained on all classes.
     """
 
     def __init__(self, coco: CocoInstances, *, all_classes: bool = True) -> None:
-        self.coco = coco
-        self.objects = [
-            (record, index)
-            for record in coco.records
-            for index, instance in enumerate(record.instances)
-            if instance.label >= 0
-        ]
-        labels = np.array([record.instances[index].label for record, index in self.objects])
-        kept = np.arange(len(coco.class_names)) if all_classes else np.unique(labels)
-        self.class_names = [coco.class_names[number] for number in kept]
-        self.labels = np.searchsorted(kept, labels).astype("int32")
-
-    def read(self, row: int) -> Array:
-        return self.coco.read_pixels(self.objects[row][0])[self._box(row)]
-
-    def read_mask(self, row: int) -> Array:
-        record, index = self.objects[row]
-        return decode_mask(record.instances[index])[self._box(row)]
+        super().__init__(Photos(coco.records, coco.class_names))
+        self.coco, self._read_photo = coco, coco.read_pixels
+        if not all_classes:
+            kept, labels = np.unique(self.labels, return_inverse=True)
+            self.class_names = [coco.class_names[label] for label in kept]
+            self.labels = labels.astype("int32")
 
     def summary(self) -> str:
         return self.coco.summary()
 
     def hidden_shares(self) -> Array:
-        """Estimate the hidden share of each object; see `mask_hidden_share`."""
-        return np.array([hidden_share(record, index) for record, index in self.objects])
+        """Estimate the occluded fraction of each object, by `mask_hidden_share`."""
+        fractions = []
+        for photo, index in self.objects:
+            others = [] if photo.run_lengths is None else list(photo.run_lengths)
+            own = others.pop(index)
+            fractions.append(mask_hidden_share(own, others))
+        return np.array(fractions)
 
     def levels(self) -> Array:
-        """Return `"L0"` to `"L3"` for each object: under 20%, 20-40%, 40-60% or more hidden."""
+        """Return each object's occlusion level, `"L0"` to `"L3"`: from 0, 20, 40 or 60% hidden."""
         return level_of(self.hidden_shares())
-
-    def _box(self, row: int) -> tuple[slice, slice]:
-        record, index = self.objects[row]
-        left, top, width, height = mask_tools.toBbox(record.instances[index].rle).astype(int)
-        return slice(top, top + height), slice(left, left + width)
 
 
 def level_of(shares: Array | float) -> Array:
+    """Return the name of the occlusion level for each occluded fraction."""
     return np.array(list(LEVEL_STARTS))[np.digitize(shares, list(LEVEL_STARTS.values())[1:])]
 
 
-def hidden_share(record: Record, index: int) -> float:
-    masks = [instance.rle for instance in record.instances]
-    return mask_hidden_share(masks[index], masks[:index] + masks[index + 1 :])
-
-
 def mask_hidden_share(own: RunLengths, others: list[RunLengths]) -> float:
-    """Estimate how much of an object other annotated objects hide.
+    """Estimate which fraction of an object is occluded by the other annotated objects.
 
-    Their pixels within the convex hull of its mask count as hidden parts of it. So an occluder
-    that has no annotation or covers a whole end is missed, and one seen through a gap counts.
+    Pixels of other objects count as occluding where they lie within the convex hull of this
+    object's mask. The estimate therefore misses occluders that are not annotated or that cover a
+    whole end of the object. It wrongly counts objects that are seen through a gap.
     """
     if not others:
         return 0.0
@@ -322,7 +255,7 @@ def mask_hidden_share(own: RunLengths, others: list[RunLengths]) -> float:
         mask_tools.decode([mask])[top : top + height, left : left + width, 0] > 0
         for mask in (own, mask_tools.merge(others))
     )
-    # The four corners of each pixel give even a one-pixel line an area.
+    # The hull is taken over the corners of pixels, so that even a line one pixel wide has an area.
     rows = np.flatnonzero(visible.any(axis=1))
     ends = (visible[rows].argmax(axis=1), width - visible[rows, ::-1].argmax(axis=1))
     corners = np.concatenate([np.stack([x, rows + dy], 1) for x in ends for dy in (0, 1)])
@@ -330,3 +263,9 @@ def mask_hidden_share(own: RunLengths, others: list[RunLengths]) -> float:
     hull = mask_tools.decode(mask_tools.frPyObjects([outline], height, width))[..., 0] > 0
     hidden = np.count_nonzero(hull & covered & ~visible)
     return hidden / (hidden + np.count_nonzero(visible))
+
+
+def _relabelled(photo: Photo, new_labels: Array, min_area: float) -> Photo:
+    """Replace each label by its entry in `new_labels`. Crowds and small objects get -1."""
+    labelled = (photo.labels >= 0) & (photo.areas >= min_area)
+    return dataclasses.replace(photo, labels=np.where(labelled, new_labels[photo.labels], -1))

@@ -1,7 +1,4 @@
-"""Drawn toy objects, so that demos and tests need no download.
-
-Drawn photos with boxes, so that demos and tests need no download.
-"""
+"""Toy data that is drawn on the spot, so that demos and tests need no download."""
 
 import json
 from pathlib import Path
@@ -17,8 +14,12 @@ from comp_keras.data.clutter import clutter_image
 from comp_keras.data.scenes import Cutouts, Scenes, compose_scenes
 
 CLASS_NAMES = ("bicycle", "boat", "bus", "house")
-_DRAWING_SIDE = 96
-_DARK, _GLASS = (25, 25, 30), (190, 225, 250)
+_DRAWING_SIDE = 96  # The coordinates in `draw_shape` refer to a square of this many pixels.
+_DARK, _GLASS = (25, 25, 30), (190, 225, 250)  # The colours of outlines and of windows.
+# The layout of toy photos is set by hand.
+_HEIGHT, _WIDTH = 150, 280
+_SIDES = (70, 110)  # The range of an object's side, in pixels.
+_MAX_OCCLUDED = 0.4  # The greatest fraction of an object that later objects may cover.
 
 
 def toy_scenes(count: int, *, seed: int = 0, **layout: Any) -> Scenes:
@@ -38,7 +39,33 @@ def toy_scenes(count: int, *, seed: int = 0, **layout: Any) -> Scenes:
     )
 
 
+def toy_photos(folder: PathLike, count: int, *, seed: int = 0, masks: bool = False) -> Path:
+    """Draw photos of three objects each into a folder, and return their COCO file.
+
+    Each box spans the whole object, although other objects may occlude up to 40% of it. With
+    `masks`, the file also has each object's visible mask.
+    """
+    folder, rng = Path(folder), np.random.default_rng(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    images, annotations = [], list[dict[str, Any]]()
+    for number in range(1, check_count("count", count) + 1):
+        background = Image.fromarray(clutter_image(rng) // 3 + 110).resize((_WIDTH, _HEIGHT))
+        labels = rng.integers(len(CLASS_NAMES), size=3).tolist()
+        shapes = _paste([draw_shape(CLASS_NAMES[label], rng) for label in labels], background, rng)
+        name = f"drawing_{number:03}.png"
+        background.save(folder / name)
+        images.append({"id": number, "file_name": name, "height": _HEIGHT, "width": _WIDTH})
+        for label, shape, seen in zip(labels, shapes, _visible(shapes), strict=True):
+            entry = {"id": len(annotations) + 1, "image_id": number, "category_id": label + 1}
+            annotations.append(entry | _coco_fields(shape, seen, masks))
+    categories = [{"id": key, "name": name} for key, name in enumerate(CLASS_NAMES, start=1)]
+    content = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    (folder / "boxes.json").write_text(json.dumps(content), "ascii")
+    return folder / "boxes.json"
+
+
 def draw_shape(name: str, rng: np.random.Generator) -> Array:
+    """Draw one object of the named class as RGBA, with random colours, proportions and tilt."""
     image = Image.new("RGBA", (_DRAWING_SIDE, _DRAWING_SIDE))
     draw = ImageDraw.Draw(image)
     body, trim = (
@@ -75,59 +102,30 @@ def draw_shape(name: str, rng: np.random.Generator) -> Array:
     return np.ascontiguousarray(np.asarray(tilted)[:, :: rng.choice([1, -1])])
 
 
-_HEIGHT, _WIDTH = 150, 280
-_SIDES = (70, 110)
-_MOST_HIDDEN = 0.4
-
-
-def toy_photos(folder: PathLike, count: int, *, seed: int = 0, masks: bool = False) -> Path:
-    """Draw photos of three objects each into a folder, and return their COCO file.
-
-    A box spans its whole object, of which later ones may hide up to 40%. With `masks`, the file
-    also has what is seen of each.
-    """
-    folder, rng = Path(folder), np.random.default_rng(seed)
-    folder.mkdir(parents=True, exist_ok=True)
-    images, annotations = [], list[dict[str, Any]]()
-    for number in range(1, check_count("count", count) + 1):
-        scenery = Image.fromarray(clutter_image(rng) // 3 + 110).resize((_WIDTH, _HEIGHT))
-        labels = rng.integers(len(CLASS_NAMES), size=3).tolist()
-        shapes = _paste([draw_shape(CLASS_NAMES[label], rng) for label in labels], scenery, rng)
-        name = f"drawing_{number:03}.png"
-        scenery.save(folder / name)
-        images.append({"id": number, "file_name": name, "height": _HEIGHT, "width": _WIDTH})
-        for label, shape, seen in zip(labels, shapes, _visible(shapes), strict=True):
-            entry = {"id": len(annotations) + 1, "image_id": number, "category_id": label + 1}
-            annotations.append(entry | _described(shape, seen, masks))
-    categories = [{"id": key, "name": name} for key, name in enumerate(CLASS_NAMES, start=1)]
-    content = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
-    (folder / "boxes.json").write_text(json.dumps(content), "ascii")
-    return folder / "boxes.json"
-
-
-def _paste(drawings: list[Array], scenery: Image.Image, rng: np.random.Generator) -> list[Array]:
-    """Paste RGBA drawings in turn, and return each one's whole mask."""
+def _paste(drawings: list[Array], background: Image.Image, rng: np.random.Generator) -> list[Array]:
+    """Paste RGBA drawings one after another, and return their masks before any occlusion."""
     shapes: list[Array] = []
     for drawing in drawings:
         piece = Image.fromarray(drawing).resize((int(rng.integers(*_SIDES)),) * 2)
         while True:
-            corner = tuple(rng.integers(np.subtract(scenery.size, piece.size)).tolist())
-            alpha = Image.new("L", scenery.size)
+            corner = tuple(rng.integers(np.subtract(background.size, piece.size)).tolist())
+            alpha = Image.new("L", background.size)
             alpha.paste(piece.getchannel("A"), corner)
-            trial = [*shapes, np.asarray(alpha) > 127]
-            pairs = zip(trial, _visible(trial), strict=True)
-            if all(seen.sum() > (1 - _MOST_HIDDEN) * shape.sum() for shape, seen in pairs):
+            candidate = [*shapes, np.asarray(alpha) > 127]
+            pairs = zip(candidate, _visible(candidate), strict=True)
+            if all(seen.sum() > (1 - _MAX_OCCLUDED) * shape.sum() for shape, seen in pairs):
                 break
-        scenery.paste(piece, corner, piece)
-        shapes = trial
+        background.paste(piece, corner, piece)
+        shapes = candidate
     return shapes
 
 
 def _visible(shapes: list[Array]) -> list[Array]:
+    """Return what remains of each mask when the later ones lie on top of it."""
     return [shape & ~np.any(shapes[row + 1 :], axis=0) for row, shape in enumerate(shapes)]
 
 
-def _described(shape: Array, seen: Array, masks: bool) -> dict[str, Any]:
+def _coco_fields(shape: Array, seen: Array, masks: bool) -> dict[str, Any]:
     whole, visible = (mask_tools.encode(np.asfortranarray(m, "uint8")) for m in (shape, seen))
     entry = {"bbox": mask_tools.toBbox(whole).tolist(), "area": int(seen.sum()), "iscrowd": 0}
     entry["occluded"] = bool(seen.sum() < 0.9 * shape.sum())

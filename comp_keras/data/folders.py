@@ -1,11 +1,8 @@
-"""Folders with one subfolder of images per class.
-
-The objects of photos as labelled images, for whatever takes one object per image.
-"""
+"""Images with one class each: from class folders, from arrays, or cropped out of photos."""
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +13,13 @@ from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.checks import as_size
 from comp_keras.core.class_names import canonical_name, renumbering, with_class_names
 from comp_keras.data.formats.splits import SPLITS
-from comp_keras.data.images import is_clutter, list_files, read_image, to_eight_bits, white_of
+from comp_keras.data.images import is_system_file, list_files, read_image, to_eight_bits, white_of
 from comp_keras.data.photos import Photo, Photos, box_window
 from comp_keras.data.resizing import resize
 
 
 class LabelledImages:
-    """Images with one class each, decoded only while they are streamed."""
+    """The base class of images with one class each. They are decoded only when they are read."""
 
     class_names: list[str]
     labels: Array
@@ -35,7 +32,7 @@ class LabelledImages:
         raise NotImplementedError
 
     def read_mask(self, row: int) -> Array | None:
-        """Return where the object is in one image, if that is known."""
+        """Return the boolean mask of the object in one image, or None if it is unknown."""
         return None
 
     def check_images(self) -> None:
@@ -62,7 +59,8 @@ class LabelledImages:
     ) -> tf.data.Dataset:
         """Stream `(images, labels)` batches of RGB pixels from 0 to 255.
 
-        With `keep_aspect_ratio` only the short side is set, and each batch holds one image.
+        With `keep_aspect_ratio`, `image_size` sets only the short side. The images then differ in
+        shape, so each batch holds one image.
         """
         size = as_size(image_size)
 
@@ -119,10 +117,10 @@ class ImageFolder(LabelledImages):
 
     Args:
         folder: Its subfolders are the classes. Hidden files and system files are ignored.
-        class_names: A model's classes, to number the subfolders by name. Some may be missing.
-            Defaults to the sorted subfolders.
+        class_names: A model's classes, to which the subfolders are matched by name. Not every class
+            needs a subfolder. Defaults to the sorted names of the subfolders.
 
-    `skipped` lists the files that are no images or lie outside the class folders.
+    `skipped` lists the files that are not images, or that lie outside the class folders.
     """
 
     def __init__(self, folder: PathLike, class_names: Sequence[str] | None = None) -> None:
@@ -131,7 +129,7 @@ class ImageFolder(LabelledImages):
         folders = sorted(
             (canonical_name(path.name), path)
             for path in self.folder.iterdir()
-            if path.is_dir() and not is_clutter(Path(path.name))
+            if path.is_dir() and not is_system_file(Path(path.name))
         )
         if not folders:
             raise ValueError(
@@ -173,24 +171,6 @@ class ImageFolder(LabelledImages):
         return text
 
 
-def under_classes(data: Any, class_names: Sequence[str]) -> LabelledImages:
-    """Return some images under a model's classes, matched by name. Anything else is refused."""
-    if not isinstance(data, LabelledImages):
-        raise TypeError(
-            "`data` must be an `ImageFolder`, `ImageArrays` or `CocoCrops` of `comp_keras.data`, "
-            f"but is a {type(data).__name__}."
-        )
-    if (numbers := renumbering(data.class_names, class_names)) is not None:
-        data = copy.copy(data)
-        data.labels, data.class_names = numbers[data.labels], list(class_names)
-    if not len(data) or data.labels.max() >= len(class_names):
-        raise ValueError(
-            f"`data` must have images, of the model's {len(class_names)} classes only. "
-            "Read it with the model's `class_names`."
-        )
-    return data
-
-
 class PhotoCrops(LabelledImages):
     """One crop per object that is not marked difficult, with a margin as far as the photo goes."""
 
@@ -200,13 +180,14 @@ class PhotoCrops(LabelledImages):
             (photo, row)
             for photo in photos
             for row in range(len(photo.boxes))
-            if photo.difficult is None or not photo.difficult[row]
+            if photo.labels[row] >= 0 and (photo.difficult is None or not photo.difficult[row])
         ]
         self.labels = np.array([photo.labels[row] for photo, row in self.objects], "int32")
-        self._pixels = functools.lru_cache(1)(Photo.read)
+        # The objects of one photo follow each other, so the last photo is kept decoded.
+        self._read_photo: Callable[[Photo], Array] = functools.lru_cache(1)(Photo.read)
 
     def read(self, row: int) -> Array:
-        return self._pixels(self.objects[row][0])[self._window(row, self.margin)].copy()
+        return self._read_photo(self.objects[row][0])[self._window(row, self.margin)].copy()
 
     def read_mask(self, row: int) -> Array:
         """Return the object's mask, or else its box."""
@@ -221,3 +202,21 @@ class PhotoCrops(LabelledImages):
         photo, index = self.objects[row]
         start, end = photo.boxes[index].reshape(2, 2)
         return box_window(np.append(start - margin * (end - start), end + margin * (end - start)))
+
+
+def under_classes(data: Any, class_names: Sequence[str]) -> LabelledImages:
+    """Return the images with their labels renumbered to a model's classes, matched by name."""
+    if not isinstance(data, LabelledImages):
+        raise TypeError(
+            "`data` must be an `ImageFolder`, `ImageArrays` or `CocoCrops` of `comp_keras.data`, "
+            f"but is a {type(data).__name__}."
+        )
+    if (numbers := renumbering(data.class_names, class_names)) is not None:
+        data = copy.copy(data)
+        data.labels, data.class_names = numbers[data.labels], list(class_names)
+    if not len(data) or data.labels.max() >= len(class_names):
+        raise ValueError(
+            f"`data` must have images, of the model's {len(class_names)} classes only. "
+            "Read it with the model's `class_names`."
+        )
+    return data

@@ -1,6 +1,7 @@
-"""Reading image files as users have them.
+"""Finding and decoding image files.
 
-From pixels of any depth, or with transparency, to the 8-bit RGB that models take.
+Whatever its bit depth, transparency or EXIF orientation, an image comes out as the upright 8-bit
+RGB that models take.
 """
 
 import contextlib
@@ -21,18 +22,33 @@ IMAGE_SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg"),
     *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
-PROGRESS_SUFFIX = ".keras.progress"  # Of the folder in which a training run keeps its state.
+PROGRESS_SUFFIX = ".keras.progress"  # A training run keeps its state in a folder with this suffix.
+WHITES = (255, 4095, 65535)  # The value of white at 8, 12 and 16 bits.
+# A pixel counts as having the colour of the transparent background if no channel differs by this
+# much, out of 255; see `without_alpha`. Set by hand.
+INK_DISTANCE = 32
+
+# The formats that are tried on a file without an image suffix.
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP", "TGA", "ICO")
-# A damaged length makes Pillow ask for gigabytes, which a capped process is refused.
-_DAMAGE = (OSError, SyntaxError, ValueError, TypeError, struct.error, EOFError, MemoryError)
-_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+# What Pillow raises for damaged files. A damaged length field makes it ask for gigabytes, which
+# gives a MemoryError if the memory of the process is limited.
+_DECODING_ERRORS = (
+    OSError,
+    SyntaxError,
+    ValueError,
+    TypeError,
+    struct.error,
+    EOFError,
+    MemoryError,
+)
+_SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
 class Header(NamedTuple):
-    """What an image file says before its pixels."""
+    """The size and orientation of an image, which can be read without decoding it."""
 
-    stored_size: Size
-    orientation: int  # EXIF's, from 1 to 8. Those from 5 swap the sides.
+    stored_size: Size  # The height and width before the EXIF rotation.
+    orientation: int  # The EXIF orientation, from 1 to 8. Values from 5 up swap the sides.
 
     @property
     def size(self) -> Size:
@@ -44,75 +60,20 @@ def read_image(path: PathLike, *, keep_alpha: bool = False, upright: bool = True
     """Read a file as (height, width, 3) RGB uint8.
 
     Args:
-        path: Any format that Pillow reads; the content counts, not the extension.
+        path: A file in any format that Pillow reads. The format is told from the content.
         keep_alpha: Whether an image with transparent parts comes back as RGBA.
         upright: Whether to apply the EXIF rotation.
     """
     with _opened(path) as image:
         image.load()
         orientation = _orientation(image) if upright else 1
-        if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey, not scale it.
+        if image.mode.startswith(("I", "F")):  # Pillow would clip 16- and 32-bit grey to 255.
             image = Image.fromarray(_from_deep_grey(np.asarray(image), path))
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     pixels = turn_upright(pixels, orientation)
     if pixels.shape[-1] == 3 or (keep_alpha and pixels[..., 3].min() < 128):
         return pixels
     return without_alpha(pixels)
-
-
-def read_header(path: PathLike) -> Header:
-    """Read an image's size and orientation, without decoding it."""
-    with _opened(path) as image:
-        # Pillow turns a TIFF by itself, and gives its upright size from the start.
-        return Header(image.size[::-1], 1 if image.format == "TIFF" else _orientation(image))
-
-
-def turn_upright(pixels: Array, orientation: int) -> Array:
-    """Apply an EXIF orientation to the first two axes."""
-    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
-    pixels = pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
-    return np.ascontiguousarray(pixels[::-1] if orientation in (3, 4, 7, 8) else pixels)
-
-
-def is_clutter(path: Path) -> bool:
-    """Tell the files and folders that operating systems and tools leave behind."""
-    return any(
-        part.startswith(".") or part.lower() in _CLUTTER for part in path.parts
-    ) or path.name.endswith(PROGRESS_SUFFIX)
-
-
-def walk_files(folder: Path) -> Iterator[Path]:
-    """Yield the files in and below a folder, sorted. No link leads to a folder a second time."""
-    root, found = folder.resolve(), []
-    seen = {root, *root.parents}
-
-    def is_new(path: Path) -> bool:
-        target = Path(os.path.realpath(path))
-        inside = target.is_relative_to(root) and not is_clutter(target.relative_to(root))
-        if target in seen or (inside and path.is_symlink()):  # Then the folder itself counts.
-            return False
-        seen.add(target)
-        return True
-
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [
-            n for n in sorted(folders) if not is_clutter(Path(n)) and is_new(Path(parent, n))
-        ]
-        found.append((parent, sorted(name for name in names if not is_clutter(Path(name)))))
-    return (Path(parent, name) for parent, names in sorted(found) for name in names)
-
-
-def list_files(folder: PathLike) -> tuple[list[Path], list[Path]]:
-    """Return the images in and below a folder, and the other files, both sorted."""
-    folder = Path(folder)
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder. Check the path.")
-    images: list[Path] = []
-    others: list[Path] = []
-    for path in walk_files(folder):
-        is_image = path.suffix.lower() in IMAGE_SUFFIXES or _opens(path)
-        (images if is_image else others).append(path)
-    return images, others
 
 
 def read_images(*folders: PathLike, max_side: int = 512) -> list[Array]:
@@ -123,8 +84,29 @@ def read_images(*folders: PathLike, max_side: int = 512) -> list[Array]:
     return [read_small(path, max_side) for path in image_files(folders)]
 
 
+def read_small(path: Path, max_side: int = 512) -> Array:
+    """Read an image, keeping transparency, and shrink it so that no side exceeds `max_side`."""
+    image = Image.fromarray(read_image(path, keep_alpha=True))
+    image.thumbnail((max_side, max_side))
+    return np.asarray(image)
+
+
+def read_header(path: PathLike) -> Header:
+    """Read an image's size and orientation, without decoding it."""
+    with _opened(path) as image:
+        # Pillow rotates a TIFF by itself, and already reports its upright size.
+        return Header(image.size[::-1], 1 if image.format == "TIFF" else _orientation(image))
+
+
+def turn_upright(pixels: Array, orientation: int) -> Array:
+    """Apply an EXIF orientation to the first two axes."""
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    pixels = pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
+    return np.ascontiguousarray(pixels[::-1] if orientation in (3, 4, 7, 8) else pixels)
+
+
 def image_files(folders: Iterable[PathLike]) -> list[Path]:
-    """List the images of some folders, each of which must have some."""
+    """List the images under the folders. A folder without images is an error."""
     files = []
     for folder in folders:
         if not (paths := list_files(folder)[0]):
@@ -133,65 +115,53 @@ def image_files(folders: Iterable[PathLike]) -> list[Path]:
     return files
 
 
-def read_small(path: Path, max_side: int = 512) -> Array:
-    image = Image.fromarray(read_image(path, keep_alpha=True))
-    image.thumbnail((max_side, max_side))
-    return np.asarray(image)
+def list_files(folder: PathLike) -> tuple[list[Path], list[Path]]:
+    """Return the images in and below a folder, and the other files, both sorted."""
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder. Check the path.")
+    images: list[Path] = []
+    others: list[Path] = []
+    for path in walk_files(folder):
+        is_image = path.suffix.lower() in IMAGE_SUFFIXES or _is_image(path)
+        (images if is_image else others).append(path)
+    return images, others
 
 
-def _from_deep_grey(values: Array, path: PathLike) -> Array:
-    white = white_of(values.min(), values.max(), values.dtype.kind == "f")
-    if 1 < white < WHITES[-1] and values.any():
-        warnings.warn(
-            f"Some images have no value above {white}, though their format allows more, so that is "
-            f"taken for white. One lies in {Path(path).parent}. Save them with 8 bits to choose.",
-            stacklevel=1,
-        )
-    return to_eight_bits(values, white)
+def walk_files(folder: Path) -> Iterator[Path]:
+    """Yield the files under a folder in sorted order, without hidden files and system files.
+
+    Symbolic links are followed, but no folder is visited twice.
+    """
+    root, found = folder.resolve(), []
+    seen = {root, *root.parents}
+
+    def is_new(path: Path) -> bool:
+        target = Path(os.path.realpath(path))
+        inside = target.is_relative_to(root) and not is_system_file(target.relative_to(root))
+        # A folder inside the root is visited under its own name, and not through a link.
+        if target in seen or (inside and path.is_symlink()):
+            return False
+        seen.add(target)
+        return True
+
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [
+            n for n in sorted(folders) if not is_system_file(Path(n)) and is_new(Path(parent, n))
+        ]
+        found.append((parent, sorted(name for name in names if not is_system_file(Path(name)))))
+    return (Path(parent, name) for parent, names in sorted(found) for name in names)
 
 
-@contextlib.contextmanager
-def _opened(path: PathLike) -> Iterator[Image.Image]:
-    """Open an image within the limit. Pillow's errors, also while decoding, come to name it."""
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"{path} does not exist. Check the path.") from error
-    except Image.DecompressionBombError as error:
-        raise ValueError(f"{path} has over {MAX_PIXELS:,} pixels. Scale it down.") from error
-    except _DAMAGE as error:
-        cause = str(error) or "it is damaged"
-        raise ValueError(
-            f"{path} is not a readable image ({cause}). Save it again as JPEG or PNG, or remove it."
-        ) from error
-
-
-def _orientation(image: Image.Image) -> int:
-    exif = Image.Image.getexif(image)  # A PNG's own method would decode all pixels.
-    orientation = exif.get(ExifTags.Base.Orientation, 1)
-    return int(orientation) if orientation in range(1, 9) else 1
-
-
-def _opens(path: Path) -> bool:
-    """Tell an image without its suffix. Pillow also knows formats that hold other data."""
-    if not path.is_file():
-        return False
-    try:
-        with Image.open(path, formats=_FORMATS):
-            return True
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return False
-
-
-WHITES = (255, 4095, 65535)  # Of 8, 12 and 16 bits.
-INK_DISTANCE = 32  # A colour this near to the transparent ground's would vanish with it.
+def is_system_file(path: Path) -> bool:
+    """Tell whether a path is hidden, or was left behind by an operating system or a tool."""
+    return any(
+        part.startswith(".") or part.lower() in _SYSTEM_FILES for part in path.parts
+    ) or path.name.endswith(PROGRESS_SUFFIX)
 
 
 def white_of(darkest: float, brightest: float, is_float: bool) -> int:
-    """Return the least usual value of white that holds a range of pixels."""
+    """Guess the value of white: the lowest of 1 (for floats) and `WHITES` that no pixel exceeds."""
     fitting = [
         white
         for white in (*[1] * is_float, *WHITES)
@@ -212,16 +182,70 @@ def to_eight_bits(pixels: Array, white: int) -> Array:
 
 
 def without_alpha(rgba: Array) -> Array:
-    """Drop the alpha channel, unless it holds the picture, as with ink on a transparent ground.
+    """Convert RGBA to RGB, usually by dropping the alpha channel.
 
-    That is so if most of what shows has the ground's own colour. Then the ground becomes white, or
-    black under light ink.
+    In some files, such as black ink on a transparent black background, only the alpha channel holds
+    the picture. This is assumed if most opaque pixels have the colour of the transparent ones. The
+    picture is then put on white, or on black if the ink is light.
     """
-    rgb, shows = rgba[..., :3], rgba[..., 3] >= 128
-    if shows.all() or not shows.any():
+    rgb, opaque = rgba[..., :3], rgba[..., 3] >= 128
+    if opaque.all() or not opaque.any():
         return rgb
-    ground = rgb[~shows].mean(axis=0).astype("float32")
-    if np.mean(np.abs(rgb[shows] - ground).max(axis=1) < INK_DISTANCE) <= 0.5:
+    background = rgb[~opaque].mean(axis=0).astype("float32")
+    if np.mean(np.abs(rgb[opaque] - background).max(axis=1) < INK_DISTANCE) <= 0.5:
         return rgb
     alpha = rgba[..., 3:] / np.float32(255)
-    return np.round(alpha * rgb + (1 - alpha) * (255 if ground.mean() < 128 else 0)).astype("uint8")
+    paper = 255 if background.mean() < 128 else 0
+    return np.round(alpha * rgb + (1 - alpha) * paper).astype("uint8")
+
+
+def _from_deep_grey(values: Array, path: PathLike) -> Array:
+    """Scale 16- or 32-bit grey to 8 bits, with a warning if the value of white is a guess."""
+    white = white_of(values.min(), values.max(), values.dtype.kind == "f")
+    if 1 < white < WHITES[-1] and values.any():
+        warnings.warn(
+            f"Some images have no value above {white}, though their format allows more, so that is "
+            f"taken for white. One lies in {Path(path).parent}. Save them with 8 bits to choose.",
+            stacklevel=1,
+        )
+    return to_eight_bits(values, white)
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator[Image.Image]:
+    """Open an image, and refuse it if it has too many pixels.
+
+    Pillow's errors, including those raised within the `with` block, are replaced by errors that
+    name the file.
+    """
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{path} does not exist. Check the path.") from error
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{path} has over {MAX_PIXELS:,} pixels. Scale it down.") from error
+    except _DECODING_ERRORS as error:
+        cause = str(error) or "it is damaged"
+        raise ValueError(
+            f"{path} is not a readable image ({cause}). Save it again as JPEG or PNG, or remove it."
+        ) from error
+
+
+def _orientation(image: Image.Image) -> int:
+    exif = Image.Image.getexif(image)  # The PNG class's own method would decode all pixels.
+    orientation = exif.get(ExifTags.Base.Orientation, 1)
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _is_image(path: Path) -> bool:
+    """Tell by its content whether a file is an image. Pillow's data formats do not count."""
+    if not path.is_file():
+        return False
+    try:
+        with Image.open(path, formats=_FORMATS):
+            return True
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return False

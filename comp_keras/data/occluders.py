@@ -1,6 +1,7 @@
-"""Painting synthetic occluders on images.
+"""Synthetic occluders, for the occlusion benchmark and for augmentation.
 
-CutOut and CutPaste, for batches of `(images, labels)` with RGB pixels from 0 to 255.
+`Occluders` paints them on one image. `with_cut_out` and `with_cut_paste` apply the CutOut and
+CutPaste augmentations to batches of `(images, labels)`, with RGB pixels from 0 to 255.
 """
 
 import functools
@@ -16,23 +17,29 @@ from comp_keras.core.class_names import with_class_names
 from comp_keras.data.clutter import blob_mask, clutter_image, smooth_noise, stripes
 from comp_keras.data.resizing import resize_array
 
+# The kinds of occluder, and the range of the occluded fraction at each level, are those of the
+# CompositionalNets paper. Diffuse occluders, which are fences and foliage, are our addition.
 KINDS = ("white", "noise", "texture", "object")
-DIFFUSE = "diffuse"
 LEVELS = {"L1": (0.2, 0.4), "L2": (0.4, 0.6), "L3": (0.6, 0.8)}
+DIFFUSE = "diffuse"
+# The range of the sides of one rectangle or cut-out, as fractions of the object's sides. They are
+# set by hand and define the benchmark, so changing them changes all its figures.
 BOX_SIDES = (0.3, 0.65)
 CUTOUT_SIDES = (0.5, 0.9)
+# A piece that would exceed the level is rejected. After the first number of tries the pieces start
+# to shrink, and after the second painting stops. Both are set by hand.
 _TRIES_AT_FULL_SIZE = 40
 _MAX_TRIES = 400
-_CLUTTER_SET_SIZE = 500
+_CLUTTER_SET_SIZE = 500  # The number of generated textures in each set. Set by hand.
 
 
 class Occluders:
-    """Paints seeded occluders, and reports where they are.
+    """Paints random occluders on images, and returns their masks.
 
     Args:
-        images: RGB images to use as textures, and RGBA cut-outs to use as objects. Generated
-            clutter stands in for whichever is missing.
-        value_range: Black and white in the images that will be painted on.
+        images: RGB images to use as textures, and RGBA cut-outs to use as objects. If either kind
+            is missing, generated textures are used instead.
+        value_range: The values of black and white in the images that will be painted on.
         clutter_set: Which of the disjoint sets of generated textures to use. Training takes 0
             and 1, and `evaluate_occlusion` 2.
 
@@ -66,9 +73,10 @@ class Occluders:
         Args:
             image: (height, width, channels).
             kind: `"white"`, `"noise"`, `"texture"`, `"object"` or `"diffuse"`.
-            level: `"L1"`, `"L2"`, `"L3"`, or the least and greatest share to hide.
+            level: `"L1"`, `"L2"`, `"L3"`, or the least and greatest fraction to occlude.
             rng: The source of all randomness.
-            object_mask: Where the object is. The hidden share is that of the whole image without.
+            object_mask: The mask of the object, of which `level` is a fraction. Defaults to the
+                whole image.
         """
         if kind not in (*KINDS, DIFFUSE):
             raise ValueError(f"`kind` must be one of {(*KINDS, DIFFUSE)}, but got {kind!r}.")
@@ -94,7 +102,7 @@ class Occluders:
     def cut_paste(
         self, image: Array, rng: np.random.Generator, hidden: tuple[float, float] = (0.2, 0.8)
     ) -> tuple[Array, Array]:
-        """Paint one of the four kinds, over a random share within `hidden`."""
+        """Paint an occluder of a random kind, over a random fraction in the range `hidden`."""
         low = rng.uniform(hidden[0], max(hidden[0], hidden[1] - 0.1))
         return self.paint(image, str(rng.choice(KINDS)), (low, hidden[1]), rng)
 
@@ -121,7 +129,10 @@ class Occluders:
         high: float,
         rng: np.random.Generator,
     ) -> Array:
-        """Add pieces within the object's box until `low` is hidden, but never more than `high`."""
+        """Paint pieces in the target's box, and return their mask.
+
+        Pieces are added until they cover the fraction `low` of the target, but never over `high`.
+        """
         corner = np.argwhere(target).min(axis=0) if not target.all() else np.zeros(2, int)
         extent = np.array([np.ptp(np.flatnonzero(target.any(axis=a))) + 1 for a in (1, 0)])
         mask, area = np.zeros_like(target), target.sum()
@@ -142,6 +153,7 @@ class Occluders:
     def _piece(
         self, kind: str, room: Array, channels: int, rng: np.random.Generator
     ) -> tuple[Array, Array]:
+        """Return the mask and the pixels of one random piece that fits into the size `room`."""
         if kind == "object" and self.cutouts:
             cutout = self.cutouts[rng.integers(len(self.cutouts))]
             proportions = np.divide(cutout.shape[:2], max(cutout.shape[:2]))
@@ -153,41 +165,6 @@ class Occluders:
         size = whole_size(room * rng.uniform(*(CUTOUT_SIDES if kind == "object" else BOX_SIDES), 2))
         shape = blob_mask(size, rng) if kind == "object" else np.ones(size, bool)
         return shape, self.fill(kind, (*size, channels), rng)
-
-
-def cut_out(image: Array, centre: tuple[int, int], side: int, value: float = 0) -> Array:
-    """Return a copy of the image with one square, which the border may cut off, set to `value`."""
-    top, left = (position - side // 2 for position in centre)
-    erased = np.array(image)
-    erased[max(top, 0) : top + side, max(left, 0) : left + side] = value
-    return erased
-
-
-@functools.cache
-def _clutter(clutter_set: int, number: int) -> Array:
-    return clutter_image(np.random.default_rng([clutter_set, number]))
-
-
-def _diffuse_field(size: tuple[int, ...], rng: np.random.Generator) -> Array:
-    """Return a field whose low values form a fence or foliage."""
-    grid = (size[0], size[1])
-    if rng.integers(2):
-        return smooth_noise(grid, int(rng.integers(12, 28)), rng)[..., 0]
-    count, angle = rng.uniform(5, 12), rng.uniform(0, np.pi)
-    field = stripes(grid, count, angle, rng.random())
-    if rng.integers(2):
-        field = np.minimum(field, stripes(grid, count, angle + np.pi / 2, rng.random()))
-    return field + 1e-4 * rng.random(grid)  # Breaks ties, so that any share can be met.
-
-
-def whole_size(sides: Array) -> Size:
-    return max(1, round(sides[0])), max(1, round(sides[1]))
-
-
-def with_channels(pixels: Array, channels: int) -> Array:
-    if pixels.shape[-1] == channels:
-        return pixels
-    return np.repeat(pixels.mean(axis=-1, keepdims=True), channels, axis=-1)
 
 
 def with_cut_out(
@@ -212,12 +189,32 @@ def with_cut_paste(
 ) -> tf.data.Dataset:
     """Hide 20% to 80% of each image behind white, noise, textures or objects, anew in every epoch.
 
-    `occluders` are RGB textures and RGBA cut-outs; generated ones stand in for what is missing.
+    `occluders` are RGB textures and RGBA cut-outs; if either kind is missing, it is generated.
     """
     painter = Occluders(occluders)
     return _augmented(
         batches, lambda image, rng: painter.cut_paste(image, rng)[0], probability, seed
     )
+
+
+def cut_out(image: Array, centre: tuple[int, int], side: int, value: float = 0) -> Array:
+    """Return a copy of the image with one square, which the border may cut off, set to `value`."""
+    top, left = (position - side // 2 for position in centre)
+    erased = np.array(image)
+    erased[max(top, 0) : top + side, max(left, 0) : left + side] = value
+    return erased
+
+
+def whole_size(sides: Array) -> Size:
+    """Round a height and width to whole pixels, and to at least 1."""
+    return max(1, round(sides[0])), max(1, round(sides[1]))
+
+
+def with_channels(pixels: Array, channels: int) -> Array:
+    """Return the pixels with that many channels. If the number differs, they become grey."""
+    if pixels.shape[-1] == channels:
+        return pixels
+    return np.repeat(pixels.mean(axis=-1, keepdims=True), channels, axis=-1)
 
 
 def _augmented(
@@ -226,6 +223,7 @@ def _augmented(
     probability: float,
     seed: int | None,
 ) -> tf.data.Dataset:
+    """Apply `change` to each image with the given probability, with new draws in every epoch."""
     check_between("probability", probability, 0, 1, closed=True)
 
     def change_batch(images: Array, state: Any) -> Array:
@@ -240,3 +238,20 @@ def _augmented(
     states = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
     augmented = tf.data.Dataset.zip(batches, states).map(augment)
     return with_class_names(augmented, getattr(batches, "class_names", None))
+
+
+@functools.cache
+def _clutter(clutter_set: int, number: int) -> Array:
+    return clutter_image(np.random.default_rng([clutter_set, number]))
+
+
+def _diffuse_field(size: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Return one value per pixel, such that the lowest values form a fence or foliage."""
+    grid = (size[0], size[1])
+    if rng.integers(2):
+        return smooth_noise(grid, int(rng.integers(12, 28)), rng)[..., 0]
+    count, angle = rng.uniform(5, 12), rng.uniform(0, np.pi)
+    field = stripes(grid, count, angle, rng.random())
+    if rng.integers(2):
+        field = np.minimum(field, stripes(grid, count, angle + np.pi / 2, rng.random()))
+    return field + 1e-4 * rng.random(grid)  # The noise breaks ties, so any fraction can be met.

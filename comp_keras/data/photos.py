@@ -1,4 +1,4 @@
-"""Whole photos with boxes: the one record that every label format is read into."""
+"""`Photo` and `Photos`: whole images with boxes. Every label format is read into these."""
 
 import dataclasses
 from collections import Counter
@@ -13,29 +13,31 @@ from comp_keras.core.aliases import Array, Size
 from comp_keras.core.class_names import match_classes
 from comp_keras.data.images import read_image
 
-MAX_BOXES = 5000  # Per photo.
+MAX_BOXES = 5000  # The limit on boxes per photo. It is set by hand, to bound time and memory.
 RunLengths = dict[str, Any]  # A mask, as pycocotools encodes it.
+# The fields of `Photo` that have one entry per object.
 _PER_OBJECT = ("boxes", "labels", "truncated", "difficult", "occluded", "scores", "run_lengths")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Photo:
-    """An image file and its N objects. What its label file does not say is None.
+    """An image file and its N objects. A field is None if the label file does not give it.
 
     Attributes:
-        path: The image.
-        size: Its upright height and width.
+        path: The image file.
+        size: Its height and width after the EXIF rotation, which we call upright.
         boxes: (N, 4) left, top, right and bottom, in pixels of the upright image. They count from
             0, and the right and bottom edges lie outside.
-        labels: (N,) numbers in the `class_names` of the photos.
-        truncated: (N,) VOC's mark, or KITTI's share of the object that is outside the image.
-        difficult: (N,) VOC's mark for objects that are hard to recognise.
+        labels: (N,) positions in the `class_names` of the photos. In the records of
+            `CocoInstances`, -1 stands for an object that has none of the classes.
+        truncated: (N,) VOC's flag, or KITTI's fraction of the object that is outside the image.
+        difficult: (N,) VOC's flag for objects that are hard to recognise.
         occluded: (N,) 0 if fully visible, 1 if partly or 2 if largely hidden, 3 if unknown.
         scores: (N,) a detector's confidence.
-        run_lengths: (N,) each object's mask as COCO's RLE, or None; see `masks`.
-        ignored: (K, 4) boxes of what is neither object nor background: crowds, `DontCare` regions
-            and the classes that were left out.
-        image_id: As in a COCO file.
+        run_lengths: (N,) each object's mask in COCO's run-length encoding, or None if it has none.
+        ignored: (K, 4) boxes of regions that count as neither object nor background: crowds,
+            `DontCare` regions and objects of classes that were left out.
+        image_id: The image's id, if it comes from a COCO file.
     """
 
     path: Path
@@ -62,7 +64,7 @@ class Photo:
 
     @property
     def masks(self) -> Array | None:
-        """(N, height, width) booleans, decoded on each call. An object without a mask is blank."""
+        """The masks as (N, height, width) booleans, decoded anew. A missing mask is all False."""
         if self.run_lengths is None:
             return None
         masks, blank = map(self.mask, range(len(self.boxes))), np.zeros(self.size, bool)
@@ -70,44 +72,28 @@ class Photo:
 
     @property
     def areas(self) -> Array:
-        """(N,) pixels: of each object's mask, or else of its box."""
+        """The (N,) areas in pixels: of each object's mask if it has one, or else of its box."""
         areas = np.prod(self.boxes[:, 2:] - self.boxes[:, :2], axis=1)
         for row, mask in enumerate(() if self.run_lengths is None else self.run_lengths):
             areas[row] = areas[row] if mask is None else mask_tools.area(mask)
         return areas
 
     def mask(self, row: int) -> Array | None:
-        """Return one object's (height, width) booleans, if it has a mask."""
+        """Return one object's mask as (height, width) booleans, or None if it has none."""
         if self.run_lengths is None or self.run_lengths[row] is None:
             return None
         return mask_tools.decode([self.run_lengths[row]])[..., 0].astype(bool)
 
 
-class Tally(Counter[str]):
-    """Counts by cause, with the place of each cause's first case."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.examples: dict[str, str] = {}
-
-    def add(self, cause: str, where: object, count: int = 1) -> None:
-        self[cause] += count
-        self.examples.setdefault(cause, str(where))
-
-    def lines(self, prefix: str = "") -> list[str]:
-        return [
-            f"{prefix}{count} {cause}"
-            + (f", such as {at}" if (at := self.examples.get(cause)) else "")
-            for cause, count in self.items()
-        ]
-
-
 class Photos(Sequence[Photo]):
-    """What `read_boxes` returns: a sequence of `Photo`, with their `class_names`.
+    """A sequence of `Photo`, as `read_boxes` returns it. A slice of it is a `Photos` too.
 
-    A slice is a `Photos` too. `skipped` counts by cause what could not be used, and `assumed` what
-    the files left open; `summary` gives both with examples. `category_ids` holds a COCO file's id
-    for each class name.
+    Attributes:
+        class_names: The name of each label.
+        skipped: How many images and annotations could not be used, by cause.
+        assumed: How often the files were ambiguous, by the assumption that was made.
+        category_ids: The id of each class name, if the source is a COCO file.
+        label_files: The files that the labels were read from.
     """
 
     def __init__(
@@ -138,7 +124,7 @@ class Photos(Sequence[Photo]):
     def replace(
         self, photos: Iterable[Photo], class_names: Sequence[str] | None = None
     ) -> "Photos":
-        """Return other photos from the same source, such as some of these."""
+        """Return a copy that holds other photos, such as a subset, and keeps the other details."""
         names = self.class_names if class_names is None else class_names
         others = Photos(photos, names, source=self.source, category_ids=self.category_ids)
         others.skipped, others.assumed = self.skipped, self.assumed
@@ -151,13 +137,16 @@ class Photos(Sequence[Photo]):
         return {name: found[number] for number, name in enumerate(self.class_names)}
 
     def with_classes(self, class_names: Sequence[str]) -> "Photos":
-        """Number the objects by other class names. Those of any further class become `ignored`."""
+        """Renumber the labels to follow `class_names`, which are matched by name.
+
+        Objects of all other classes become `ignored` regions.
+        """
         numbers = match_classes(self.class_names, class_names)
         renumbered = (dataclasses.replace(photo, labels=numbers[photo.labels]) for photo in self)
         return self.replace((keep_objects(p, p.labels >= 0) for p in renumbered), class_names)
 
     def summary(self) -> str:
-        """Say what was read, skipped and assumed."""
+        """Describe what was read, and what was skipped or assumed, with an example of each."""
         boxes = sum(len(photo.boxes) for photo in self)
         first = f"{self.source}: {len(self)} photos, {boxes} boxes, {len(self.class_names)} classes"
         return "\n".join([first, *self.skipped.lines("  skipped "), *self.assumed.lines("  ")])
@@ -166,8 +155,27 @@ class Photos(Sequence[Photo]):
         return f"<{self.summary()}>"
 
 
+class Tally(Counter[str]):
+    """Counts how often each cause occurred, and remembers the first location as an example."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.examples: dict[str, str] = {}
+
+    def add(self, cause: str, where: object, count: int = 1) -> None:
+        self[cause] += count
+        self.examples.setdefault(cause, str(where))
+
+    def lines(self, prefix: str = "") -> list[str]:
+        return [
+            f"{prefix}{count} {cause}"
+            + (f", such as {at}" if (at := self.examples.get(cause)) else "")
+            for cause, count in self.items()
+        ]
+
+
 def marked_hidden(photo: Photo) -> Array | None:
-    """Tell the objects that the label file marks as partly or largely hidden, if it has marks."""
+    """Return which objects are labelled as partly or largely occluded, or None if not stated."""
     return None if photo.occluded is None else np.isin(photo.occluded, (1, 2))
 
 
@@ -179,7 +187,7 @@ def box_window(box: Array) -> tuple[slice, slice]:
 
 
 def keep_objects(photo: Photo, chosen: Array) -> Photo:
-    """Keep the objects that (N,) booleans mark. The boxes of the others become `ignored`."""
+    """Keep the objects for which `chosen` is True. The boxes of the others become `ignored`."""
     columns = {name: getattr(photo, name) for name in _PER_OBJECT}
     kept = {name: None if rows is None else rows[chosen] for name, rows in columns.items()}
     ignored = np.concatenate([photo.ignored, photo.boxes[~chosen]])
@@ -187,15 +195,16 @@ def keep_objects(photo: Photo, chosen: Array) -> Photo:
 
 
 def largest_areas(photos: Photos) -> Array:
-    """Return (photos, classes): the pixels of each class's largest object, or 0."""
+    """Return the area of each class's largest object as (photos, classes), with 0 for none."""
     areas = np.zeros((len(photos), len(photos.class_names)))
     for row, photo in zip(areas, photos, strict=True):
-        np.maximum.at(row, photo.labels, photo.areas)
+        labelled = photo.labels >= 0
+        np.maximum.at(row, photo.labels[labelled], photo.areas[labelled])
     return areas
 
 
 def count_without_mask(photos: Photos) -> int:
-    """Count the objects that have a box only."""
+    """Count the objects that have a box but no mask."""
     return sum(
         len(p.boxes) if p.run_lengths is None else sum(mask is None for mask in p.run_lengths)
         for p in photos

@@ -1,6 +1,7 @@
-"""The one definition of resizing, for files, occluders and exported graphs alike.
+"""Resizing images and cropping boxes.
 
-Cutting a box out of a photo, for training, explaining and exported graphs alike.
+Training, explaining and exported graphs all use these functions, so a model gets the same pixels
+in each of them.
 """
 
 import numpy as np
@@ -9,7 +10,12 @@ from PIL import Image
 
 from comp_keras.core.aliases import Array, Size, Tensor
 
-MAX_ASPECT_RATIO = 3  # Longer images are squashed to this, which bounds the mixtures' size.
+# Longer images are squashed to this ratio, which bounds the size of the mixtures. Set by hand.
+MAX_ASPECT_RATIO = 3
+# The context that a crop includes on each side of a box, as a fraction of the box's side. With a
+# sixth, the box fills exactly the central 12 x 12 cells of a 16 x 16 grid, which is DINOv2's at
+# 224 px. Saved models depend on this value.
+MARGIN = 1 / 6
 
 
 def resize(image: Tensor, size: Size | Tensor, *, keep_aspect_ratio: bool = False) -> Tensor:
@@ -25,34 +31,33 @@ def resize(image: Tensor, size: Size | Tensor, *, keep_aspect_ratio: bool = Fals
 
 
 def resize_array(image: Array, size: Size) -> Array:
-    """As `resize`, for one array. Pillow has the same filter, and is quicker on small images."""
+    """Resize one array as `resize` does, but with Pillow, which is quicker on small images."""
     planes = np.ascontiguousarray(np.moveaxis(image, -1, 0), "float32")
     resized = [Image.fromarray(p).resize(size[::-1], Image.Resampling.BILINEAR) for p in planes]
     return np.stack([np.asarray(plane) for plane in resized], axis=-1)
 
 
 def shrink_array(mask: Array, size: Size) -> Array:
-    """Return the share of each cell of a grid that a (height, width) mask covers."""
+    """Shrink a (height, width) mask to a grid, giving the fraction of each cell that it covers."""
     image = Image.fromarray(mask.astype("float32"))
     return np.asarray(image.resize(size[::-1], Image.Resampling.BOX))
 
 
-MARGIN = 1 / 6  # Of the box's side, on each side. Saved models depend on it, and on the grid.
-
-
 def crop(image: Tensor, box: Tensor, size: Size, margin: float = MARGIN) -> Tensor:
-    """Resize a box and its margin to float32 of a size, as `resize` would.
+    """Cut a box and its margin out of an (H, W, channels) image, and resize it to float32.
 
-    What lies outside the (H, W, channels) image gets the mean colour of the rest.
+    The filter is that of `resize`. Where the margin lies outside the image, it is filled with the
+    mean colour of the rest of the crop, so the box always has the same place in the crop.
     """
-    corners = tf.reverse(tf.reshape(box, (2, 2)), [1])  # As rows and columns.
+    corners = tf.reverse(tf.reshape(box, (2, 2)), [1])  # Each corner becomes (row, column).
     sides = corners[1] - corners[0]
     start, scale = corners[0] - margin * sides, size / ((1 + 2 * margin) * sides)
-    reach = tf.maximum(1 / scale, 1)  # Of the filter.
+    reach = tf.maximum(1 / scale, 1)  # The radius of the filter, in pixels of the image.
     first = tf.cast(tf.maximum(start - reach, 0), "int32")
     last = tf.cast(tf.math.ceil(corners[1] + margin * sides + reach), "int32")
     window = tf.cast(image[first[0] : last[0], first[1] : last[1]], "float32")
     mean = tf.reduce_mean(tf.reduce_mean(window, axis=0), axis=0)
+    # The operation fills with zeros, so subtracting the mean first makes it fill with the mean.
     scaled = tf.raw_ops.ScaleAndTranslate(
         images=(window - mean)[None],
         size=size,
@@ -64,6 +69,6 @@ def crop(image: Tensor, box: Tensor, size: Size, margin: float = MARGIN) -> Tens
 
 
 def crops(image: Tensor, boxes: Tensor, size: Size, margin: float = MARGIN) -> Tensor:
-    """Map (N, 4) boxes to (N, height, width, channels) crops."""
+    """Apply `crop` to each of (N, 4) boxes, giving (N, height, width, channels)."""
     spec = tf.TensorSpec((*size, image.shape[-1]))
     return tf.map_fn(lambda box: crop(image, box, size, margin), boxes, fn_output_signature=spec)

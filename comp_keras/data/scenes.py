@@ -1,8 +1,8 @@
-"""Scenes composed of cut-outs on backgrounds, with their masks.
+"""Scenes: images with a mask and a label for each object, which is what teaching takes.
 
-Streaming images with object masks, in the form that teaching takes.
-
-The scene sets of Stone et al. (2017), from MNIST, ETH-80 or any cut-outs.
+A scene is either composed of cut-outs on a background, as in the data sets of Stone et al. (2017),
+or read from a photo. Its masks form one instance map, which holds the number of the object that
+each pixel shows, or 0 for the background.
 """
 
 import dataclasses
@@ -17,11 +17,16 @@ from PIL import Image
 
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.class_names import renumbering, with_class_names
-from comp_keras.data.photos import Photos, box_window, largest_areas
+from comp_keras.data.photos import Photo, Photos, box_window, largest_areas
 from comp_keras.data.resizing import resize_array
 
-MIN_VISIBLE = 0.5  # The share of each object that later ones are asked to leave visible.
+OBJECTS_PER_SCENE = {"single": 1, "multi": 2}  # For the paper's Single and Multi sets.
+# A new object is placed at random until it leaves this fraction of each earlier object visible.
+# After this many tries, the best place is taken. Both values are set by hand.
+MIN_VISIBLE = 0.5
 _PLACEMENT_TRIES = 20
+
+SceneArrays = tuple[Array, Array, Array]  # An image, its instance map and its objects' labels.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +35,10 @@ class Cutouts:
 
     Attributes:
         images: RGBA uint8 arrays of any size; alpha is the object's mask.
-        labels: Class number of each.
-        class_names: Name of each class.
-        instances: Which physical object of its class each one shows, if some show the same.
+        labels: The class number of each image.
+        class_names: The name of each class.
+        instances: For each image, the number of the physical object within its class. This is only
+            needed if several images show the same object.
     """
 
     images: Sequence[Array] | Array
@@ -63,7 +69,8 @@ class Cutouts:
     ) -> tuple["Cutouts", "Cutouts"]:
         """Split into training and test cut-outs.
 
-        `"category"` holds out whole objects of each class, `"inst"` some views of each object.
+        The setting `"category"` holds out whole objects of each class, and `"inst"` holds out some
+        views of each object. `test_share` is the fraction that is held out.
         """
         if setting not in ("category", "inst"):
             raise ValueError(f'`setting` must be "category" or "inst", but got {setting!r}.')
@@ -92,7 +99,7 @@ class Scenes:
     """Images with their objects, in the form that `teach_compositionality` takes."""
 
     images: Array  # (N, H, W, 3) uint8
-    masks: Array  # (N, H, W): 0 is background, i the object in column i - 1 of `object_labels`.
+    masks: Array  # (N, H, W). 0 is background, and i is the object in `object_labels[:, i - 1]`.
     object_labels: Array  # (N, K), padded with -1
     class_names: Sequence[str]
 
@@ -106,17 +113,17 @@ class Scenes:
 
     @property
     def inputs(self) -> dict[str, Array]:
-        """The `x` of `fit`."""
+        """The arrays to pass to `fit` as `x`."""
         return {"images": self.images, "masks": self.masks, "object_labels": self.object_labels}
 
     @property
     def labels(self) -> Array:
-        """The `y` of `fit`: (N, classes), 1 where the image shows the class."""
+        """The multi-hot labels to pass to `fit` as `y`, of shape (N, classes)."""
         classes = np.arange(len(self.class_names))
         return (self.object_labels[:, :, None] == classes).any(axis=1).astype("float32")
 
     def under_classes(self, class_names: Sequence[str] | None) -> "Scenes":
-        """Number the objects as a model does, by name, if it has `class_names`."""
+        """Renumber the labels to a model's `class_names`, by name. None changes nothing."""
         numbers = None if class_names is None else renumbering(self.class_names, class_names)
         if class_names is None or numbers is None:
             return self
@@ -153,7 +160,7 @@ def compose_scenes(
         count: Number of scenes.
         image_size: Side of each scene.
         objects: Objects per scene, or their least and greatest number. They may overlap.
-        object_scale: Range of an object's longer side, as a share of the scene's.
+        object_scale: Range of an object's longer side, as a fraction of the scene's side.
         seed: The same seed gives the same scenes.
     """
     fewest, most = (objects, objects) if isinstance(objects, int) else objects
@@ -180,9 +187,9 @@ def compose_scenes(
         areas: list[int] = []
         for number, label in enumerate(labels, start=1):
             side = max(1, round(image_size * rng.uniform(*object_scale)))
-            cutout = _fit(cutouts.images[rng.choice(rows_of[label])], side)
+            cutout = _trim_and_scale(cutouts.images[rng.choice(rows_of[label])], side)
             shape = np.asarray(cutout)[..., 3] >= 128
-            top, left = _place(shape, masks[row], areas, rng)
+            top, left = _find_place(shape, masks[row], areas, rng)
             canvas.paste(cutout, (left, top), cutout)
             masks[row, top : top + cutout.height, left : left + cutout.width][shape] = number
             areas.append(int(shape.sum()))
@@ -199,18 +206,18 @@ def _random_crop(background: Array, side: int, rng: np.random.Generator) -> Imag
     return image.resize((side, side), Image.Resampling.BILINEAR, box)
 
 
-def _fit(cutout: Array, side: int) -> Image.Image:
-    """Trim a cut-out to its object, and scale its longer side."""
+def _trim_and_scale(cutout: Array, side: int) -> Image.Image:
+    """Trim a cut-out to its object, and scale it so that its longer side is `side`."""
     image = Image.fromarray(cutout)
     image = image.crop(image.getbbox())
     width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
     return image.resize((width, height), Image.Resampling.BILINEAR)
 
 
-def _place(
+def _find_place(
     shape: Array, mask: Array, areas: list[int], rng: np.random.Generator
 ) -> tuple[int, int]:
-    """Find a corner for a new object that leaves enough of the earlier ones visible."""
+    """Return the top and left for a new object, such that the earlier ones stay visible enough."""
     candidates = []
     for _ in range(_PLACEMENT_TRIES):
         top, left = rng.integers(np.subtract(mask.shape, shape.shape) + 1).tolist()
@@ -224,12 +231,101 @@ def _place(
     return max(candidates)[1:]
 
 
-SceneArrays = tuple[Array, Array, Array]  # An image, its map of object numbers, and their labels.
+def mnist_scenes(
+    kind: str,
+    backgrounds: Sequence[Array],
+    *,
+    path: PathLike | None = None,
+    counts: tuple[int, int] = (1280, 320),
+    image_size: int = 120,
+    seed: int = 0,
+) -> tuple[Scenes, Scenes]:
+    """Compose MNIST-Single (`kind="single"`) or MNIST-Multi (`"multi"`): training and test scenes.
+
+    The test scenes use MNIST's test digits. A fifth of the backgrounds is reserved for them.
+    """
+    if kind not in OBJECTS_PER_SCENE:
+        raise ValueError(f'`kind` must be "single" or "multi", but got {kind!r}.')
+    train, test = (
+        compose_scenes(
+            digits, photos, count, image_size=image_size, objects=OBJECTS_PER_SCENE[kind], seed=own
+        )
+        for digits, photos, count, own in zip(
+            mnist_cutouts(path),
+            split_backgrounds(backgrounds, seed),
+            counts,
+            (2 * seed, 2 * seed + 1),
+            strict=True,
+        )
+    )
+    return train, test
 
 
-def resized_scene(pixels: Array, numbers: Array, labels: Any, size: Size) -> SceneArrays:
-    shrunk = Image.fromarray(numbers).resize(size[::-1], Image.Resampling.NEAREST)
-    return resize_array(pixels, size), np.asarray(shrunk), np.array(list(labels) or [-1], "int32")
+def mnist_cutouts(path: PathLike | None = None) -> tuple[Cutouts, Cutouts]:
+    """Return MNIST's training and test digits, from an `mnist.npz` or Keras's download."""
+    if path is None:
+        train, test = keras.datasets.mnist.load_data()
+    else:
+        with np.load(path) as file:
+            train, test = ((file[f"x_{name}"], file[f"y_{name}"]) for name in ("train", "test"))
+    return digit_cutouts(*train), digit_cutouts(*test)
+
+
+def digit_cutouts(digits: Array, labels: Array) -> Cutouts:
+    """Turn grey uint8 digits on black into white cut-outs."""
+    images = np.full((*digits.shape, 4), 255, "uint8")
+    images[..., 3] = digits
+    return Cutouts(images, labels.astype("int32"), [str(digit) for digit in range(10)])
+
+
+def split_backgrounds(
+    backgrounds: Sequence[Array], seed: int = 0
+) -> tuple[list[Array], list[Array]]:
+    """Split backgrounds at random into four fifths for training and one fifth for testing."""
+    if len(backgrounds) < 2:
+        raise ValueError("At least two `backgrounds` are needed, since test scenes get their own.")
+    shuffled = [
+        backgrounds[row] for row in np.random.default_rng(seed).permutation(len(backgrounds))
+    ]
+    held_out = max(1, len(shuffled) // 5)
+    return shuffled[held_out:], shuffled[:held_out]
+
+
+def photo_batches(
+    photos: Photos,
+    size: Size,
+    batch_size: int,
+    *,
+    shuffle: bool = False,
+    flip: bool = False,
+    seed: int | None = None,
+) -> tf.data.Dataset:
+    """Stream photos as batches of scenes, with multi-hot labels."""
+    read = functools.partial(read_scene, photos, size)
+    labels = (largest_areas(photos) > 0).astype("float32")
+    return scene_batches(read, labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed)
+
+
+def read_scene(photos: Photos, size: Size, row: int) -> SceneArrays:
+    """Decode one of the photos, and return it as a scene of the given size."""
+    photo = photos[int(row)]
+    return photo_scene(photo, photo.read(), size)
+
+
+def photo_scene(photo: Photo, pixels: Array, size: Size) -> SceneArrays:
+    """Turn a photo and its decoded pixels into a scene of the given size.
+
+    An object without a mask fills its box. Where objects overlap, the smaller one is on top. The
+    ignored regions lie below all objects, and form one last object with the label -1.
+    """
+    instances = np.zeros(photo.size, "int32")
+    for box in photo.ignored:
+        instances[box_window(box)] = len(photo.boxes) + 1
+    for index in np.argsort(-photo.areas, kind="stable"):
+        mask = photo.mask(index)
+        instances[box_window(photo.boxes[index]) if mask is None else mask] = index + 1
+    resized = Image.fromarray(instances).resize(size[::-1], Image.Resampling.NEAREST)
+    return resize_array(pixels, size), np.asarray(resized), np.array([*photo.labels, -1], "int32")
 
 
 def scene_batches(
@@ -242,7 +338,7 @@ def scene_batches(
     flip: bool,
     seed: int | None,
 ) -> tf.data.Dataset:
-    """Stream `({"images", "masks", "object_labels"}, labels)`, reading each row when it is due."""
+    """Stream `({"images", "masks", "object_labels"}, labels)`, calling `read` for each row."""
 
     def load(row: Any, label: Any) -> Any:
         image, mask, objects = tf.numpy_function(read, [row], ("float32", "int32", "int32"))
@@ -262,7 +358,7 @@ def scene_batches(
 
 
 def stacked_scenes(read: Callable[[int], SceneArrays], count: int) -> SceneArrays:
-    """Load all rows into memory, with uint8 pixels."""
+    """Call `read` for every row, and stack the results into the three arrays of `Scenes`."""
     images, masks, labels = zip(*map(read, range(count)), strict=True)
     width = max(map(len, labels))
     padded = [np.pad(row, (0, width - len(row)), constant_values=-1) for row in labels]
@@ -271,104 +367,12 @@ def stacked_scenes(read: Callable[[int], SceneArrays], count: int) -> SceneArray
 
 
 def _flip_half(scenes: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
-    """Mirror half of some unbatched scenes, each with its mask."""
+    """Mirror a random half of the unbatched scenes, together with their masks."""
 
     def mirror(scene: Any, coin: Any) -> Any:
         x, labels = scene
-        axes = tf.ones([coin % 2], "int32")  # The width's, or none.
+        axes = tf.ones([coin % 2], "int32")  # Either [1], the axis of the width, or empty.
         return {**x, **{key: tf.reverse(x[key], axes) for key in ("images", "masks")}}, labels
 
     coins = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
     return tf.data.Dataset.zip(scenes, coins).map(mirror)
-
-
-def read_scene(photos: Photos, size: Size, row: int) -> SceneArrays:
-    """Read a photo with its objects' masks, or else their boxes. The smaller one is on top.
-
-    Its ignored regions lie under them, as one more object with the label -1.
-    """
-    photo = photos[int(row)]
-    pixels, numbers = photo.read(), np.zeros(photo.size, "int32")
-    for box in photo.ignored:
-        numbers[box_window(box)] = len(photo.boxes) + 1
-    for index in np.argsort(-photo.areas, kind="stable"):
-        mask = photo.mask(index)
-        numbers[box_window(photo.boxes[index]) if mask is None else mask] = index + 1
-    return resized_scene(pixels, numbers, [*photo.labels, -1], size)
-
-
-def photo_batches(
-    photos: Photos,
-    size: Size,
-    batch_size: int,
-    *,
-    shuffle: bool = False,
-    flip: bool = False,
-    seed: int | None = None,
-) -> tf.data.Dataset:
-    read = functools.partial(read_scene, photos, size)
-    labels = (largest_areas(photos) > 0).astype("float32")
-    return scene_batches(read, labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed)
-
-
-OBJECTS_PER_SCENE = {"single": 1, "multi": 2}
-
-
-def digit_cutouts(digits: Array, labels: Array) -> Cutouts:
-    """Turn grey uint8 digits on black into white cut-outs."""
-    images = np.full((*digits.shape, 4), 255, "uint8")
-    images[..., 3] = digits
-    return Cutouts(images, labels.astype("int32"), [str(digit) for digit in range(10)])
-
-
-def mnist_cutouts(path: PathLike | None = None) -> tuple[Cutouts, Cutouts]:
-    """Return MNIST's training and test digits, from an `mnist.npz` or Keras's download."""
-    if path is None:
-        train, test = keras.datasets.mnist.load_data()
-    else:
-        with np.load(path) as file:
-            train, test = ((file[f"x_{part}"], file[f"y_{part}"]) for part in ("train", "test"))
-    return digit_cutouts(*train), digit_cutouts(*test)
-
-
-def mnist_scenes(
-    kind: str,
-    backgrounds: Sequence[Array],
-    *,
-    path: PathLike | None = None,
-    counts: tuple[int, int] = (1280, 320),
-    image_size: int = 120,
-    seed: int = 0,
-) -> tuple[Scenes, Scenes]:
-    """Compose MNIST-Single (`kind="single"`) or MNIST-Multi (`"multi"`): training and test scenes.
-
-    The test scenes have MNIST's test digits, on a fifth of the backgrounds that is kept for them.
-    """
-    if kind not in OBJECTS_PER_SCENE:
-        raise ValueError(f'`kind` must be "single" or "multi", but got {kind!r}.')
-    train, test = (
-        compose_scenes(
-            digits, photos, count, image_size=image_size, objects=OBJECTS_PER_SCENE[kind], seed=part
-        )
-        for digits, photos, count, part in zip(
-            mnist_cutouts(path),
-            split_backgrounds(backgrounds, seed),
-            counts,
-            (2 * seed, 2 * seed + 1),
-            strict=True,
-        )
-    )
-    return train, test
-
-
-def split_backgrounds(
-    backgrounds: Sequence[Array], seed: int = 0
-) -> tuple[list[Array], list[Array]]:
-    """Hold out a fifth of the backgrounds."""
-    if len(backgrounds) < 2:
-        raise ValueError("At least two `backgrounds` are needed, since test scenes get their own.")
-    shuffled = [
-        backgrounds[row] for row in np.random.default_rng(seed).permutation(len(backgrounds))
-    ]
-    held_out = max(1, len(shuffled) // 5)
-    return shuffled[held_out:], shuffled[:held_out]

@@ -16,7 +16,7 @@ from comp_keras.data.formats.run_lengths import to_run_lengths
 from tests import label_writers as writers
 from tests.label_writers import CLASSES, WRITERS, as_objects, random_objects, write
 
-pytestmark = pytest.mark.filterwarnings("ignore::comp_keras.data.boxes.read.LabelWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::comp_keras.data.formats.read.LabelWarning")
 OBJECTS = random_objects()
 BOXED = {stem: pairs for stem, pairs in OBJECTS.items() if pairs}
 each_format = pytest.mark.parametrize("writer", WRITERS, ids=lambda writer: writer.__name__)
@@ -95,7 +95,7 @@ def test_tables_as_spreadsheets_save_them(writer, change, tmp_path):
     assert as_objects(read_boxes(path)) == BOXED
 
 
-def test_decimal_commas_and_shares_of_the_image_are_read_and_thousands_are_not_guessed(tmp_path):
+def test_decimal_commas_and_normalized_boxes_are_read_and_thousands_are_not_guessed(tmp_path):
     writers.images(tmp_path, ["a"])
     header = "filename;class;xmin;ymin;xmax;ymax\n"
     photos = read_boxes(write(tmp_path / "b.csv", f"{header}a.jpg;x;0,25;0,5;0,5;1\n"))

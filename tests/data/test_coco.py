@@ -194,7 +194,7 @@ def test_exports_of_labelling_tools(shared_data):
         if any(entry.get("segmentation") for entry in entries):
             coco = CocoInstances(path)
             unusable = coco.skipped["annotations without a usable mask"]
-            assert sum(len(record.instances) for record in coco.records) + unusable == len(entries)
+            assert sum(len(record.labels) for record in coco.records) + unusable == len(entries)
         else:
             with pytest.raises(ValueError, match="masks are needed"):
                 CocoInstances(path)

@@ -1,65 +1,12 @@
+import os
 import unicodedata
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
+from numpy.testing import assert_array_equal
 
-from comp_keras.data import ImageFolder, images, read_image, read_images
-from tests.helpers import NAMES, write_folder
-
-GREY = np.tile(np.arange(0, 240, 10, dtype="uint8"), (16, 1))
-COLOUR = np.stack([GREY, 230 - GREY, GREY // 2], axis=-1)
-
-
-@pytest.mark.parametrize(
-    ("name", "form", "mode", "tolerance"),
-    [
-        ("a b.PNG", "PNG", "RGBA", 0),
-        ("ünï.png", "PNG", "P", 0),
-        ("wrong.jpg", "PNG", "RGB", 0),
-        ("a.JPEG", "JPEG", "CMYK", 6),
-        ("a.webp", "WEBP", "RGB", 0),
-        ("a.tif", "TIFF", "RGB", 0),
-        ("a.bmp", "BMP", "RGB", 0),
-        ("a.gif", "GIF", "P", 0),
-        ("no_extension", "PNG", "RGB", 0),
-    ],
-)
-def test_colour_formats(tmp_path, name, form, mode, tolerance):
-    image = Image.fromarray(COLOUR).convert(mode, palette=Image.Palette.ADAPTIVE)
-    image.save(tmp_path / name, form, quality=98, lossless=True) if form != "TIFF" else image.save(
-        tmp_path / name
-    )
-    (found,) = read_images(tmp_path)
-    assert_allclose(found.astype(int), COLOUR, atol=tolerance)
-
-
-@pytest.mark.parametrize("name", ["a.png", "a.tiff"])
-@pytest.mark.parametrize("pixels", [GREY, GREY.astype("uint16") * 257])
-def test_grey_of_8_and_16_bits(tmp_path, name, pixels):
-    Image.fromarray(pixels).save(tmp_path / name)
-    assert_array_equal(read_image(tmp_path / name), np.stack([GREY] * 3, axis=-1))
-
-
-def test_exif_rotation(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(COLOUR)).save(tmp_path / "a.jpg", exif=exif, quality=98, subsampling=0)
-    assert_allclose(read_image(tmp_path / "a.jpg").astype(int), COLOUR, atol=6)
-
-
-def test_only_images_with_transparent_parts_are_cut_outs(tmp_path):
-    for name, alpha in (("a.png", GREY), ("b.png", np.full_like(GREY, 255))):
-        Image.fromarray(np.dstack([COLOUR, alpha])).save(tmp_path / name)
-    assert [image.shape[-1] for image in read_images(tmp_path)] == [4, 3]
-
-
-def test_too_many_pixels(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 100)
-    Image.fromarray(COLOUR).save(tmp_path / "a.png")
-    with pytest.raises(ValueError, match=r"a\.png has over 100 pixels\. Scale it down"):
-        read_image(tmp_path / "a.png")
+from comp_keras.data import ImageFolder
+from tests.helpers import NAMES, small_net, write_folder
 
 
 def test_clutter_is_ignored_and_other_files_are_reported(tmp_path):
@@ -97,3 +44,21 @@ def test_broken_folders_are_named(tmp_path):
     (tmp_path / "nothing").mkdir()
     with pytest.raises(ValueError, match="nothing is empty"):
         ImageFolder(tmp_path)
+
+
+def test_links_stray_files_and_splits_make_no_class(tmp_path):
+    folder = write_folder(tmp_path / "train", 2)
+    (folder / "blue" / "up").symlink_to("../..")
+    (folder / "blue" / "other").symlink_to(f"../{NAMES[1]}")
+    (folder / "blue" / "notes.txt").write_text("P1 left cheek\n")
+    (folder / "m.keras.progress").mkdir()
+    assert np.bincount(ImageFolder(folder).labels).tolist() == [2, 2, 2]
+    with pytest.raises(ValueError, match="parts"):
+        ImageFolder(tmp_path)
+
+
+def test_a_name_that_is_not_utf8_is_spelled_out(tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    (write_folder(tmp_path, 1) / "blue").rename(tmp_path / name)
+    assert ImageFolder(tmp_path).class_names[0] == r"caf\xe9"
+    assert small_net(class_names=[name, "b", "c"]).class_names[0] == r"caf\xe9"

@@ -1,6 +1,7 @@
-"""What a format's reader hands on: labels as the files state them, not yet checked.
+"""What all readers share: the records that they return, and safe ways to open label files.
 
-Opening label files within limits. Nothing in them is run, and no entity is expanded.
+The records hold labels as the files state them. They are checked later, in `assembly.py`.
+Opening a file never runs code from it, and never expands an XML entity.
 """
 
 import dataclasses
@@ -18,17 +19,26 @@ import yaml
 from comp_keras.core.aliases import Size
 from comp_keras.data.photos import Tally
 
+# These limits are set by hand, well above the sizes of real files.
+MAX_DATASET_BYTES = 2_000_000_000  # A JSON or CSV file. MS-COCO's training file has 470 MB.
+MAX_TEXT_BYTES = 20_000_000  # The label file of one photo, or a list of names or paths.
+MAX_YAML_BYTES = 2_000_000
+MAX_XML_DEPTH = 100
+
+_TOO_DEEP = "is nested far more deeply than labels are. Export it again."
+_THOUSANDS = re.compile(r"[1-9],\d{3}")  # "1,234" could mean 1234 or 1.234.
+
 
 @dataclasses.dataclass(slots=True)
 class Annotation:
-    """One labelled region. The further fields are those of `Photo`."""
+    """One labelled region. The fields from `truncated` on mean the same as in `Photo`."""
 
     name: str
-    box: Sequence[float] | None  # Left, top, right and bottom. None takes the outline's bounds.
-    where: str  # The file and line.
-    fractions: bool = False  # Whether box and outline are shares of the image's sides.
-    ignored: bool = False
-    outline: Any = None  # As COCO's `segmentation`.
+    box: Sequence[float] | None  # Left, top, right and bottom, or None to use the mask's bounds.
+    where: str  # The file and line, for messages.
+    normalized: bool = False  # Whether coordinates run from 0 to 1 instead of in pixels.
+    ignored: bool = False  # Whether it is a crowd or a `DontCare` region, and not one object.
+    segmentation: Any = None  # The mask in one of COCO's forms: polygons or run lengths.
     truncated: float | None = None
     difficult: bool | None = None
     occluded: int | None = None
@@ -39,23 +49,23 @@ class Annotation:
 class ImageAnnotations:
     """The labels of one image."""
 
-    names: list[str]  # What its file may be called, likeliest first. The suffix may be missing.
+    names: list[str]  # Possible file names, likeliest first. They may lack the suffix.
     where: str
-    marks: list[Annotation] = dataclasses.field(default_factory=list)
-    size: Size | None = None  # As stated.
+    annotations: list[Annotation] = dataclasses.field(default_factory=list)
+    size: Size | None = None  # The height and width that the label file states.
     image_id: int | str | None = None
 
 
 @dataclasses.dataclass
 class ParsedLabels:
-    """All that a reader found."""
+    """Everything that a reader found in the label files."""
 
-    roots: list[Path]  # Where the images are likely to be, unless the user says.
+    roots: list[Path]  # The folders to search for images, unless the user names others.
     files: list[Path]  # The label files.
-    sheets: list[ImageAnnotations] = dataclasses.field(default_factory=list)
-    class_names: list[str] | None = None  # If the files list them.
+    images: list[ImageAnnotations] = dataclasses.field(default_factory=list)
+    class_names: list[str] | None = None  # None if the format has no list of classes.
     category_ids: dict[str, Any] = dataclasses.field(default_factory=dict)
-    file_per_image: bool = False  # Then an image without a file has no objects.
+    keeps_unlabelled: bool = False  # Whether images without a label file count as empty photos.
     skipped: Tally = dataclasses.field(default_factory=Tally)
     assumed: Tally = dataclasses.field(default_factory=Tally)
 
@@ -69,21 +79,13 @@ class Request(NamedTuple):
     split: str | None
 
 
-MAX_SET_BYTES = 2_000_000_000  # A JSON or CSV file. That of MS-COCO's training set has 470 MB.
-MAX_PHOTO_BYTES = 20_000_000  # The file of one photo, or a list of names or paths.
-MAX_YAML_BYTES = 2_000_000
-MAX_XML_DEPTH = 100
-_TOO_DEEP = "is nested far more deeply than labels are. Export it again."
-_THOUSANDS = re.compile(r"[1-9],\d{3}")
-
-
 class LimitError(ValueError):
-    """A file is past a limit. That ends the reading, where another fault costs only the file."""
+    """A file exceeds a limit. This stops `read_boxes`, while other errors only skip the file."""
 
 
-def read_text(path: Path, limit: int = MAX_PHOTO_BYTES) -> str:
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
-        text = _within(path, limit).read_text("utf-8-sig")
+        text = _check_file_size(path, limit).read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
     if "\0" in text:
@@ -92,14 +94,14 @@ def read_text(path: Path, limit: int = MAX_PHOTO_BYTES) -> str:
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yield the place and the words of each line that is neither empty nor a comment."""
+    """Yield the location and the words of each line that is neither empty nor a comment."""
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if (words := line.split()) and not words[0].startswith("#"):
             yield f"{path} line {number}", words
 
 
 def read_json(path: Path) -> Any:
-    content = _within(path, MAX_SET_BYTES).read_bytes()
+    content = _check_file_size(path, MAX_DATASET_BYTES).read_bytes()
     try:
         return json.loads(content)
     except RecursionError as error:
@@ -116,14 +118,14 @@ def read_yaml(path: Path) -> Any:
         raise LimitError(f"{path} {_TOO_DEEP}") from error
     except yaml.YAMLError as error:
         cause = " ".join(str(error).split())
-        raise ValueError(f"{path} is not valid YAML ({cause}). Mend that place.") from error
+        raise ValueError(f"{path} is not valid YAML ({cause}). Correct that place.") from error
 
 
 def read_xml(path: Path) -> Element:
-    """Return the root. All tags come in lower case, and without a namespace."""
+    """Return the root element. All tags are in lower case and without their namespace."""
     depth = 0
     try:
-        with _within(path, MAX_PHOTO_BYTES).open("rb") as file:
+        with _check_file_size(path, MAX_TEXT_BYTES).open("rb") as file:
             for event, element in defusedxml.ElementTree.iterparse(file, ("start", "end")):
                 depth += 1 if event == "start" else -1
                 if depth > MAX_XML_DEPTH:
@@ -138,8 +140,8 @@ def read_xml(path: Path) -> Element:
     return element
 
 
-def number(value: Any) -> float:
-    """Read a number, with a decimal point or comma. What is none, or ambiguous, gives NaN."""
+def as_number(value: Any) -> float:
+    """Parse a number with a decimal point or comma. Return NaN if it is invalid or ambiguous."""
     if isinstance(value, str):
         value = None if _THOUSANDS.fullmatch(value.strip()) else value.replace(",", ".")
     try:
@@ -148,11 +150,12 @@ def number(value: Any) -> float:
         return float("nan")
 
 
-def flag(value: Any) -> bool:
+def as_flag(value: Any) -> bool:
+    """Parse a yes-or-no value, in any of the spellings that labelling tools write."""
     return str(value).strip().lower() in ("1", "1.0", "true", "yes")
 
 
-def _within(path: Path, limit: int) -> Path:
+def _check_file_size(path: Path, limit: int) -> Path:
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist. Check the path.")
     if path.stat().st_size > limit:

@@ -1,4 +1,8 @@
-"""From labels as stated to photos: finding the images, and checking boxes and masks on them."""
+"""Building `Photos` from parsed labels: finding the images, and checking boxes and masks.
+
+`assemble` serves `read_boxes`, and `assemble_masks` serves `CocoInstances`. Both count in the
+parsed labels what they skip and what they assume.
+"""
 
 import dataclasses
 import math
@@ -18,164 +22,212 @@ from comp_keras.data.formats.annotations import (
 )
 from comp_keras.data.formats.finding import ImageFinder
 from comp_keras.data.formats.run_lengths import polygons_of, to_run_lengths
-from comp_keras.data.images import Header, read_header, turn_upright
-from comp_keras.data.photos import MAX_BOXES, Photo, RunLengths, Tally
+from comp_keras.data.images import MAX_PIXELS, Header, read_header, turn_upright
+from comp_keras.data.photos import MAX_BOXES, Photo, Photos, RunLengths, Tally
 
+# Causes of skipping that other modules look for.
 IGNORED = "crowds and DontCare regions"
 OTHER_SIZE = "photos of another size than their boxes were drawn on"
-_COLUMNS = {"truncated": False, "difficult": False, "occluded": 0, "scores": math.nan}  # Defaults.
-_MOST_FRACTION = 1.01
+NO_MASK = "annotations without a usable mask"
+
+# The optional fields of an object, and the value of each where only other objects state it.
+_FIELD_DEFAULTS = {"truncated": False, "difficult": False, "occluded": 0, "scores": math.nan}
+_MAX_NORMALIZED = 1.01  # Normalized coordinates may exceed 1 through rounding. Set by hand.
+
 
 Box = tuple[float, float, float, float]
 
 
-def assemble(reading: ParsedLabels, roots: Sequence[Path]) -> tuple[list[Photo], list[str]]:
-    """Return the photos and their class names. What is left out is counted in `reading`."""
-    notice_fractions(reading)
-    located = _locate(reading, ImageFinder(roots))
-    # One photo with its sides swapped shows that the labelling tool ignored every rotation.
-    unturned = any(_states_stored_size(sheet, header) for _, sheet, header in located)
+def assemble(parsed: ParsedLabels, roots: Sequence[Path], source: Path) -> Photos:
+    """Build upright photos, from the images that are found in `roots` and have a valid header."""
+    _detect_normalized(parsed)
+    located = _locate(parsed, ImageFinder(roots))
+    # If one image's stated size is its size before the EXIF rotation, the labelling tool must have
+    # ignored the rotation of all images.
+    rotation_ignored = any(_states_stored_size(image, header) for _, image, header in located)
     usable = []
-    for path, sheet, header in located:
-        check_box_count(sheet)
-        if frame := _frame(sheet, header, unturned, reading):
-            usable.append((path, sheet, header, _checked_marks(sheet, frame, reading.skipped)))
-    found = {mark.name for *_, marks in usable for mark in marks if not mark.ignored}
-    names = list(dict.fromkeys(map(canonical_name, reading.class_names or sorted(found))))
-    number_of = {name: number for number, name in enumerate(names)}
-    _notice_twins(names, reading.assumed)
-    return [_photo(*entry, number_of) for entry in usable], names
+    for path, image, header in located:
+        _check_box_count(image)
+        if frame := _labelled_frame(image, header, rotation_ignored, parsed):
+            annotations = _checked_annotations(image, frame, parsed.skipped)
+            checked = dataclasses.replace(image, annotations=annotations)
+            usable.append((path, header.size, checked))
+    found = {a.name for *_, image in usable for a in image.annotations if not a.ignored}
+    names = list(dict.fromkeys(map(canonical_name, parsed.class_names or sorted(found))))
+    _report_similar_names(names, parsed.assumed)
+    label_of = {name: label for label, name in enumerate(names)}
+    photos = []
+    for path, size, image in usable:
+        objects = [annotation for annotation in image.annotations if not annotation.ignored]
+        ignored = [annotation for annotation in image.annotations if annotation.ignored]
+        labels = [label_of[annotation.name] for annotation in objects]
+        photos.append(_photo(path, size, image.image_id, objects, labels, ignored))
+    return _collect(photos, names, parsed, source)
 
 
-def check_box_count(sheet: ImageAnnotations) -> None:
-    if len(sheet.marks) > MAX_BOXES:
-        raise LimitError(f"{sheet.where} has over {MAX_BOXES:,} boxes, which is the limit.")
+def assemble_masks(
+    parsed: ParsedLabels, roots: Sequence[Path], source: Path, default_folder: Path
+) -> Photos:
+    """Build photos from masks alone, without opening any image.
+
+    Each photo has the size that the label file states. An image that is not found in `roots` gets
+    a path in `default_folder`, so that it is reported when it is read. The objects are sorted from
+    largest to smallest, and their boxes are the bounds of their masks. A crowd stays an object
+    with its mask, and has the label -1.
+    """
+    _detect_normalized(parsed)
+    names = parsed.class_names or []
+    label_of = {name: label for label, name in enumerate(names)}
+    located = ImageFinder(roots).find_all([image.names for image in parsed.images])
+    photos = []
+    for image, found in zip(parsed.images, located, strict=True):
+        if image.size is None or math.prod(image.size) > MAX_PIXELS:
+            parsed.skipped.add("images without a usable `height` and `width`", image.where)
+            continue
+        _check_box_count(image)
+        objects = _masked_objects(image.annotations, image.size, parsed.skipped)
+        labels = [-1 if entry.ignored else label_of[entry.name] for entry in objects]
+        path = found.path or default_folder / image.names[0].replace("\\", "/")
+        photos.append(_photo(path, image.size, image.image_id, objects, labels))
+    return _collect(photos, names, parsed, source)
 
 
-def notice_fractions(reading: ParsedLabels) -> None:
-    """Take a file whose every coordinate is at most 1 for one in shares of the image's sides."""
-    marks = [mark for sheet in reading.sheets for mark in sheet.marks if not mark.fractions]
-    if marks and all(map(_is_within_one, marks)):
+def _detect_normalized(parsed: ParsedLabels) -> None:
+    """If no coordinate in the labels exceeds 1, treat them all as normalized to the image size."""
+    annotations = [
+        annotation
+        for image in parsed.images
+        for annotation in image.annotations
+        if not annotation.normalized
+    ]
+    if annotations and all(map(_looks_normalized, annotations)):
         cause = "annotations with values from 0 to 1 were scaled to their image"
-        reading.assumed.add(cause, marks[0].where, len(marks))
-        for mark in marks:
-            mark.fractions = True
+        parsed.assumed.add(cause, annotations[0].where, len(annotations))
+        for annotation in annotations:
+            annotation.normalized = True
 
 
-def _notice_twins(names: list[str], assumed: Tally) -> None:
-    first_of: dict[str, str] = {}
-    for name in names:
-        if (twin := first_of.setdefault(folded_name(name).rstrip("."), name)) != name:
-            assumed.add("classes that are spelled almost alike stay apart", f"{twin!r}, {name!r}")
-
-
-def _is_within_one(mark: Annotation) -> bool:
-    if mark.box is not None:
-        return not any(value > _MOST_FRACTION for value in mark.box)
+def _looks_normalized(annotation: Annotation) -> bool:
+    if annotation.box is not None:
+        return not any(value > _MAX_NORMALIZED for value in annotation.box)
     try:
-        return all(points.max() <= _MOST_FRACTION for points in polygons_of(mark.outline))
+        polygons = polygons_of(annotation.segmentation)
     except ValueError:
         return False
+    return all(points.max() <= _MAX_NORMALIZED for points in polygons)
 
 
 def _locate(
-    reading: ParsedLabels, finder: ImageFinder
+    parsed: ParsedLabels, finder: ImageFinder
 ) -> list[tuple[Path, ImageAnnotations, Header]]:
-    sheets: dict[Path, ImageAnnotations] = {}
-    for sheet, found in zip(
-        reading.sheets, finder.find_all([sheet.names for sheet in reading.sheets]), strict=True
-    ):
+    """Return the file, the labels and the header of each image that can be found and opened."""
+    images: dict[Path, ImageAnnotations] = {}
+    matches = finder.find_all([image.names for image in parsed.images])
+    for image, found in zip(parsed.images, matches, strict=True):
         if found.path is None:
-            reading.skipped.add(found.cause, sheet.where)
+            parsed.skipped.add(found.cause, image.where)
             continue
-        if found.moved and not Path(sheet.names[0]).is_absolute():
-            reading.assumed.add("images were found by name in another folder", found.path)
-        if sheets.setdefault(found.path, sheet) is not sheet:
-            sheets[found.path].marks += sheet.marks
-    labelled = {file.stem for file in reading.files}  # Though the file may be unreadable.
-    for path in finder.files if reading.file_per_image else ():
-        if path not in sheets and path.stem not in labelled:
-            sheets[path] = ImageAnnotations([path.name], str(path))
+        if found.moved and not Path(image.names[0]).is_absolute():
+            parsed.assumed.add("images were found by name in another folder", found.path)
+        if images.setdefault(found.path, image) is not image:
+            images[found.path].annotations += image.annotations
+    # An image whose label file is unreadable must not pass for one without objects.
+    labelled = {file.stem for file in parsed.files}
+    for path in finder.files if parsed.keeps_unlabelled else ():
+        if path not in images and path.stem not in labelled:
+            images[path] = ImageAnnotations([path.name], str(path))
     located = []
-    for path, sheet in sheets.items():
+    for path, image in images.items():
         try:
-            located.append((path, sheet, read_header(path)))
+            located.append((path, image, read_header(path)))
         except (ValueError, OSError) as error:
-            reading.skipped.add("unreadable images", error)
+            parsed.skipped.add("unreadable images", error)
     return located
 
 
-def _states_stored_size(sheet: ImageAnnotations, header: Header) -> bool:
-    return sheet.size == header.stored_size != header.size
+def _check_box_count(image: ImageAnnotations) -> None:
+    if len(image.annotations) > MAX_BOXES:
+        raise LimitError(f"{image.where} has over {MAX_BOXES:,} boxes, which is the limit.")
 
 
-def _frame(
-    sheet: ImageAnnotations, header: Header, unturned: bool, reading: ParsedLabels
+def _states_stored_size(image: ImageAnnotations, header: Header) -> bool:
+    """Tell whether the stated size shows that the labels were drawn before the EXIF rotation."""
+    return image.size == header.stored_size != header.size
+
+
+def _labelled_frame(
+    image: ImageAnnotations, header: Header, rotation_ignored: bool, parsed: ParsedLabels
 ) -> Header | None:
-    """Describe the pixels that the boxes were drawn on, with the turn that makes them upright."""
-    if _states_stored_size(sheet, header):
+    """Return the size that the labels were drawn on, and the rotation that makes them upright.
+
+    Return None if the labels were drawn on an image of another size.
+    """
+    if _states_stored_size(image, header):
         return header
-    says_upright = sheet.size == header.size != header.stored_size
-    if header.orientation != 1 and sheet.marks and not says_upright:
-        how = "stored" if unturned else "upright"
+    says_upright = image.size == header.size != header.stored_size
+    if header.orientation != 1 and image.annotations and not says_upright:
+        how = "stored" if rotation_ignored else "upright"
         cause = f"photos with an EXIF rotation are taken to be labelled as {how}"
-        reading.assumed.add(cause, sheet.where)
-        if unturned:
+        parsed.assumed.add(cause, image.where)
+        if rotation_ignored:
             return header
-    if sheet.size not in (None, header.size) and not all(m.fractions for m in sheet.marks):
-        corners = [mark.box[2:] for mark in sheet.marks if mark.box is not None]
-        # Box tools often state a wrong size. Masks are made for theirs.
+    if image.size not in (None, header.size) and not all(a.normalized for a in image.annotations):
+        corners = [a.box[2:] for a in image.annotations if a.box is not None]
+        # Tools for boxes often state a wrong size, so boxes that fit the image are kept. A mask is
+        # only valid at the stated size.
         outside = any(x > header.size[1] + 1 or y > header.size[0] + 1 for x, y in corners)
-        if outside or any(mark.outline for mark in sheet.marks):
-            reading.skipped.add(OTHER_SIZE, sheet.where)
+        if outside or any(annotation.segmentation for annotation in image.annotations):
+            parsed.skipped.add(OTHER_SIZE, image.where)
             return None
-        reading.assumed.add("photos differ from their stated size; boxes were kept", sheet.where)
+        parsed.assumed.add("photos differ from their stated size; boxes were kept", image.where)
     return Header(header.size, 1)
 
 
-def _checked_marks(sheet: ImageAnnotations, frame: Header, skipped: Tally) -> list[Annotation]:
-    """Return the usable marks: upright, in pixels, and with run lengths as their outline."""
-    marks, seen = [], set()
-    for mark in sheet.marks:
+def _checked_annotations(
+    image: ImageAnnotations, frame: Header, skipped: Tally
+) -> list[Annotation]:
+    """Return the usable annotations: upright, in pixels, and with their masks as run lengths."""
+    annotations, seen = [], set()
+    for annotation in image.annotations:
         try:
-            checked = _checked(mark, frame, skipped)
+            checked = _checked(annotation, frame, skipped)
         except ValueError as error:
-            skipped.add(str(error), mark.where)
+            skipped.add(str(error), annotation.where)
             continue
-        key = (checked.name, checked.box, checked.outline and checked.outline["counts"])
+        key = (checked.name, checked.box, checked.segmentation and checked.segmentation["counts"])
         if key in seen:
-            skipped.add("repeated boxes", mark.where)
+            skipped.add("repeated boxes", annotation.where)
             continue
         seen.add(key)
-        marks.append(checked)
-        if mark.ignored:
-            skipped.add(IGNORED, mark.where)
-    return marks
+        annotations.append(checked)
+        if annotation.ignored:
+            skipped.add(IGNORED, annotation.where)
+    return annotations
 
 
-def _checked(mark: Annotation, frame: Header, skipped: Tally) -> Annotation:
-    if not mark.name.strip():
+def _checked(annotation: Annotation, frame: Header, skipped: Tally) -> Annotation:
+    """Check and convert one annotation. A ValueError gives the cause for skipping it."""
+    if not annotation.name.strip():
         raise ValueError("boxes without a class")
-    size, outline, box = frame.stored_size, None, mark.box
-    if box is not None and mark.fractions:
+    size, mask, box = frame.stored_size, None, annotation.box
+    if box is not None and annotation.normalized:
         box = [value * side for value, side in zip(box, size[::-1] * 2, strict=True)]
-    if mark.outline is not None and not (mark.ignored and box is not None):
+    if annotation.segmentation is not None and not (annotation.ignored and box is not None):
         try:
-            outline = to_run_lengths(mark.outline, size, fractions=mark.fractions)
+            mask = to_run_lengths(annotation.segmentation, size, normalized=annotation.normalized)
         except ValueError as error:
             if box is None:
                 raise
-            skipped.add(f"{error} (their boxes are kept)", mark.where)
+            skipped.add(f"{error} (their boxes are kept)", annotation.where)
     if box is None:
-        if outline is None:
+        if mask is None:
             raise ValueError("annotations without a box")
-        left, top, width, height = mask_tools.toBbox(outline)
-        box = (left, top, left + width, top + height)
+        box = _mask_bounds(mask)
     return dataclasses.replace(
-        mark,
-        name=canonical_name(mark.name.strip()),
-        box=_turned(_clipped(box, size), frame),
-        outline=outline and _turned_mask(outline, frame.orientation),
+        annotation,
+        name=canonical_name(annotation.name.strip()),
+        box=_upright_box(_clipped(box, size), frame),
+        segmentation=mask and _upright_mask(mask, frame.orientation),
     )
 
 
@@ -184,12 +236,8 @@ def _clipped(box: Sequence[float], size: Size) -> Box:
         raise ValueError("boxes with a value that is not a clear number")
     if box[2] <= box[0] or box[3] <= box[1]:
         raise ValueError("boxes that are empty or inverted")
-    left, top, right, bottom = (
-        max(box[0], 0),
-        max(box[1], 0),
-        min(box[2], size[1]),
-        min(box[3], size[0]),
-    )
+    left, top = max(box[0], 0), max(box[1], 0)
+    right, bottom = min(box[2], size[1]), min(box[3], size[0])
     if right <= left or bottom <= top:
         raise ValueError("boxes outside their image")
     if min(right - left, bottom - top) < 0.5:
@@ -197,8 +245,8 @@ def _clipped(box: Sequence[float], size: Size) -> Box:
     return left, top, right, bottom
 
 
-def _turned(box: Box, frame: Header) -> Box:
-    """Move a box as EXIF orientation moves the pixels: swap the axes, then mirror."""
+def _upright_box(box: Box, frame: Header) -> Box:
+    """Move a box in the way that the EXIF orientation moves pixels: swap the axes, then mirror."""
     left, top, right, bottom = box
     if frame.orientation > 4:
         left, top, right, bottom = top, left, bottom, right
@@ -210,37 +258,75 @@ def _turned(box: Box, frame: Header) -> Box:
     return left, top, right, bottom
 
 
-def _turned_mask(outline: RunLengths, orientation: int) -> RunLengths:
+def _upright_mask(mask: RunLengths, orientation: int) -> RunLengths:
     if orientation == 1:
-        return outline
-    upright = turn_upright(mask_tools.decode([outline]), orientation)
+        return mask
+    upright = turn_upright(mask_tools.decode([mask]), orientation)
     return mask_tools.encode(np.asfortranarray(upright))[0]
+
+
+def _masked_objects(annotations: list[Annotation], size: Size, skipped: Tally) -> list[Annotation]:
+    """Return the annotations that have a valid mask, largest first, with nothing but that mask."""
+    objects = []
+    for entry in annotations:
+        if entry.segmentation is None:
+            skipped.add(NO_MASK, entry.where)
+            continue
+        try:
+            mask = to_run_lengths(entry.segmentation, size, normalized=entry.normalized)
+        except ValueError as error:
+            skipped.add(NO_MASK, f"{entry.where}, one of the {error}")
+            continue
+        box = _mask_bounds(mask)
+        objects.append(
+            Annotation(entry.name, box, entry.where, ignored=entry.ignored, segmentation=mask)
+        )
+    return sorted(objects, key=lambda entry: -int(mask_tools.area(entry.segmentation)))
+
+
+def _mask_bounds(mask: RunLengths) -> Box:
+    left, top, width, height = mask_tools.toBbox(mask)
+    return left, top, left + width, top + height
+
+
+def _report_similar_names(names: list[str], assumed: Tally) -> None:
+    """Report classes whose names differ only in letter case or a final dot, as typos do."""
+    first_of: dict[str, str] = {}
+    for name in names:
+        if (first := first_of.setdefault(folded_name(name).rstrip("."), name)) != name:
+            assumed.add("classes that are spelled almost alike stay apart", f"{first!r}, {name!r}")
 
 
 def _photo(
     path: Path,
-    sheet: ImageAnnotations,
-    header: Header,
-    marks: list[Annotation],
-    number_of: dict[str, int],
+    size: Size,
+    image_id: int | str | None,
+    objects: Sequence[Annotation],
+    labels: Sequence[int],
+    ignored: Sequence[Annotation] = (),
 ) -> Photo:
-    objects = [mark for mark in marks if not mark.ignored]
-    columns = {}
-    for key, default in _COLUMNS.items():
-        values = [getattr(mark, key) for mark in objects]
+    fields = {}
+    for key, default in _FIELD_DEFAULTS.items():
+        values = [getattr(annotation, key) for annotation in objects]
         if any(value is not None for value in values) or not objects:
-            filled = [default if value is None else value for value in values]
-            columns[key] = np.array(
-                filled, None if key == "truncated" and objects else type(default)
-            )
-    if any(mark.outline for mark in objects):
-        columns["run_lengths"] = np.array([mark.outline for mark in objects], object)
+            # `truncated` keeps its type, which is a flag in VOC and a fraction in KITTI.
+            dtype = None if key == "truncated" and objects else type(default)
+            fields[key] = np.array([default if value is None else value for value in values], dtype)
+    if any(annotation.segmentation for annotation in objects):
+        fields["run_lengths"] = np.array([entry.segmentation for entry in objects], object)
     return Photo(
         path,
-        header.size,
-        np.array([mark.box for mark in objects], "float32").reshape(-1, 4),
-        np.array([number_of[mark.name] for mark in objects], "int32"),
-        **columns,
-        ignored=np.array([mark.box for mark in marks if mark.ignored], "float32").reshape(-1, 4),
-        image_id=sheet.image_id,
+        size,
+        np.array([annotation.box for annotation in objects], "float32").reshape(-1, 4),
+        np.array(labels, "int32"),
+        **fields,
+        ignored=np.array([annotation.box for annotation in ignored], "float32").reshape(-1, 4),
+        image_id=image_id,
     )
+
+
+def _collect(photos: list[Photo], names: list[str], parsed: ParsedLabels, source: Path) -> Photos:
+    collected = Photos(photos, names, source=str(source), category_ids=parsed.category_ids)
+    collected.skipped, collected.assumed = parsed.skipped, parsed.assumed
+    collected.label_files = parsed.files
+    return collected

@@ -1,4 +1,8 @@
-"""Finding the images that labels name, though the names may be stale."""
+"""Finding the images that label files refer to.
+
+The stated names are often out of date: files get moved, converted or renamed in another letter
+case, and some tools write the paths of the machine that they ran on.
+"""
 
 import functools
 import os
@@ -10,12 +14,14 @@ from typing import NamedTuple
 from comp_keras.core.class_names import folded_name
 from comp_keras.data.images import IMAGE_SUFFIXES, walk_files
 
-MISSING, AMBIGUOUS = "missing images", "images whose name fits several files"
-_EXACT = 1000  # Ranks above any number of matching folders.
+# The causes for which an image is not found.
+MISSING = "missing images"
+AMBIGUOUS = "images whose name fits several files"
+_EXACT = 1000  # The rank of a path that exists as stated. No path has this many matching folders.
 
 
 class Found(NamedTuple):
-    """An image, or why there is none."""
+    """The path of an image, or else the cause for which it was not found."""
 
     path: Path | None
     cause: str = ""
@@ -23,37 +29,40 @@ class Found(NamedTuple):
 
 
 class ImageFinder:
-    """Looks in and below some folders, or among some files."""
+    """Searches for images. Each root is a folder to search at any depth, or a single file."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self.roots = [root for root in dict.fromkeys(roots) if root.exists()]
         self._folders = [root for root in self.roots if root.is_dir()]
 
     def find_all(self, names: Sequence[Sequence[str]]) -> list[Found]:
-        """Find one image for each list of names, which has the likeliest first.
+        """Find one image for each list of possible names, in which the likeliest name is first.
 
-        A name is tried as a path. Then letter case, the suffix and leading folders may differ. A
-        file that several names lead to belongs to the one that fits best.
+        Each name is first tried as a path. If that fails, a file may differ from it in letter case,
+        suffix and leading folders. If the names of several images lead to one file, the name that
+        fits best gets the file, and the other images count as missing.
         """
-        claims = [self._claim(candidates) for candidates in names]
-        rivals: dict[Path, dict[tuple[int, ...], set[str]]] = defaultdict(lambda: defaultdict(set))
-        for candidates, (rank, found) in zip(names, claims, strict=True):
+        matches = [self._best_match(candidates) for candidates in names]
+        names_by_rank: dict[Path, dict[tuple[int, ...], set[str]]] = defaultdict(
+            lambda: defaultdict(set)
+        )
+        for candidates, (rank, found) in zip(names, matches, strict=True):
             if found.path:
-                rivals[found.path][rank].add(candidates[0])
+                names_by_rank[found.path][rank].add(candidates[0])
 
-        def settled(rank: tuple[int, ...], found: Found) -> Found:
+        def resolve(rank: tuple[int, ...], found: Found) -> Found:
             if found.path is None:
                 return found
-            if rank < max(rivals[found.path]):
+            if rank < max(names_by_rank[found.path]):
                 return Found(None, MISSING)
-            is_sure = rank[1] == _EXACT or len(rivals[found.path][rank]) == 1
+            is_sure = rank[1] == _EXACT or len(names_by_rank[found.path][rank]) == 1
             return found if is_sure else Found(None, AMBIGUOUS)
 
-        return [settled(*claim) for claim in claims]
+        return [resolve(*match) for match in matches]
 
     @functools.cached_property
     def files(self) -> list[Path]:
-        """All images, each once."""
+        """All images under the roots, each listed once."""
         found = (
             path
             for root in self.roots
@@ -69,22 +78,25 @@ class ImageFinder:
             index[folded_name(path.stem)].append(path)
         return index
 
-    def _claim(self, names: Sequence[str]) -> tuple[tuple[int, ...], Found]:
-        for place, name in enumerate(names):
+    def _best_match(self, names: Sequence[str]) -> tuple[tuple[int, ...], Found]:
+        """Return the file that fits an image's names best, and a rank that is higher if better."""
+        for position, name in enumerate(names):
             stated = Path(name.strip().replace("\\", "/"))
             for path in (folder / stated for folder in self._folders):
                 if os.path.isfile(path):  # noqa: PTH113 (`Path` raises for an overlong name.)
-                    return (-place, _EXACT), Found(path)
+                    return (-position, _EXACT), Found(path)
             has_suffix = stated.suffix.lower() in IMAGE_SUFFIXES
-            alike = self._by_stem.get(folded_name(stated.stem if has_suffix else stated.name), [])
-            if ranks := {path: _fit(stated, path) for path in alike}:
+            same_stem = self._by_stem.get(
+                folded_name(stated.stem if has_suffix else stated.name), []
+            )
+            if ranks := {path: _similarity(stated, path) for path in same_stem}:
                 rank = max(ranks.values())
-                best = [path for path in alike if ranks[path] == rank]
-                if len(best) > 1:  # One right where the name says outranks those further down.
+                best = [path for path in same_stem if ranks[path] == rank]
+                if len(best) > 1:  # Prefer a file in the stated folder to those in its subfolders.
                     best = [path for path in best if self._is_in_place(stated, path)]
                 if len(best) != 1:
                     return (), Found(None, AMBIGUOUS)
-                return (-place, *rank), Found(best[0], moved=rank[0] < len(stated.parts) - 1)
+                return (-position, *rank), Found(best[0], moved=rank[0] < len(stated.parts) - 1)
         return (), Found(None, MISSING)
 
     def _is_in_place(self, stated: Path, path: Path) -> bool:
@@ -92,12 +104,12 @@ class ImageFinder:
 
 
 def label_files(path: Path, suffix: str) -> list[Path]:
-    """Return the files of a suffix in and below a folder, or the one file that was given."""
+    """Return all files with a suffix under a folder. If `path` is a file, return only that."""
     return [p for p in walk_files(path) if p.suffix.lower() == suffix] if path.is_dir() else [path]
 
 
 def child(folder: Path, *names: str) -> Path | None:
-    """Return the first of some lower-case names that a folder has, in any letter case."""
+    """Return a folder's entry with the first of the lower-case names, in any letter case."""
     entries = {p.name.lower(): p for p in sorted(folder.iterdir())} if folder.is_dir() else {}
     return next((entries[name] for name in names if name in entries), None)
 
@@ -106,8 +118,8 @@ def existing(paths: Iterable[Path | None]) -> list[Path]:
     return [path for path in paths if path is not None and os.path.exists(path)]  # noqa: PTH110
 
 
-def _fit(stated: Path, path: Path) -> tuple[int, int, int]:
-    """Rank a file: by its folders that match from the last, then by suffix, then by spelling."""
+def _similarity(stated: Path, path: Path) -> tuple[int, int, int]:
+    """Rank a file by how many of its last folders match, then by its suffix and its spelling."""
     folders = (map(folded_name, reversed(p.parts[:-1])) for p in (stated, path.absolute()))
     matches = [ours == theirs for ours, theirs in zip(*folders, strict=False)]
     same_suffix = stated.suffix.lower() == path.suffix.lower()

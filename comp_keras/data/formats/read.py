@@ -1,7 +1,4 @@
-"""`read_boxes`: from a path to photos with boxes.
-
-Telling the format of labels from their path.
-"""
+"""`read_boxes`, and how it detects the format and the label files at a path."""
 
 import itertools
 import os
@@ -13,24 +10,36 @@ from typing import Any
 
 from comp_keras.core.aliases import PathLike
 from comp_keras.core.checks import check_choice
-from comp_keras.data.formats.annotations import MAX_SET_BYTES, Request, read_rows, read_text
+from comp_keras.data.formats.annotations import MAX_DATASET_BYTES, Request, read_rows, read_text
 from comp_keras.data.formats.assembly import IGNORED, OTHER_SIZE, assemble
 from comp_keras.data.formats.coco import read_coco
 from comp_keras.data.formats.finding import MISSING, child
-from comp_keras.data.formats.kitti import is_kitti_row, read_kitti
 from comp_keras.data.formats.splits import HELD_OUT, SPLITS, choose_split
 from comp_keras.data.formats.tables import find_columns, read_table
-from comp_keras.data.formats.voc import read_voc
+from comp_keras.data.formats.voc_kitti import is_kitti_row, read_kitti, read_voc
 from comp_keras.data.formats.yolo import is_yolo_row, read_yolo
-from comp_keras.data.images import IMAGE_SUFFIXES, is_clutter, walk_files
+from comp_keras.data.images import IMAGE_SUFFIXES, is_system_file, walk_files
 from comp_keras.data.photos import Photos, Tally
 
 FORMATS = ("coco", "voc", "yolo", "kitti", "csv")
 _READERS = dict(zip(FORMATS, (read_coco, read_voc, read_yolo, read_kitti, read_table), strict=True))
+_FORMAT_BY_SUFFIX = {
+    **{".json": "coco", ".xml": "voc", ".csv": "csv", ".tsv": "csv"},
+    **dict.fromkeys((".yaml", ".yml", ".data"), "yolo"),
+}
+_COCO_KEYS = (b'"annotations"', b'"categories"', b'"file_name"', b'"image_id"')
+# Folders with these names belong to the layout of a format, so they are not class folders.
+_LAYOUT_FOLDER = re.compile(r"(jpeg)?images|image_0?2|(train(ing)?|val(id)?|test(ing)?)\d*")
+# To stay quick, detection samples this many files of a kind, and this many bytes from the start of
+# a file. Both are set by hand.
+_FILES_SAMPLED = 200
+_BYTES_SAMPLED = 1 << 16
+
+Source = tuple[str, Path]  # A format, and the file or folder that its reader takes.
 
 
 class LabelWarning(UserWarning):
-    """Some labels were skipped, or left something open."""
+    """Some labels were skipped, or something had to be assumed to read them."""
 
 
 def read_boxes(
@@ -58,29 +67,43 @@ def read_boxes(
     check_choice("format", format and format.lower(), (None, *FORMATS))
     if isinstance(classes, str):
         raise TypeError(f"`classes` must list names, as in [{classes!r}].")
-    given = [images] if isinstance(images, str | os.PathLike) else list(images or ())
-    for place in given:
-        if not Path(place).exists():
-            raise FileNotFoundError(f"`images` is {place}, which does not exist. Check the path.")
+    given = list(map(Path, [images] if isinstance(images, str | os.PathLike) else images or ()))
+    for root in given:
+        if not root.exists():
+            raise FileNotFoundError(f"`images` is {root}, which does not exist. Check the path.")
     assumed = Tally()
-    format, source = choose_source(Path(path), format and format.lower(), split, assumed)
+    format, source = _choose_source(Path(path), format and format.lower(), split, assumed)
     if format != "voc":
         check_choice("split", split, (None, *SPLITS, HELD_OUT))
-    request = Request(source, [Path(place) for place in given], classes, split)
-    reading = _READERS[format](request)
-    roots = [place for place in request.images if place.suffix.lower() != ".json"]
-    listed, names = assemble(reading, roots or reading.roots)
-    photos = Photos(listed, names, source=str(source), category_ids=reading.category_ids)
+    request = Request(source, given, classes, split)
+    parsed = _READERS[format](request)
+    roots = [root for root in given if root.suffix.lower() != ".json"]
+    photos = assemble(parsed, roots or parsed.roots, source)
     for cause, count in assumed.items():
-        reading.assumed.add(cause, "", count)
-    photos.skipped, photos.assumed = reading.skipped, reading.assumed
-    photos.label_files = reading.files
+        parsed.assumed.add(cause, "", count)
     _check_usable(photos, bool(roots))
     if classes is not None:
-        photos = _only(photos, list(classes.values() if isinstance(classes, Mapping) else classes))
+        names = classes.values() if isinstance(classes, Mapping) else classes
+        photos = _keep_classes(photos, list(names))
     if photos.assumed or photos.skipped.keys() - {IGNORED}:
         warnings.warn(photos.summary(), LabelWarning, stacklevel=2)
     return photos
+
+
+def holds_boxes(path: Path) -> bool:
+    """Tell whether a path holds labels with boxes, as opposed to one folder of images per class.
+
+    Class folders win if the path could be both, because they may contain stray label files.
+    """
+    if not path.is_dir():
+        return path.is_file() or path.suffix.lower() in _FORMAT_BY_SUFFIX
+    folders = [p for p in path.iterdir() if p.is_dir() and not is_system_file(Path(p.name))]
+    could_be_classes = len(folders) > 1 and all(
+        not _LAYOUT_FOLDER.fullmatch(folder.name.lower())
+        and any(file.suffix.lower() in IMAGE_SUFFIXES for file in walk_files(folder))
+        for folder in folders
+    )
+    return not could_be_classes and bool(_sources_in(path))
 
 
 def _check_usable(photos: Photos, has_images: bool) -> None:
@@ -93,7 +116,7 @@ def _check_usable(photos: Photos, has_images: bool) -> None:
     raise ValueError(f"{photos.source} has no usable box: {causes}. {remedy}")
 
 
-def _only(photos: Photos, classes: list[str]) -> Photos:
+def _keep_classes(photos: Photos, classes: list[str]) -> Photos:
     chosen = photos.with_classes(classes)
     if not any(chosen.counts().values()):
         raise ValueError(
@@ -102,32 +125,20 @@ def _only(photos: Photos, classes: list[str]) -> Photos:
     return chosen
 
 
-_BY_SUFFIX = {
-    **{".json": "coco", ".xml": "voc", ".csv": "csv", ".tsv": "csv"},
-    **dict.fromkeys((".yaml", ".yml", ".data"), "yolo"),
-}
-_LAYOUT_FOLDER = re.compile(r"(jpeg)?images|image_0?2|(train(ing)?|val(id)?|test(ing)?)\d*")
-_TEXT_FILES_TRIED = 200
-_COCO_KEYS = (b'"annotations"', b'"categories"', b'"file_name"', b'"image_id"')
-_GLANCE = 1 << 16  # Bytes from a file's start.
-
-Source = tuple[str, Path]  # A format, and what its reader is given.
-
-
-def choose_source(path: Path, format: str | None, split: str | None, tally: Tally) -> Source:
-    """Return the one source of labels at a path, or name the candidates."""
+def _choose_source(path: Path, format: str | None, split: str | None, tally: Tally) -> Source:
+    """Return the one set of labels at a path. If there are several, the error lists them."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a label file, or a folder of them.")
     if path.is_file():
-        if format := format or _BY_SUFFIX.get(path.suffix.lower()) or _text_format([path]):
+        if format := format or _FORMAT_BY_SUFFIX.get(path.suffix.lower()) or _text_format([path]):
             return format, path
-        if _has(path, *_COCO_KEYS):
+        if _mentions(path, *_COCO_KEYS):
             return "coco", path
         raise ValueError(f"Cannot tell the format of {path}. Pass `format`: one of {FORMATS}.")
-    found = [source for source in sources_in(path) if format in (None, source[0])]
+    found = [source for source in _sources_in(path) if format in (None, source[0])]
     parts = {name: part for name in SPLITS if (part := child(path, name)) and part.is_dir()}
     if parts and not any(source.parent == path for _, source in found if source != path):
-        return choose_source(
+        return _choose_source(
             parts[choose_split(list(parts), split, path, tally)], format, None, tally
         )
     if len(found) > 1 and split:
@@ -148,49 +159,39 @@ def choose_source(path: Path, format: str | None, split: str | None, tally: Tall
     )
 
 
-def holds_boxes(path: Path) -> bool:
-    """Tell labels with boxes from a folder of class folders, which may have label files too."""
-    if not path.is_dir():
-        return path.is_file() or path.suffix.lower() in _BY_SUFFIX
-    folders = [p for p in path.iterdir() if p.is_dir() and not is_clutter(Path(p.name))]
-    could_be_classes = len(folders) > 1 and all(
-        not _LAYOUT_FOLDER.fullmatch(folder.name.lower())
-        and any(file.suffix.lower() in IMAGE_SUFFIXES for file in walk_files(folder))
-        for folder in folders
-    )
-    return not could_be_classes and bool(sources_in(path))
-
-
-def sources_in(folder: Path) -> list[Source]:
+def _sources_in(folder: Path) -> list[Source]:
     """List the sets of labels in and below a folder."""
-    by_suffix: dict[str, list[Path]] = {suffix: [] for suffix in (*_BY_SUFFIX, ".txt")}
+    by_suffix: dict[str, list[Path]] = {suffix: [] for suffix in (*_FORMAT_BY_SUFFIX, ".txt")}
     for file in walk_files(folder):
         by_suffix.get(file.suffix.lower(), []).append(file)
     indexes = [f for suffix in (".yaml", ".yml", ".data") for f in by_suffix[suffix]]
-    found = [("yolo", f) for f in indexes if f.parent == folder and _has(f, b"train", b"val")]
+    found = [("yolo", f) for f in indexes if f.parent == folder and _mentions(f, b"train", b"val")]
     if not found and (text_format := _text_format(by_suffix[".txt"])):
         found.append((text_format, folder))
-    if any(_has(file, b"<annotation") for file in by_suffix[".xml"][:_TEXT_FILES_TRIED]):
+    if any(_mentions(file, b"<annotation") for file in by_suffix[".xml"][:_FILES_SAMPLED]):
         found.append(("voc", folder))
-    found += [("coco", file) for file in by_suffix[".json"] if _has(file, *_COCO_KEYS)]
+    found += [("coco", file) for file in by_suffix[".json"] if _mentions(file, *_COCO_KEYS)]
     return found + [("csv", f) for f in by_suffix[".csv"] + by_suffix[".tsv"] if _has_boxes(f)]
 
 
-def _has(file: Path, *marks: bytes) -> bool:
+def _mentions(file: Path, *keywords: bytes) -> bool:
+    """Tell whether one of the keywords occurs near the start of a file, even in UTF-16."""
     with file.open("rb") as stream:
-        start = stream.read(_GLANCE).replace(b"\0", b"").lower()
-    return any(mark in start for mark in marks)
+        start = stream.read(_BYTES_SAMPLED).replace(b"\0", b"").lower()
+    return any(keyword in start for keyword in keywords)
 
 
 def _has_boxes(table: Path) -> bool:
     try:
-        return find_columns(read_text(table, MAX_SET_BYTES), table) is not None
+        return find_columns(read_text(table, MAX_DATASET_BYTES), table) is not None
     except ValueError:
-        return _has(table, b"xmin")  # Then its reader says what is wrong.
+        # If the file looks like labels, its reader will report the error.
+        return _mentions(table, b"xmin")
 
 
 def _text_format(files: list[Path]) -> str | None:
-    for file in files[:: 1 + len(files) // _TEXT_FILES_TRIED]:
+    """Return "kitti" or "yolo" if a sample of the text files has rows of that format."""
+    for file in files[:: 1 + len(files) // _FILES_SAMPLED]:
         try:
             rows = [words for _, words in itertools.islice(read_rows(file), 5)]
         except ValueError:

@@ -1,4 +1,8 @@
-"""COCO's polygons and run lengths, checked before pycocotools' C code sees them."""
+"""Converting COCO's polygons and run-length encodings (RLE) to the RLE that `Photo` holds.
+
+pycocotools does the work, but its C code crashes or reads stray memory on invalid input. So
+everything is checked here first.
+"""
 
 from typing import Any
 
@@ -6,24 +10,26 @@ import numpy as np
 from pycocotools import mask as mask_tools
 
 from comp_keras.core.aliases import Array, Size
-from comp_keras.data.formats.annotations import number
+from comp_keras.data.formats.annotations import as_number
 from comp_keras.data.photos import RunLengths
 
-MAX_OUTLINE = 5_000_000  # Pixels along one object's polygons, each of which takes memory.
-_MOST_GROUPS = 7  # Of five bits, in one compressed count.
+# The limit on the length of one mask's polygons, in pixels. pycocotools allocates memory for every
+# pixel along them. It is set by hand, far above any real outline.
+MAX_OUTLINE = 5_000_000
+_MAX_GROUPS = 7  # A compressed count has groups of five bits, and seven hold any 32-bit number.
 
 
-def to_run_lengths(outline: Any, size: Size, *, fractions: bool = False) -> RunLengths:
-    """Encode a `segmentation` for an image of that size.
+def to_run_lengths(segmentation: Any, size: Size, *, normalized: bool = False) -> RunLengths:
+    """Encode a COCO `segmentation` for an image of the given size.
 
-    Polygons are in pixels, or with `fractions` in shares of the sides. A ValueError says in a few
-    words what the mask is one of, such as "masks with an empty outline".
+    Polygons are in pixels, or from 0 to 1 if `normalized`. The message of a ValueError is the cause
+    under which the mask is counted as skipped, such as "masks that cover no pixel".
     """
     try:
-        if isinstance(outline, dict):
-            encoded = _from_counts(outline, size)
+        if isinstance(segmentation, dict):
+            encoded = _from_counts(segmentation, size)
         else:
-            encoded = _from_polygons(polygons_of(outline), size, fractions)
+            encoded = _from_polygons(polygons_of(segmentation), size, normalized)
     except (TypeError, KeyError, IndexError, OverflowError) as error:
         raise ValueError("masks that are neither polygons nor RLE") from error
     if not mask_tools.area(encoded):
@@ -31,11 +37,11 @@ def to_run_lengths(outline: Any, size: Size, *, fractions: bool = False) -> RunL
     return encoded
 
 
-def polygons_of(outline: Any) -> list[Array]:
-    """Return each polygon of at least three points as (points, 2)."""
+def polygons_of(segmentation: Any) -> list[Array]:
+    """Return each polygon that has at least three points, as an array of shape (points, 2)."""
     try:
-        outlines = outline if isinstance(outline[0], list) else [outline]
-        flat = [np.array(points, "float64").ravel() for points in outlines]
+        polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
+        flat = [np.array(points, "float64").ravel() for points in polygons]
     except (TypeError, ValueError, KeyError, IndexError, OverflowError) as error:
         raise ValueError("masks that are neither polygons nor RLE") from error
     if not all(np.isfinite(values).all() for values in flat):
@@ -45,9 +51,9 @@ def polygons_of(outline: Any) -> list[Array]:
     return kept
 
 
-def _from_polygons(polygons: list[Array], size: Size, fractions: bool) -> RunLengths:
+def _from_polygons(polygons: list[Array], size: Size, normalized: bool) -> RunLengths:
     sides = np.array(size[::-1])
-    polygons = [np.clip(p, -1e9, 1e9) * (sides if fractions else 1) for p in polygons]
+    polygons = [np.clip(p, -1e9, 1e9) * (sides if normalized else 1) for p in polygons]
     if any(np.abs(points).max() > 10 * sides.max() for points in polygons):
         raise ValueError("masks that reach far outside their image")
     if sum(np.abs(p - np.roll(p, 1, axis=0)).sum() for p in polygons) > MAX_OUTLINE:
@@ -55,28 +61,32 @@ def _from_polygons(polygons: list[Array], size: Size, fractions: bool) -> RunLen
     return mask_tools.merge(mask_tools.frPyObjects([p.ravel().tolist() for p in polygons], *size))
 
 
-def _from_counts(outline: dict[str, Any], size: Size) -> RunLengths:
-    counts = outline["counts"]
+def _from_counts(segmentation: dict[str, Any], size: Size) -> RunLengths:
+    counts = segmentation["counts"]
     try:
         runs = _decompress(counts) if isinstance(counts, str) else np.array(counts, "int64")
     except ValueError as error:
         raise ValueError("masks with broken run lengths") from error
     pixels = size[0] * size[1]
     in_range = runs.ndim == 1 and ((runs >= 0) & (runs <= pixels)).all()
-    if tuple(map(number, outline["size"])) != size or not in_range or runs.sum() != pixels:
+    if tuple(map(as_number, segmentation["size"])) != size or not in_range or runs.sum() != pixels:
         raise ValueError("masks whose run lengths do not fill their image")
     return mask_tools.frPyObjects({"size": list(size), "counts": runs.tolist()}, *size)
 
 
 def _decompress(text: str) -> Array:
-    """Read COCO's string: signed numbers in groups of five bits, each relative to an earlier."""
+    """Decode COCO's compressed counts.
+
+    Each character holds five bits of a signed number, and a sixth bit that says whether more
+    characters follow. From the fourth on, each number is the difference to the count two before it.
+    """
     codes = np.frombuffer(text.encode("ascii"), "uint8").astype("int64") - 48
     if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
         raise ValueError("not COCO's alphabet")
     ends = np.flatnonzero(codes & 32 == 0)
     starts = np.append(0, ends[:-1] + 1)
     groups = ends - starts + 1
-    if groups.max() > _MOST_GROUPS:
+    if groups.max() > _MAX_GROUPS:
         raise ValueError("a count is too long")
     shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, groups))
     runs = np.add.reduceat((codes & 31) << shifts, starts) - ((codes[ends] >> 4 & 1) << 5 * groups)
