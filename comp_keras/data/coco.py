@@ -17,7 +17,7 @@ from scipy.spatial import ConvexHull
 
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.checks import as_size
-from comp_keras.core.class_names import canonical_name, with_class_names
+from comp_keras.core.class_names import match_classes, with_class_names
 from comp_keras.data.folders import PhotoCrops
 from comp_keras.data.formats.annotations import Request
 from comp_keras.data.formats.assembly import NO_MASK, assemble_masks
@@ -44,7 +44,8 @@ class CocoInstances:
     Args:
         annotations: The JSON file.
         images: A folder that holds its images. Defaults to the usual places.
-        classes: The class names to keep, in this order. Defaults to all, in the order of their ids.
+        classes: The class names to keep, in this order and in any letter case. Defaults to all, in
+            the order of their ids.
         min_area: Objects with fewer pixels are not labelled.
         keep_empty: Whether to keep images without a labelled object, as negatives.
 
@@ -71,10 +72,7 @@ class CocoInstances:
         self.skipped, self._assumed = photos.skipped, photos.assumed
         self.class_names = list(photos.class_names if classes is None else classes)
 
-        label_of = {canonical_name(name): label for label, name in enumerate(self.class_names)}
-        labels = np.array(
-            [label_of.get(canonical_name(n), -1) for n in photos.class_names], "int32"
-        )
+        labels = match_classes(photos.class_names, self.class_names)
         if classes is not None and not (labels >= 0).any():
             raise ValueError(
                 f"{self.path} has none of the classes {list(classes)}. It has {photos.class_names}."

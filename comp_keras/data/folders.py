@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.checks import as_size
-from comp_keras.core.class_names import canonical_name, renumbering, with_class_names
+from comp_keras.core.class_names import canonical_name, match_classes, renumbering, with_class_names
 from comp_keras.data.formats.splits import SPLITS
 from comp_keras.data.images import is_system_file, list_files, read_image, to_eight_bits, white_of
 from comp_keras.data.photos import Photo, Photos, box_window
@@ -117,8 +117,8 @@ class ImageFolder(LabelledImages):
 
     Args:
         folder: Its subfolders are the classes. Hidden files and system files are ignored.
-        class_names: A model's classes, to which the subfolders are matched by name. Not every class
-            needs a subfolder. Defaults to the sorted names of the subfolders.
+        class_names: A model's classes, to which the subfolders are matched by name, in any letter
+            case. Not every class needs a subfolder. Defaults to the sorted names of the subfolders.
 
     `skipped` lists the files that are not images, or that lie outside the class folders.
     """
@@ -142,22 +142,22 @@ class ImageFolder(LabelledImages):
                 f"are no classes. Give one of them, such as {folders[-1][1]}."
             )
         self.class_names = list(class_names or dict(folders))
-        number_of = {canonical_name(name): number for number, name in enumerate(self.class_names)}
+        folder_labels = match_classes([name for name, _ in folders], self.class_names)
         by_folder: dict[str, list[Path]] = {path.name: [] for _, path in folders}
         for image in images:
             by_folder.get(image.relative_to(self.folder).parts[0], self.skipped).append(image)
         self.paths: list[Path] = []
         labels = []
-        for name, path in folders:
+        for (_, path), label in zip(folders, folder_labels, strict=True):
             if not by_folder[path.name]:
                 raise ValueError(f"Class folder {path} is empty. Add images to it, or remove it.")
-            if name not in number_of:
+            if label < 0:
                 raise ValueError(
                     f"Folder {path} is not one of the model's classes {self.class_names}. "
                     "Rename it, or move it away."
                 )
             self.paths += by_folder[path.name]
-            labels += [number_of[name]] * len(by_folder[path.name])
+            labels += [label] * len(by_folder[path.name])
         self.labels = np.array(labels, "int32")
 
     def read(self, row: int) -> Array:

@@ -205,3 +205,10 @@ def test_coco_sub(shared_data):
     coco = CocoInstances.coco_sub(path)
     assert coco.class_names == CocoInstances(path).class_names[1:21]
     assert coco.areas.max(axis=1).min() >= 7000
+
+
+def test_classes_are_chosen_in_any_letter_case(tmp_path, content):
+    path = save_coco(tmp_path, content)
+    coco = CocoInstances(path, classes=[NAMES[2].upper(), "other"])
+    assert_array_equal(coco.labels[:, 0], CocoInstances(path).labels[:, 2])
+    assert CocoCrops(coco, all_classes=False).class_names == [NAMES[2].upper()]

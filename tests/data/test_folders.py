@@ -62,3 +62,10 @@ def test_a_name_that_is_not_utf8_is_spelled_out(tmp_path):
     (write_folder(tmp_path, 1) / "blue").rename(tmp_path / name)
     assert ImageFolder(tmp_path).class_names[0] == r"caf\xe9"
     assert small_net(class_names=[name, "b", "c"]).class_names[0] == r"caf\xe9"
+
+
+def test_letter_case_matters_only_between_classes_that_differ_in_nothing_else(tmp_path):
+    write_folder(tmp_path, 1)
+    upper = [name.upper() for name in NAMES[::-1]]
+    assert_array_equal(ImageFolder(tmp_path, upper).labels, [2, 1, 0])
+    assert_array_equal(ImageFolder(tmp_path, ["BLUE", *NAMES]).labels, [1, 2, 3])
