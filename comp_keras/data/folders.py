@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from comp_keras.core.class_names import canonical_name, match_classes, renumberi
 from comp_keras.data.formats.splits import SPLITS
 from comp_keras.data.images import is_system_file, list_files, read_image, to_eight_bits, white_of
 from comp_keras.data.photos import Photo, Photos, box_window
-from comp_keras.data.resizing import resize
+from comp_keras.data.resizing import crop, resize
 
 
 class LabelledImages:
@@ -172,7 +173,14 @@ class ImageFolder(LabelledImages):
 
 
 class PhotoCrops(LabelledImages):
-    """One crop per object that is not marked difficult, with a margin as far as the photo goes."""
+    """One crop per object that has a class and is not labelled as difficult.
+
+    The crops are framed as in training, by `resizing.crop`, but keep the scale of their photo.
+
+    Args:
+        photos: The photos with their boxes.
+        margin: The context on each side of a box, as a fraction of the box's side.
+    """
 
     def __init__(self, photos: Photos, margin: float = 0) -> None:
         self.class_names, self.margin = photos.class_names, margin
@@ -187,21 +195,29 @@ class PhotoCrops(LabelledImages):
         self._read_photo: Callable[[Photo], Array] = functools.lru_cache(1)(Photo.read)
 
     def read(self, row: int) -> Array:
-        return self._read_photo(self.objects[row][0])[self._window(row, self.margin)].copy()
+        photo, index = self.objects[row]
+        pixels = self._crop(self._read_photo(photo), photo.boxes[index])
+        return pixels.round().clip(0, 255).astype("uint8")
 
     def read_mask(self, row: int) -> Array:
-        """Return the object's mask, or else its box."""
+        """Return the object's mask within its crop. An object without a mask fills its box."""
         photo, index = self.objects[row]
-        mask, box = photo.mask(index), self._window(row, 0)
-        if mask is None or not mask[box].any():
-            mask = np.zeros(photo.size, bool)
-            mask[box] = True
-        return mask[self._window(row, self.margin)]
+        mask, box = photo.mask(index), photo.boxes[index]
+        if mask is not None and (cropped := self._crop_mask(mask, box)).any():
+            return cropped
+        mask = np.zeros(photo.size, bool)
+        mask[box_window(box)] = True
+        return self._crop_mask(mask, box)
 
-    def _window(self, row: int, margin: float) -> tuple[slice, slice]:
-        photo, index = self.objects[row]
-        start, end = photo.boxes[index].reshape(2, 2)
-        return box_window(np.append(start - margin * (end - start), end + margin * (end - start)))
+    def _crop(self, image: Array, box: Array) -> Array:
+        width, height = np.maximum(1, np.round((1 + 2 * self.margin) * (box[2:] - box[:2])))
+        size = int(height), int(width)
+        return np.asarray(crop(image, np.asarray(box, "float32"), size, self.margin))
+
+    def _crop_mask(self, mask: Array, box: Array) -> Array:
+        # `crop` fills what lies outside the image with the mean, but a mask must be empty there.
+        border = math.ceil(self.margin * max(box[2:] - box[:2])) + 1
+        return self._crop(np.pad(mask, border)[..., None], box + border)[..., 0] >= 0.5
 
 
 def under_classes(data: Any, class_names: Sequence[str]) -> LabelledImages:
