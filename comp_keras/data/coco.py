@@ -22,6 +22,7 @@ from comp_keras.data.folders import PhotoCrops
 from comp_keras.data.formats.annotations import Request
 from comp_keras.data.formats.assembly import NO_MASK, assemble_masks
 from comp_keras.data.formats.coco import read_coco
+from comp_keras.data.formats.splits import SplitResolver
 from comp_keras.data.images import read_image
 from comp_keras.data.photos import Photo, Photos, RunLengths, largest_areas
 from comp_keras.data.scenes import Scenes, photo_scene, scene_batches, stacked_scenes
@@ -66,7 +67,7 @@ class CocoInstances:
     ) -> None:
         self.path = Path(annotations)
         self.folder = self.path.parent if images is None else Path(images)
-        parsed = read_coco(Request(self.path, [], None, None))
+        parsed = read_coco(Request(self.path, [], None, SplitResolver(None, self.path)))
         roots = parsed.roots if images is None else [self.folder]
         photos = assemble_masks(parsed, roots, self.path, self.folder)
         self.skipped, self._assumed = photos.skipped, photos.assumed

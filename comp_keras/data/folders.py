@@ -13,7 +13,7 @@ import tensorflow as tf
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.checks import as_size
 from comp_keras.core.class_names import canonical_name, match_classes, renumbering, with_class_names
-from comp_keras.data.formats.splits import SPLITS
+from comp_keras.data.formats.splits import split_kind
 from comp_keras.data.images import is_system_file, list_files, read_image, to_eight_bits, white_of
 from comp_keras.data.photos import Photo, Photos, box_window
 from comp_keras.data.resizing import crop, resize
@@ -137,10 +137,10 @@ class ImageFolder(LabelledImages):
                 f"{folder} has no class folders. Put the images in one subfolder per class."
             )
         nested = all(len(image.relative_to(self.folder).parts) != 2 for image in images)
-        if nested and {name.lower() for name, _ in folders} <= {*SPLITS, "training", "testing"}:
+        if nested and all(split_kind(name) for name, _ in folders):
             raise ValueError(
-                f"{folder} holds the parts {[name for name, _ in folders]} of a data set, which "
-                f"are no classes. Give one of them, such as {folders[-1][1]}."
+                f"{folder} holds the splits {[name for name, _ in folders]} of a data set, which "
+                f"are not classes. Give one of them, such as {folders[-1][1]}."
             )
         self.class_names = list(class_names or dict(folders))
         folder_labels = match_classes([name for name, _ in folders], self.class_names)

@@ -94,6 +94,7 @@ class Photos(Sequence[Photo]):
         assumed: How often the files were ambiguous, by the assumption that was made.
         category_ids: The id of each class name, if the source is a COCO file.
         label_files: The files that the labels were read from.
+        split: The name of the split that was read, or None if the source was read whole.
     """
 
     def __init__(
@@ -108,6 +109,7 @@ class Photos(Sequence[Photo]):
         self.source, self.category_ids = source, dict(category_ids or {})
         self.skipped, self.assumed = Tally(), Tally()
         self.label_files: list[Path] = []
+        self.split: str | None = None
 
     def __len__(self) -> int:
         return len(self._photos)
@@ -128,7 +130,7 @@ class Photos(Sequence[Photo]):
         names = self.class_names if class_names is None else class_names
         others = Photos(photos, names, source=self.source, category_ids=self.category_ids)
         others.skipped, others.assumed = self.skipped, self.assumed
-        others.label_files = self.label_files
+        others.label_files, others.split = self.label_files, self.split
         return others
 
     def counts(self) -> dict[str, int]:
@@ -149,6 +151,7 @@ class Photos(Sequence[Photo]):
         """Describe what was read, and what was skipped or assumed, with an example of each."""
         boxes = sum(len(photo.boxes) for photo in self)
         first = f"{self.source}: {len(self)} photos, {boxes} boxes, {len(self.class_names)} classes"
+        first += f" (split: {self.split})" if self.split else ""
         return "\n".join([first, *self.skipped.lines("  skipped "), *self.assumed.lines("  ")])
 
     def __repr__(self) -> str:

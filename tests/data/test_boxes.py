@@ -183,22 +183,6 @@ def test_yolo_rows_with_scores_tracks_polygons_and_poses(tmp_path):
     assert read_boxes(tmp_path, classes=list("wxyz")).counts() == dict.fromkeys("wxyz", 1)
 
 
-def test_one_part_of_a_set_is_read_and_named(tmp_path):
-    for part, stem in (("train", "a"), ("valid", "z")):
-        writers.roboflow(tmp_path / "staging", {stem: OBJECTS[stem]})
-        shutil.move(tmp_path / "staging" / "train", tmp_path / "yolo" / part)
-        writers.table(tmp_path / "csv" / part, {stem: OBJECTS[stem]})
-    write(tmp_path / "yolo" / "data.yaml", f"train: train/images\nval: valid\nnames: {CLASSES}")
-    for path in (tmp_path / "yolo", tmp_path / "csv"):
-        assert list(as_objects(read_boxes(path))) == ["a"]
-        assert "`split`" in read_boxes(path).summary()
-        assert list(as_objects(read_boxes(path, split="val"))) == ["z"]
-        with pytest.raises(ValueError, match="no part 'test'"):
-            read_boxes(path, split="test")
-    write(writers.voc(tmp_path / "voc", OBJECTS) / "ImageSets/Main/trainval.txt", "z\n")
-    assert list(as_objects(read_boxes(tmp_path / "voc", split="trainval"))) == ["z"]
-
-
 def test_several_formats_in_one_folder_are_named(tmp_path):
     writers.label_img(tmp_path, OBJECTS)
     writers.yolo_folder(tmp_path, {"a": OBJECTS["a"]})

@@ -53,7 +53,7 @@ def test_links_stray_files_and_splits_make_no_class(tmp_path):
     (folder / "blue" / "notes.txt").write_text("P1 left cheek\n")
     (folder / "m.keras.progress").mkdir()
     assert np.bincount(ImageFolder(folder).labels).tolist() == [2, 2, 2]
-    with pytest.raises(ValueError, match="parts"):
+    with pytest.raises(ValueError, match="splits"):
         ImageFolder(tmp_path)
 
 

@@ -17,6 +17,7 @@ import defusedxml.ElementTree
 import yaml
 
 from comp_keras.core.aliases import Size
+from comp_keras.data.formats.splits import SplitResolver
 from comp_keras.data.photos import Tally
 
 # These limits are set by hand, well above the sizes of real files.
@@ -76,7 +77,7 @@ class Request(NamedTuple):
     path: Path
     images: list[Path]
     classes: Sequence[str] | Mapping[Any, str] | None
-    split: str | None
+    splits: SplitResolver
 
 
 class LimitError(ValueError):

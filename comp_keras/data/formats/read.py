@@ -13,13 +13,13 @@ from comp_keras.core.checks import check_choice
 from comp_keras.data.formats.annotations import MAX_DATASET_BYTES, Request, read_rows, read_text
 from comp_keras.data.formats.assembly import IGNORED, OTHER_SIZE, assemble
 from comp_keras.data.formats.coco import read_coco
-from comp_keras.data.formats.finding import MISSING, child
-from comp_keras.data.formats.splits import HELD_OUT, SPLITS, choose_split
+from comp_keras.data.formats.finding import MISSING
+from comp_keras.data.formats.splits import SplitResolver, split_in_folders, split_kind
 from comp_keras.data.formats.tables import find_columns, read_table
 from comp_keras.data.formats.voc_kitti import is_kitti_row, read_kitti, read_voc
 from comp_keras.data.formats.yolo import is_yolo_row, read_yolo
 from comp_keras.data.images import IMAGE_SUFFIXES, is_system_file, walk_files
-from comp_keras.data.photos import Photos, Tally
+from comp_keras.data.photos import Photos
 
 FORMATS = ("coco", "voc", "yolo", "kitti", "csv")
 _READERS = dict(zip(FORMATS, (read_coco, read_voc, read_yolo, read_kitti, read_table), strict=True))
@@ -61,8 +61,9 @@ def read_boxes(
         format: `"coco"`, `"voc"`, `"yolo"`, `"kitti"` or `"csv"`, if the path does not tell.
         classes: The names to keep, in this order. Where the files only number their classes, these
             are the numbers' names, as a list or a dict.
-        split: `"train"`, `"val"` or `"test"`, where the path holds several parts. Defaults to the
-            first. For VOC, any list in `ImageSets/Main`; there it defaults to all images.
+        split: `"train"`, `"val"` or `"test"`, in any usual spelling, or for VOC the name of any
+            list in `ImageSets/Main`. A split that the path does not hold is refused. Defaults to
+            the training split, or to everything if the path is not divided into splits.
     """
     check_choice("format", format and format.lower(), (None, *FORMATS))
     if isinstance(classes, str):
@@ -71,16 +72,16 @@ def read_boxes(
     for root in given:
         if not root.exists():
             raise FileNotFoundError(f"`images` is {root}, which does not exist. Check the path.")
-    assumed = Tally()
-    format, source = _choose_source(Path(path), format and format.lower(), split, assumed)
-    if format != "voc":
-        check_choice("split", split, (None, *SPLITS, HELD_OUT))
-    request = Request(source, given, classes, split)
-    parsed = _READERS[format](request)
+    if not isinstance(split, str | None):
+        raise ValueError(f'`split` must be a name such as "val", but got {split!r}.')
+    splits = SplitResolver(split or None, Path(path), has_images=bool(given))
+    format, source = _choose_source(Path(path), format and format.lower(), splits)
+    parsed = _READERS[format](Request(source, given, classes, splits))
+    split = splits.finish()
     roots = [root for root in given if root.suffix.lower() != ".json"]
     photos = assemble(parsed, roots or parsed.roots, source)
-    for cause, count in assumed.items():
-        parsed.assumed.add(cause, "", count)
+    photos.split = split
+    photos.assumed.update(splits.assumed)
     _check_usable(photos, bool(roots))
     if classes is not None:
         names = classes.values() if isinstance(classes, Mapping) else classes
@@ -125,7 +126,7 @@ def _keep_classes(photos: Photos, classes: list[str]) -> Photos:
     return chosen
 
 
-def _choose_source(path: Path, format: str | None, split: str | None, tally: Tally) -> Source:
+def _choose_source(path: Path, format: str | None, splits: SplitResolver) -> Source:
     """Return the one set of labels at a path. If there are several, the error lists them."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a label file, or a folder of them.")
@@ -135,14 +136,11 @@ def _choose_source(path: Path, format: str | None, split: str | None, tally: Tal
         if _mentions(path, *_COCO_KEYS):
             return "coco", path
         raise ValueError(f"Cannot tell the format of {path}. Pass `format`: one of {FORMATS}.")
-    found = [source for source in _sources_in(path) if format in (None, source[0])]
-    parts = {name: part for name in SPLITS if (part := child(path, name)) and part.is_dir()}
-    if parts and not any(source.parent == path for _, source in found if source != path):
-        return _choose_source(
-            parts[choose_split(list(parts), split, path, tally)], format, None, tally
-        )
-    if len(found) > 1 and split:
-        found = [source for source in found if split in source[1].stem.lower()] or found
+    found = _sources_in(path, format)
+    has_own_file = any(source != path and source.parent == path for _, source in found)
+    if not has_own_file and (folders := _split_folders(path, format)):
+        return _choose_source(path / splits.choose(folders, path)[0], format, splits)
+    found = _sources_of_split(found, path, splits)
     if len(found) == 1:
         return found[0]
     if found:
@@ -159,8 +157,33 @@ def _choose_source(path: Path, format: str | None, split: str | None, tally: Tal
     )
 
 
-def _sources_in(folder: Path) -> list[Source]:
-    """List the sets of labels in and below a folder."""
+def _split_folders(folder: Path, format: str | None) -> list[str]:
+    """List the subfolders that each hold the labels of one whole split."""
+    names = [
+        path.name
+        for path in sorted(folder.iterdir())
+        if split_kind(path.name) and path.is_dir() and _sources_in(path, format)
+    ]
+    # If one split is spread over several folders, the reader must start above them.
+    return names if len(set(map(split_kind, names))) == len(names) else []
+
+
+def _sources_of_split(found: list[Source], folder: Path, splits: SplitResolver) -> list[Source]:
+    """Keep the label files of the wanted split, if their names or their folders show splits."""
+    names = [
+        None
+        if path == folder or (format == "yolo" and len(found) == 1)  # The reader finds the splits.
+        else splits.name_in_file(path) or split_in_folders(path.parent.relative_to(folder))
+        for format, path in found
+    ]
+    if not any(names) or (splits.wanted is None and not all(names)):
+        return found
+    chosen = splits.choose(filter(None, names), folder)
+    return [source for source, name in zip(found, names, strict=True) if name in chosen]
+
+
+def _sources_in(folder: Path, format: str | None = None) -> list[Source]:
+    """List the sets of labels in and below a folder, of one format or of any."""
     by_suffix: dict[str, list[Path]] = {suffix: [] for suffix in (*_FORMAT_BY_SUFFIX, ".txt")}
     for file in walk_files(folder):
         by_suffix.get(file.suffix.lower(), []).append(file)
@@ -171,7 +194,8 @@ def _sources_in(folder: Path) -> list[Source]:
     if any(_mentions(file, b"<annotation") for file in by_suffix[".xml"][:_FILES_SAMPLED]):
         found.append(("voc", folder))
     found += [("coco", file) for file in by_suffix[".json"] if _mentions(file, *_COCO_KEYS)]
-    return found + [("csv", f) for f in by_suffix[".csv"] + by_suffix[".tsv"] if _has_boxes(f)]
+    found += [("csv", f) for f in by_suffix[".csv"] + by_suffix[".tsv"] if _has_boxes(f)]
+    return [source for source in found if format in (None, source[0])]
 
 
 def _mentions(file: Path, *keywords: bytes) -> bool:

@@ -1,9 +1,11 @@
 """Reading PASCAL VOC and KITTI. Both are folders of label files that are named after the images."""
 
 import math
+from collections import defaultdict
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from comp_keras.core.class_names import canonical_name
 from comp_keras.data.formats.annotations import (
     Annotation,
     ImageAnnotations,
@@ -16,7 +18,7 @@ from comp_keras.data.formats.annotations import (
     read_xml,
 )
 from comp_keras.data.formats.finding import child, existing, label_files
-from comp_keras.data.formats.splits import HELD_OUT
+from comp_keras.data.formats.splits import HELD_OUT, split_kind
 
 _KITTI_LABEL_FOLDERS = ("label_2", "label_02", "labels")
 _KITTI_COLUMNS = 15  # A detector's results have the score as one more column.
@@ -31,7 +33,15 @@ def read_voc(request: Request) -> ParsedLabels:
     roots = [folder]
     if folder.absolute().name.lower() in ("annotations", "labels", "xml", "xmls"):
         roots = existing([child(above, "jpegimages", "images") or above, folder])
-    parsed = ParsedLabels(roots, _in_split(label_files(source, ".xml"), above, request.split))
+    parsed, splits = ParsedLabels(roots, label_files(source, ".xml")), request.splits
+    # The lists do not apply to a single file, unless the user names one of them.
+    uses_lists = source.is_dir() or splits.wanted not in (None, HELD_OUT)
+    lists = _image_sets(parsed, folder, above, splits.wanted) if uses_lists else {}
+    if not lists:
+        parsed.files = splits.choose_files(parsed.files, folder)
+    elif not splits.reads_all(lists):
+        listed = set().union(*(lists[name] for name in splits.choose(lists, request.path)))
+        parsed.files = [file for file in parsed.files if file in listed]
     for path in parsed.files:
         try:
             root = read_xml(path)
@@ -47,12 +57,47 @@ def read_voc(request: Request) -> ParsedLabels:
     return parsed
 
 
-def _in_split(files: list[Path], folder: Path, split: str | None) -> list[Path]:
-    listing = split and folder / "ImageSets" / "Main" / f"{split}.txt"
-    if not listing or (split in (HELD_OUT, None) or not listing.parent.is_dir()):
-        return files
-    stems = {words[0] for _, words in read_rows(listing)}
-    return [path for path in files if path.stem in stems]
+def _image_sets(
+    parsed: ParsedLabels, folder: Path, above: Path, wanted: str | None
+) -> dict[str, set[Path]]:
+    """Return the XML files of each split that has a list in `ImageSets/Main`.
+
+    VOC also has a list for each class, which counts only if it is the `wanted` one. A list that
+    names none of the files is left out.
+    """
+    # The folder may hold several data sets with their own lists, as `VOCdevkit` does.
+    files_by_root = defaultdict(list, {above: list(parsed.files), folder: list(parsed.files)})
+    for file in parsed.files:
+        for parent in file.relative_to(folder).parents:
+            if parent.name.lower() == "annotations":
+                files_by_root[folder / parent.parent].append(file)
+    lists: dict[str, set[Path]] = defaultdict(set)
+    for root, files in files_by_root.items():
+        main = (image_sets := child(root, "imagesets")) and child(image_sets, "main")
+        for listing in label_files(main, ".txt") if main else ():
+            name = listing.stem.lower()
+            if split_kind(name) or name == (wanted or "").lower():
+                try:
+                    lists[name] |= _listed_files(listing, files, folder)
+                except LimitError:
+                    raise
+                except ValueError as error:
+                    parsed.skipped.add("unreadable lists of images", error)
+    return {name: files for name, files in lists.items() if files}
+
+
+def _listed_files(listing: Path, files: list[Path], folder: Path) -> set[Path]:
+    """Return the XML files that a list names. It may give their images' paths instead."""
+    by_name = defaultdict(list)
+    for file in files:
+        for name in {file.stem, file.relative_to(folder).with_suffix("").as_posix()}:
+            by_name[canonical_name(name)].append(file)
+    listed: set[Path] = set()
+    for _, words in read_rows(listing):
+        line = Path(" ".join(words).replace("\\", "/"))
+        names = map(canonical_name, (line.as_posix(), words[0], line.name, line.stem))
+        listed.update(next((by_name[name] for name in names if name in by_name), ()))
+    return listed
 
 
 def _voc_image(root: Element, path: Path, folder: Path) -> ImageAnnotations:
@@ -80,11 +125,14 @@ def _voc_image(root: Element, path: Path, folder: Path) -> ImageAnnotations:
 def read_kitti(request: Request) -> ParsedLabels:
     """Read `label_2/` beside `image_2/`, or the tracking set, which has a file per sequence."""
     base = child(request.path, "training") or request.path
+    if base != request.path:
+        request.splits.choose([base.name], request.path)
     source = child(base, *_KITTI_LABEL_FOLDERS) or base
     folder = source if source.is_dir() else source.parent
     above = folder.absolute().parent if source == base else base
     images = child(above, "image_2", "image_02", "images")
-    parsed = ParsedLabels(existing([images, folder]), label_files(source, ".txt"))
+    files = request.splits.choose_files(label_files(source, ".txt"), folder)
+    parsed = ParsedLabels(existing([images, folder]), files)
     for path in parsed.files:
         stem = str(path.relative_to(folder).with_suffix(""))
         try:

@@ -27,9 +27,8 @@ from comp_keras.data.formats.annotations import (
     read_text,
     read_yaml,
 )
-from comp_keras.data.formats.finding import child, existing, label_files
-from comp_keras.data.formats.splits import choose_split
-from comp_keras.data.photos import Tally
+from comp_keras.data.formats.finding import ImageFinder, child, existing, label_files
+from comp_keras.data.formats.splits import SplitResolver, split_in_folders, split_kind
 
 _YAML_SUFFIXES = (".yaml", ".yml")
 _NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "classes.names")
@@ -45,8 +44,8 @@ class YoloLayout:
     Attributes:
         labels: The name of the image that belongs to each label file.
         roots: The folders of the images.
-        unlabelled: The images that have no label file. It is None if the data set does not list its
-            images, and then every image in `roots` belongs to it.
+        unlabelled: The images that have no label file. If it is None, every image that is
+            found belongs to the data set.
         names: The name of each class number, if a file gives them.
         has_poses: Whether the values after each box are keypoints.
         files: The other files that were read, such as the index.
@@ -58,12 +57,11 @@ class YoloLayout:
     names: dict[int, str] | None = None
     has_poses: bool = False
     files: list[Path] = dataclasses.field(default_factory=list)
-    assumed: Tally = dataclasses.field(default_factory=Tally)
 
 
 def read_yolo(request: Request) -> ParsedLabels:
     layout = _find_layout(request)
-    parsed = ParsedLabels(layout.roots, layout.files, assumed=layout.assumed)
+    parsed = ParsedLabels(layout.roots, layout.files)
     parsed.keeps_unlabelled = layout.unlabelled is None
     names = layout.names
     if names is None and request.classes is not None:
@@ -157,6 +155,7 @@ def _find_layout(request: Request) -> YoloLayout:
     layout = YoloLayout(roots=existing([_sibling(folder, "labels", "images"), folder]))
     if source.is_dir():
         layout.labels = _labels_in(folder, Path())
+        _keep_split(layout, folder, request.splits)
     else:
         layout.labels, layout.unlabelled = {source: source.stem}, []
     for place in [folder.absolute(), *folder.absolute().parents][:3]:
@@ -169,17 +168,41 @@ def _find_layout(request: Request) -> YoloLayout:
     return layout
 
 
+def _keep_split(layout: YoloLayout, folder: Path, splits: SplitResolver) -> None:
+    """Keep only the wanted split, if the labels are in subfolders such as `train` and `val`."""
+    kept = splits.choose_files(list(layout.labels), folder)
+    if len(kept) < len(layout.labels):
+        layout.unlabelled = _unlabelled_images(layout, layout.roots, splits.chosen)
+        layout.labels = {file: layout.labels[file] for file in kept}
+
+
+def _unlabelled_images(layout: YoloLayout, roots: list[Path], chosen: list[str]) -> list[str]:
+    """List the images without a label file, except those in the folder of another split."""
+    stems, kinds = {file.stem for file in layout.labels}, set(map(split_kind, chosen))
+    images = []
+    for root in dict.fromkeys(roots):
+        for image in ImageFinder([root]).files:
+            name = split_in_folders(image.relative_to(root).parent)
+            if image.stem not in stems and (name is None or split_kind(name) in kinds):
+                images.append(str(image.absolute()))
+    return images
+
+
 def _from_index(path: Path, request: Request) -> YoloLayout:
     index, layout = _read_index(path), YoloLayout()
     _read_class_names(layout, path, index)
-    parts = {key: index[key] for key in ("train", "val", "valid", "test") if index.get(key)}
-    if not parts:
+    paths = {key: value for key, value in index.items() if value and split_kind(key)}
+    if not paths:
         raise ValueError(f"{path} names no `train`, `val` or `test` images. Add one of them.")
-    chosen = list(parts)
-    if request.split or not request.images:  # Images that are given may belong to any part.
-        distinct = len({str(value) for value in parts.values()}) > 1
-        chosen = [choose_split(chosen, request.split, path, layout.assumed if distinct else None)]
-    for entry in (entry for key in chosen for entry in _as_list(parts[key], key, path)):
+    chosen = list(paths)
+    if request.splits.wanted is None and all(paths[key] == paths[chosen[0]] for key in chosen):
+        chosen = chosen[:1]  # There is no choice to report.
+    if not request.splits.reads_all(chosen):
+        chosen = request.splits.choose(chosen, path)
+        # Some index files give the training images as `val` too.
+        same = [key for key in paths if any(paths[key] == paths[name] for name in chosen)]
+        request.splits.report_if_training(same)
+    for entry in (entry for key in chosen for entry in _as_list(paths[key], key, path)):
         found = _locate_path(entry, path, index.get("path"))
         if found and found.is_file():
             _read_image_list(layout, found, path)
@@ -191,6 +214,8 @@ def _from_index(path: Path, request: Request) -> YoloLayout:
             layout.labels |= _labels_in(labels, folder.absolute())
         elif len(chosen) == 1:
             raise ValueError(f"{path} names {entry}, which does not exist. Correct it.")
+    if request.images and layout.unlabelled is None and len(chosen) < len(paths):
+        layout.unlabelled = _unlabelled_images(layout, request.images, chosen)
     return layout
 
 
