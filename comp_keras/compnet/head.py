@@ -1,18 +1,23 @@
-"""What the layers of the compositional head share.
+"""The generative head of a CompositionalNet (Kortylewski et al. 2020), as three Keras layers.
 
-The arithmetic of the compositional head, shared by its layers. All of it is float32.
+Let f[p] be the backbone's feature vector at position p, scaled to length 1. The head has K von
+Mises-Fisher (vMF) kernels mu[k], which stand for parts. Each class y has M mixtures, one per
+viewpoint, whose coefficients alpha[y,m,p,k] say which parts it shows at each position. N occluder
+models beta[n,k] say which parts an occluder shows, wherever it is.
 
-It keeps to operations that LiteRT and ONNX have built in, which rules out `ops.einsum`.
+    VMFActivation         L[p,k]   = exp(kappa mu[k].f[p]), or 0 where mu[k].f[p] <= 0
+    MixtureLikelihood     E[p,y,m] = log((1 - prior) sum_k alpha[y,m,p,k] L[p,k])
+    OcclusionCompetition  O[p,n]   = log(prior sum_k beta[n,k] L[p,k])
+                          s[y]     = max_m mean_p max(E[p,y,m], max_n O[p,n])
+                          occlusion[p] = max_n O[p,n] - E[p,y,m], for one class and its best m
+    CompositionalHead     probabilities = softmax(temperature s)
 
-The result of weighing object models against occluder models, and how to read it.
+So each position is explained by the class or by an occluder, whichever fits better, and an occluded
+position counts the same for all classes. The authors' code chooses n once per image instead:
+s[y] = max_m max_n mean_p max(E[p,y,m], O[p,n]).
 
-The likelihood of each feature vector under each vMF kernel.
-
-The likelihood of each position under each class's spatial mixtures.
-
-The contest between object and occluder models at each position.
-
-The whole generative head of a CompositionalNet.
+`likelihoods.py` computes the two sums over k. `initialize.py` sets the weights by clustering, and
+`losses.py` has the terms with which `fit` trains them further.
 """
 
 import math
@@ -24,159 +29,48 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from comp_keras.compnet.base_layers import Float32Layer
+from comp_keras.compnet.likelihoods import LOG_FLOOR, fit_to_grid, log_weighted_sum
 from comp_keras.compnet.packing import Packed, pack
+from comp_keras.compnet.recipe import OCCLUDER_CHOICES, head_defaults
 from comp_keras.core.aliases import Array, Shape, Tensor
 from comp_keras.core.checks import check_between, check_choice, check_count
 from comp_keras.core.tensors import argmax, unit_length
 
-
-class HeadLayer(keras.layers.Layer):
-    """A layer that computes in float32 under any policy, since likelihoods overflow float16."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "dtype": "float32"})
-
-    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
-        # Models use these layers' methods inside their own `call`, where float16 may be in force.
-        return super().add_weight(*args, **{"autocast": False, **kwargs})
-
-    def add_setting(self, name: str, value: float) -> keras.Variable:
-        """Keep a number among the weights, so that adapting can set it and checkpoints hold it."""
-        initializer = keras.initializers.Constant(value)
-        return self.add_weight(shape=(), initializer=initializer, trainable=False, name=name)
-
-    def check_map(self, shape: Shape, what: str) -> None:
-        if len(shape) != 4 or shape[-1] is None:
-            raise ValueError(
-                f"{type(self).__name__} expects {what} of shape (batch, height, width, channels) "
-                f"with known channels, but got {tuple(shape)}."
-            )
-
-
-EPSILON = 1e-10  # Added to every likelihood before its logarithm, as in the authors' code.
-LOG_FLOOR = -1e4  # Stands for log 0.
-_TINY = 1e-30
-_FEW_MODELS = 64  # Up to here, reading the coefficients twice costs less than copying L.
-_LARGEST_EXPONENT = 60.0  # Leaves float32, which ends at exp(88), room for sums and gradients.
-
-
-def safe_shift(largest: Tensor) -> Tensor:
-    """Return what to subtract from exponents of up to `largest`, so that none overflows."""
-    return ops.stop_gradient(ops.relu(largest - _LARGEST_EXPONENT))
-
-
-def by_position(maps: Tensor) -> Tensor:
-    """Lay (B, h, w, D) out as (h, w, B, D), for one matrix product per position."""
-    return ops.transpose(maps, (1, 2, 0, 3))
-
-
-class Likelihoods:
-    """L, as the mixtures weigh it.
-
-    Args:
-        scaled: (h, w, B, K), L divided by exp(shift).
-        shift: One number, or (B, h, w, 1).
-    """
-
-    def __init__(self, scaled: Tensor, shift: Tensor) -> None:
-        height, width, batch, count = ops.shape(scaled)
-        self.grid, self.shift = (height, width), shift
-        self.rows = ops.reshape(scaled, (height * width, batch, count))
-
-    @classmethod
-    def from_logarithms(cls, log_likelihoods: Tensor) -> "Likelihoods":
-        log_likelihoods = ops.cast(log_likelihoods, "float32")
-        shift = safe_shift(ops.max(log_likelihoods, axis=-1, keepdims=True))
-        return cls(by_position(ops.exp(log_likelihoods - shift)), shift)
-
-    def log_mixture(self, coefficients: Tensor, prior: Tensor) -> Tensor:
-        """Return log(prior x sum_k w L + EPSILON) as (B, h, w, N), without forming exp(shift).
-
-        The w are the `coefficients`, (N, K) or (positions, N, K), divided by their sum.
-        """
-        positions, images, count = ops.shape(self.rows)
-        models, shared = coefficients.shape[-2], len(coefficients.shape) == 2
-        if shared or models <= _FEW_MODELS:
-            rows = ops.reshape(self.rows, (-1, count)) if shared else self.rows
-            sums = tf.matmul(rows, coefficients, transpose_b=True)
-            totals = ops.sum(coefficients, axis=-1)[..., None, :]
-        else:  # A last row of ones makes the product sum the coefficients, so they are read once.
-            rows = ops.concatenate([self.rows, ops.ones((positions, 1, count), "float32")], axis=1)
-            both = tf.matmul(rows, coefficients, transpose_b=True)
-            sums, totals = both[:, :-1], both[:, -1:]
-        means = ops.relu(sums) * (prior / ops.maximum(totals, 1e-12))
-        means = ops.transpose(ops.reshape(means, (*self.grid, images, models)), (2, 0, 1, 3))
-        floor = ops.maximum(ops.exp(math.log(EPSILON) - self.shift), _TINY)
-        return self.shift + ops.log(means + floor)
-
-
-def fit_to_grid(tensor: Tensor, grid: Shape, first_axis: int = 0) -> Tensor:
-    """Centre-crop or zero-pad two neighbouring axes. The leading side gets the smaller half."""
-    for axis, size in enumerate(grid, start=first_axis):
-        own = tensor.shape[axis]
-        if isinstance(size, int) and size == own:
-            continue
-        start = ops.maximum(own - size, 0) // 2 - ops.maximum(size - own, 0) // 2
-        source = ops.arange(size, dtype="int32") + start
-        inside = ops.cast((source >= 0) & (source < own), tensor.dtype)
-        inside = ops.reshape(inside, (-1, *[1] * (len(tensor.shape) - axis - 1)))
-        tensor = ops.take(tensor, ops.clip(source, 0, own - 1), axis=axis) * inside
-    return tensor
+MAX_COEFFICIENTS = 2**30  # The limit on alpha: 4 GiB of float32. Training needs several times that.
+_BELOW_ZERO = -1e-37  # Marks a coefficient that training pushed below 0. In a sum it counts as 0.
 
 
 class HeadScores(NamedTuple):
-    """How well each class, and each occluder model, explains each position of one layer.
+    """All that one head computes for a batch. N is 1 if the occluder is chosen per position."""
 
-    N counts the occluder models. It is 1 if the best one is chosen per position.
-    """
-
-    scores: Tensor  # (B, classes): the best of `pair_scores`.
-    pair_scores: Tensor  # (B, classes, mixtures, N): the mean over positions of the winner.
-    objects: Tensor  # (B, h, w, classes, mixtures): log likelihoods, with 1 - prior.
-    occluders: Tensor  # (B, h, w, N): log likelihoods, with the prior.
-    nearest_cosine: Tensor = None  # (B, h, w): to the nearest kernel, if features were the input.
+    scores: Tensor  # s: (B, classes)
+    pair_scores: Tensor  # (B, classes, mixtures, N): s before the maxima over m and n.
+    objects: Tensor  # E: (B, h, w, classes, mixtures)
+    occluders: Tensor  # O: (B, h, w, N)
+    nearest_cosine: Tensor = None  # (B, h, w): each feature's cosine to its nearest kernel.
 
 
 class ClassView(NamedTuple):
-    """A contest as one class per image sees it."""
+    """`HeadScores` for one class per image."""
 
-    mixture: Tensor  # (B,): its winning mixture.
-    likelihood: Tensor  # (B, h, w): that mixture's log likelihood.
-    occlusion: Tensor  # (B, h, w): the occluder's lead over it; positive where occluded.
-
-
-def view_of_class(contest: HeadScores, class_id: Tensor = None) -> ClassView:
-    """Read a contest for one class number, for one per image (B,), or else for the winners."""
-    if class_id is None:
-        class_id = argmax(contest.scores)
-    one_per_image = ops.zeros_like(contest.scores[:, 0], "int32")
-    class_id = one_per_image + ops.cast(ops.reshape(class_id, (-1,)), "int32")
-    pairs = pick(contest.pair_scores, class_id, axis=1)
-    mixture = argmax(ops.max(pairs, axis=-1))
-    occluder = argmax(pick(pairs, mixture, axis=1))
-    likelihood = pick(pick(contest.objects, class_id, axis=3), mixture, axis=3)
-    return ClassView(mixture, likelihood, pick(contest.occluders, occluder, axis=3) - likelihood)
-
-
-def pick(tensor: Tensor, index: Tensor, axis: int) -> Tensor:
-    """Drop an axis of a batch, by taking from each image the entry that `index` (B,) names."""
-    shape = [-1] + [1] * (len(tensor.shape) - 1)
-    shape[axis] = tensor.shape[axis]
-    chosen = ops.reshape(ops.one_hot(index, shape[axis], dtype=tensor.dtype), shape)
-    return ops.sum(tensor * chosen, axis=axis)
+    mixture: Tensor  # (B,): the class's best mixture.
+    likelihood: Tensor  # (B, h, w): E of that mixture.
+    occlusion: Tensor  # (B, h, w): O - E, the log odds that a position is occluded.
 
 
 @keras.saving.register_keras_serializable("comp_keras")
-class VMFActivation(HeadLayer):
-    """Maps features (B, h, w, D) to log L = concentration x cosine, (B, h, w, K).
+class VMFActivation(Float32Layer):
+    """Maps features (B, h, w, D) to log L = concentration x cosine, of shape (B, h, w, K).
 
-    Where the cosine is not positive L is zero, and the output is a large negative floor.
+    Where the cosine is not positive, L is zero and the output is a large negative number. With
+    `details=True`, a call also returns each position's cosine to its nearest kernel.
 
     Args:
-        num_kernels: K.
-        concentration: Kappa.
+        num_kernels: K, the number of vMF kernels.
+        concentration: Kappa, which sets how narrow a kernel is.
         centered: Whether to subtract the weight `center` from the unit features and normalise
-            them again, which spreads features that sit in a narrow cone.
+            them again. That spreads out features which all point in nearly one direction.
 
     >>> VMFActivation(8)(ops.ones((2, 5, 5, 16))).shape
     TensorShape([2, 5, 5, 8])
@@ -204,25 +98,17 @@ class VMFActivation(HeadLayer):
         if self.centered:
             self.center = self.add_weight((depth,), "zeros", trainable=False, name="center")
 
-    def call(self, features: Tensor) -> Tensor:
-        exponents = self._exponents(features)
-        return ops.where(exponents > 0, exponents, LOG_FLOOR)
-
-    def likelihoods(self, features: Tensor) -> tuple[Likelihoods, Tensor]:
-        """Return L, and each position's cosine to its nearest kernel."""
-        exponents, shift = self._exponents(by_position(features)), safe_shift(self.concentration)
-        # A steep slope from zero down makes the cut there, in place and with a plain gradient.
-        scaled = ops.exp(tf.nn.leaky_relu(exponents - 1e-20, 1e30) - shift)
-        nearest = ops.transpose(ops.max(exponents, axis=-1), (2, 0, 1)) / self.concentration
-        return Likelihoods(scaled, shift), nearest
-
-    def _exponents(self, features: Tensor) -> Tensor:
+    def call(self, features: Tensor, *, details: bool = False) -> Tensor:
         directions = unit_length(ops.cast(features, "float32"))
         if self.centered:
             directions = unit_length(directions - self.center)
         kernels = ops.transpose(self.concentration * unit_length(self.kernels))
         rows = ops.matmul(ops.reshape(directions, (-1, kernels.shape[0])), kernels)
-        return ops.reshape(rows, (*ops.shape(features)[:-1], self.num_kernels))
+        exponents = ops.reshape(rows, (*ops.shape(features)[:-1], self.num_kernels))
+        log_likelihoods = ops.where(exponents > 0, exponents, LOG_FLOOR)
+        if details:
+            return log_likelihoods, ops.max(exponents, axis=-1) / self.concentration
+        return log_likelihoods
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.num_kernels)
@@ -236,18 +122,13 @@ class VMFActivation(HeadLayer):
         }
 
 
-MAX_COEFFICIENTS = 2**30  # 4 GiB of float32; training needs several times that.
-_BELOW_ZERO = -1e-37  # Counts as 0 in any sum.
-
-
 @keras.saving.register_keras_serializable("comp_keras")
-class MixtureLikelihood(HeadLayer):
-    """Maps log L (B, h, w, K) to log((1 - prior) x sum_k alpha L), (B, h, w, classes, mixtures).
+class MixtureLikelihood(Float32Layer):
+    """Maps log L (B, h, w, K) to E = log((1 - prior) sum_k alpha L), (B, h, w, classes, mixtures).
 
-    The weight `mixtures` holds alpha as the matrix products read it: (height, width, classes,
-    mixtures, K), from 0 to 1. `set_mixtures` and training keep it so, and a call never rewrites it.
-    For a feature map of another size it is centre-cropped or zero-padded, and padded positions
-    count as occluded.
+    The weight `mixtures` holds alpha as (height, width, classes, mixtures, K), with values from 0
+    to 1. For a feature map of another size, alpha is centre-cropped or padded with zeros, and the
+    padded positions count as occluded.
 
     Args:
         num_classes: Number of classes.
@@ -273,7 +154,8 @@ class MixtureLikelihood(HeadLayer):
         self.num_mixtures = check_count("num_mixtures", num_mixtures)
         self.initial_prior = check_between("occlusion_prior", occlusion_prior, 0, 1)
         self.grid_size = None if grid_size is None else tuple(grid_size)
-        self.stand_in: Callable[[], Tensor] | None = None  # For the weight, while an export traces.
+        # While this is set, calls take alpha from it. Refinement and the exports use that.
+        self.stand_in: Callable[[], Tensor] | None = None
 
     def build(self, input_shape: Shape) -> None:
         self.check_map(input_shape, "log likelihoods")
@@ -287,31 +169,30 @@ class MixtureLikelihood(HeadLayer):
         self.mixtures = self.add_weight(shape, spread, constraint=_Clip(), name="mixtures")
         self.occlusion_prior = self.add_setting("occlusion_prior", self.initial_prior)
 
+    def call(self, log_likelihoods: Tensor) -> Tensor:
+        alpha = self.stand_in() if self.stand_in else self._alpha()
+        alpha = fit_to_grid(alpha, ops.shape(log_likelihoods)[1:3])
+        *_, classes, mixtures, count = alpha.shape
+        by_position = ops.reshape(alpha, (-1, classes * mixtures, count))
+        objects = log_weighted_sum(log_likelihoods, by_position, 1 - self.occlusion_prior)
+        return ops.reshape(objects, (*ops.shape(objects)[:-1], classes, mixtures))
+
     @property
     def grid(self) -> Shape:
+        """The height and width of alpha."""
         return tuple(self.mixtures.shape[:2])
 
     def set_mixtures(self, alpha: Array) -> None:
         """Take alpha as (classes, mixtures, height, width, K)."""
         self.mixtures.assign(np.clip(np.transpose(alpha, (2, 3, 0, 1, 4)), _BELOW_ZERO, 1))
 
-    def call(self, log_likelihoods: Tensor) -> Tensor:
-        return self.weigh(Likelihoods.from_logarithms(log_likelihoods))
-
-    def weigh(self, likelihoods: Likelihoods, alpha: Tensor = None) -> Tensor:
-        """As `call`. `alpha` stands in for the weight."""
-        if alpha is None and self.stand_in:
-            alpha = self.stand_in()
-        elif alpha is None:
-            alpha = _as_if_clipped(ops.convert_to_tensor(self.mixtures))
-            alpha.set_shape(self.mixtures.shape)
-        *_, classes, mixtures, count = alpha.shape
-        alpha = ops.reshape(fit_to_grid(alpha, likelihoods.grid), (-1, classes * mixtures, count))
-        flat = likelihoods.log_mixture(alpha, 1 - self.occlusion_prior)
-        return ops.reshape(flat, (*ops.shape(flat)[:-1], classes, mixtures))
+    def _alpha(self) -> Tensor:
+        alpha = _with_gradient_of_clip(ops.convert_to_tensor(self.mixtures))
+        alpha.set_shape(self.mixtures.shape)
+        return alpha
 
     def save_own_variables(self, store: Any) -> None:
-        """Store alpha as codes where that loses nothing."""
+        """Store alpha as the codes of `packing.py`, if it has been rounded to them."""
         if not self.built or (packed := pack(self.mixtures.numpy())) is None:
             super().save_own_variables(store)
             return
@@ -340,45 +221,17 @@ class MixtureLikelihood(HeadLayer):
         }
 
 
-def check_head_size(shape: Shape) -> None:
-    """Refuse (height, width, classes, mixtures, kernels) that would exhaust the memory."""
-    if math.prod(shape) > MAX_COEFFICIENTS:
-        height, width, classes, mixtures, kernels = shape
-        raise ValueError(
-            f"The head would hold {classes} classes x {mixtures} mixtures x {height * width} "
-            f"positions x {kernels} kernels, over the limit of {MAX_COEFFICIENTS:,} coefficients. "
-            "Lower `num_mixtures`, `num_kernels` or `image_size`, or choose deeper `layers`."
-        )
-
-
-class _Clip(keras.constraints.Constraint):
-    """Clips after each training step what the authors' code clips in each call."""
-
-    def __call__(self, alpha: Tensor) -> Tensor:
-        return ops.clip(alpha, _BELOW_ZERO, 1.0)
-
-
-# Traced once: TensorFlow keeps every graph that holds a custom gradient for good.
-@tf.function(input_signature=[tf.TensorSpec(None)])
-@ops.custom_gradient
-def _as_if_clipped(alpha: Tensor) -> Tensor:
-    """Give no gradient to a coefficient that training has pushed below zero, as a clip would."""
-    return alpha, lambda upstream: ops.where(alpha >= 0, upstream, 0.0)
-
-
-OCCLUDER_CHOICES = ("per_position", "per_image")
-
-
 @keras.saving.register_keras_serializable("comp_keras")
-class OcclusionCompetition(HeadLayer):
-    """Lets occluder models explain the positions that a class's mixture cannot.
+class OcclusionCompetition(Float32Layer):
+    """Lets occluder models explain the positions that a class's mixture explains less well.
 
-    Takes log L (B, h, w, K), mixture likelihoods (B, h, w, classes, mixtures), and optionally the
-    `class_id` (B,) to explain. Returns class `scores` (B, classes), and for the winning or given
-    class its `occlusion` (B, h, w), positive where occluded, and its winning `mixture` (B,).
+    Takes log L (B, h, w, K), the mixture likelihoods E (B, h, w, classes, mixtures), and optionally
+    the `class_id` (B,) to explain. Returns the class `scores` (B, classes). For the winning or
+    given class it also returns the `occlusion` map (B, h, w), which is positive where occluded, and
+    the best `mixture` (B,). With `details=True`, a call returns `HeadScores` instead.
 
     Args:
-        num_occluders: Number of occluder models, held in the fixed weight `occluders` (N, K).
+        num_occluders: Number of occluder models. The fixed weight `occluders` (N, K) holds beta.
         occlusion_prior: The prior probability that a position is occluded.
         occluder_choice: Whether the best occluder model is chosen `"per_position"` or
             `"per_image"`.
@@ -412,21 +265,21 @@ class OcclusionCompetition(HeadLayer):
         self.occlusion_prior = self.add_setting("occlusion_prior", self.initial_prior)
 
     def call(
-        self, log_likelihoods: Tensor, mixture_likelihoods: Tensor = None, class_id: Tensor = None
-    ) -> dict[str, Tensor]:
+        self,
+        log_likelihoods: Tensor,
+        mixture_likelihoods: Tensor = None,
+        class_id: Tensor = None,
+        *,
+        details: bool = False,
+    ) -> Any:
         if mixture_likelihoods is None:
             log_likelihoods, mixture_likelihoods = log_likelihoods
-        likelihoods = Likelihoods.from_logarithms(log_likelihoods)
-        contest = self.compete(ops.cast(mixture_likelihoods, "float32"), likelihoods)
-        view = view_of_class(contest, class_id)
-        return {"scores": contest.scores, "occlusion": view.occlusion, "mixture": view.mixture}
-
-    def compete(self, objects: Tensor, likelihoods: Likelihoods) -> HeadScores:
-        """Score all classes, from their (B, h, w, classes, mixtures) log likelihoods."""
-        occluders = likelihoods.log_mixture(ops.clip(self.occluders, 0, 1), self.occlusion_prior)
+        beta = ops.clip(self.occluders, 0, 1)
+        occluders = log_weighted_sum(log_likelihoods, beta, self.occlusion_prior)
         if self.occluder_choice == "per_position":
             occluders = ops.max(occluders, axis=-1, keepdims=True)
-        return _scored(objects, occluders)
+        head_scores = compete(ops.cast(mixture_likelihoods, "float32"), occluders)
+        return head_scores if details else _named_outputs(head_scores, class_id)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -437,43 +290,37 @@ class OcclusionCompetition(HeadLayer):
         }
 
 
-def without_places(contest: HeadScores, lost: Tensor) -> HeadScores:
-    """Score anew, as if occluders had won the (B, h, w) shares `lost`."""
-    best = ops.max(contest.occluders, axis=-1)[..., None, None]
-    lead = ops.relu(contest.objects - best)
-    return _scored(contest.objects - lost[..., None, None] * lead, contest.occluders)
-
-
-def _scored(objects: Tensor, occluders: Tensor) -> HeadScores:
-    *places, classes, mixtures = ops.shape(objects)
-    models = ops.reshape(objects, (*places, classes * mixtures, 1))  # LiteRT takes five axes.
-    winners = ops.mean(ops.maximum(models, occluders[:, :, :, None]), axis=(1, 2))
-    pair_scores = ops.reshape(winners, (-1, classes, mixtures, occluders.shape[-1]))
+def compete(objects: Tensor, occluders: Tensor) -> HeadScores:
+    """Compute s = max_m max_n mean_p max(E, O), from E and O."""
+    *positions, classes, mixtures = ops.shape(objects)
+    # Classes and mixtures share one axis here, because LiteRT allows at most five.
+    models = ops.reshape(objects, (*positions, classes * mixtures, 1))
+    means = ops.mean(ops.maximum(models, occluders[:, :, :, None]), axis=(1, 2))
+    pair_scores = ops.reshape(means, (-1, classes, mixtures, occluders.shape[-1]))
     return HeadScores(_first_max(_first_max(pair_scores)), pair_scores, objects, occluders)
 
 
-def _first_max(tensor: Tensor) -> Tensor:
-    """Take the last axis's maximum. In a tie, only the first entry gets a gradient."""
-    first = ops.one_hot(argmax(tensor), tensor.shape[-1], dtype=tensor.dtype)
-    return ops.sum(tensor * first, axis=-1)
-
-
-# How each recipe's head differs from the defaults, which are the paper's.
-_RECIPES: dict[str, dict[str, Any]] = {
-    "auto": {"occlusion_prior": 0.4, "temperature": 4.0},
-    "paper": {},
-    "reference": {"occluder_choice": "per_image"},
-}
+def view_of_class(head_scores: HeadScores, class_id: Tensor = None) -> ClassView:
+    """Compute the occlusion map for one class, for one per image (B,), or else for the winners."""
+    if class_id is None:
+        class_id = argmax(head_scores.scores)
+    one_per_image = ops.zeros_like(head_scores.scores[:, 0], "int32")
+    class_id = one_per_image + ops.cast(ops.reshape(class_id, (-1,)), "int32")
+    pairs = _pick(head_scores.pair_scores, class_id, axis=1)
+    mixture = argmax(ops.max(pairs, axis=-1))
+    occluder = _pick(head_scores.occluders, argmax(_pick(pairs, mixture, axis=1)), axis=3)
+    likelihood = _pick(_pick(head_scores.objects, class_id, axis=3), mixture, axis=3)
+    return ClassView(mixture, likelihood, occluder - likelihood)
 
 
 @keras.saving.register_keras_serializable("comp_keras")
-class CompositionalHead(HeadLayer):
-    """Joins `VMFActivation`, `MixtureLikelihood` and `OcclusionCompetition`.
+class CompositionalHead(Float32Layer):
+    """Runs `VMFActivation`, `MixtureLikelihood` and `OcclusionCompetition` in turn.
 
     Takes features (B, h, w, D), and optionally the `class_id` (B,) to explain. Returns `scores`
     and `probabilities` (B, classes), and the `occlusion` (B, h, w) and `mixture` (B,) of the
-    winning or given class. The probabilities are softmax(temperature x scores); the other
-    arguments are those of the three layers, which are its `vmf`, `mixture` and `competition`.
+    winning or given class. The probabilities are softmax(temperature x scores). The other
+    arguments go to the three layers, which are its attributes `vmf`, `mixture` and `competition`.
 
     >>> head = CompositionalHead(3, num_kernels=8)
     >>> head(ops.ones((2, 5, 5, 16)))["probabilities"].shape
@@ -515,7 +362,10 @@ class CompositionalHead(HeadLayer):
         recipe: str = "reference",
         **settings: Any,
     ) -> "CompositionalHead":
-        """Build a head from kernels (K, D), mixtures (C, M, H, W, K) and occluders (N, K)."""
+        """Build a head from kernels (K, D), mixtures (C, M, H, W, K) and occluders (N, K).
+
+        `recipe` names where the other settings come from, and `settings` replace some of them.
+        """
         shapes = [np.shape(array) for array in (kernels, mixtures, occluders)]
         if list(map(len, shapes)) != [2, 5, 2] or not shapes[0][0] == shapes[1][4] == shapes[2][1]:
             raise ValueError(
@@ -529,7 +379,7 @@ class CompositionalHead(HeadLayer):
             num_mixtures=viewpoints,
             num_occluders=models,
             grid_size=grid,
-            **{**_RECIPES[check_choice("recipe", recipe, tuple(_RECIPES))], **settings},
+            **{**head_defaults(recipe), **settings},
         )
         head.build((None, None, None, depth))
         head.vmf.kernels.assign(kernels)
@@ -545,26 +395,67 @@ class CompositionalHead(HeadLayer):
         self.temperature = self.add_setting("temperature", self.initial_temperature)
 
     def call(self, features: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
-        contest = self.score(features)
-        view = view_of_class(contest, class_id)
-        return {
-            "scores": contest.scores,
-            "probabilities": ops.softmax(self.temperature * contest.scores),
-            "occlusion": view.occlusion,
-            "mixture": view.mixture,
-        }
+        outputs = _named_outputs(self.score(features), class_id)
+        return {**outputs, "probabilities": ops.softmax(self.temperature * outputs["scores"])}
 
-    def score(self, features: Tensor, alpha: Tensor = None) -> HeadScores:
-        """Score (B, h, w, D) features. `alpha` stands in for the mixtures' weight."""
-        likelihoods, nearest = self.vmf.likelihoods(features)
-        contest = self.competition.compete(self.mixture.weigh(likelihoods, alpha), likelihoods)
-        return contest._replace(nearest_cosine=nearest)
+    def score(self, features: Tensor) -> HeadScores:
+        """Run the three layers on (B, h, w, D) features. A model joins several heads from here."""
+        log_likelihoods, nearest_cosine = self.vmf(features, details=True)
+        objects = self.mixture(log_likelihoods)
+        head_scores = self.competition(log_likelihoods, objects, details=True)
+        return head_scores._replace(nearest_cosine=nearest_cosine)
 
     def set_occlusion_prior(self, prior: float) -> None:
+        """Set the prior in both layers that hold it."""
         self.mixture.occlusion_prior.assign(prior)
         self.competition.occlusion_prior.assign(prior)
 
     def get_config(self) -> dict[str, Any]:
-        parts = (self.vmf, self.mixture, self.competition)
-        settings = {key: value for part in parts for key, value in part.get_config().items()}
+        layers = (self.vmf, self.mixture, self.competition)
+        settings = {key: value for layer in layers for key, value in layer.get_config().items()}
         return {**settings, **super().get_config(), "temperature": self.initial_temperature}
+
+
+def check_head_size(shape: Shape) -> None:
+    """Refuse an alpha of (height, width, classes, mixtures, kernels) that would exhaust memory."""
+    if math.prod(shape) > MAX_COEFFICIENTS:
+        height, width, classes, mixtures, kernels = shape
+        raise ValueError(
+            f"The head would hold {classes} classes x {mixtures} mixtures x {height * width} "
+            f"positions x {kernels} kernels, over the limit of {MAX_COEFFICIENTS:,} coefficients. "
+            "Lower `num_mixtures`, `num_kernels` or `image_size`, or choose deeper `layers`."
+        )
+
+
+def _named_outputs(head_scores: HeadScores, class_id: Tensor) -> dict[str, Tensor]:
+    view = view_of_class(head_scores, class_id)
+    return {"scores": head_scores.scores, "occlusion": view.occlusion, "mixture": view.mixture}
+
+
+def _pick(tensor: Tensor, index: Tensor, axis: int) -> Tensor:
+    """Drop an axis of a batch, by taking from each image the entry that `index` (B,) names."""
+    shape = [-1] + [1] * (len(tensor.shape) - 1)
+    shape[axis] = tensor.shape[axis]
+    chosen = ops.reshape(ops.one_hot(index, shape[axis], dtype=tensor.dtype), shape)
+    return ops.sum(tensor * chosen, axis=axis)
+
+
+def _first_max(tensor: Tensor) -> Tensor:
+    """Take the last axis's maximum. As in PyTorch, only the first of a tie gets a gradient."""
+    first = ops.one_hot(argmax(tensor), tensor.shape[-1], dtype=tensor.dtype)
+    return ops.sum(tensor * first, axis=-1)
+
+
+class _Clip(keras.constraints.Constraint):
+    """Clips alpha after each training step, where the authors' code clips it in each call."""
+
+    def __call__(self, alpha: Tensor) -> Tensor:
+        return ops.clip(alpha, _BELOW_ZERO, 1.0)
+
+
+# This is traced only once, because TensorFlow never frees a graph that holds a custom gradient.
+@tf.function(input_signature=[tf.TensorSpec(None)])
+@ops.custom_gradient
+def _with_gradient_of_clip(alpha: Tensor) -> Tensor:
+    """Return alpha unchanged, but give no gradient to a coefficient below zero, as a clip would."""
+    return alpha, lambda upstream: ops.where(alpha >= 0, upstream, 0.0)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from keras import ops
 
 from comp_keras.compnet.auto.calibration import OcclusionStats, occlusion_stats
-from comp_keras.compnet.head import HeadScores, view_of_class, without_places
+from comp_keras.compnet.head import HeadScores, compete, view_of_class
 from comp_keras.compnet.parts import Sublayers
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import argmax, shrink_mask
@@ -113,3 +113,10 @@ def _either(occlusion: Tensor, thin_cells: Tensor) -> Tensor:
         (1 + ops.exp(-abs(occlusion - thin))) / (1 - share)
     )
     return ops.where(thin_cells > 0, both, occlusion)
+
+
+def without_places(contest: HeadScores, lost: Tensor) -> HeadScores:
+    """Score anew, as if occluders had won the (B, h, w) shares `lost`."""
+    best = ops.max(contest.occluders, axis=-1)[..., None, None]
+    lead = ops.relu(contest.objects - best)
+    return compete(contest.objects - lost[..., None, None] * lead, contest.occluders)

@@ -9,8 +9,8 @@ from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
 from comp_keras.compnet.auto.calibration import Calibrator
 from comp_keras.compnet.auto.linear_term import LinearTerm
 from comp_keras.compnet.auto.thin_filter import TILE, ThinFilter
+from comp_keras.compnet.base_layers import OptionalLayer
 from comp_keras.compnet.head import CompositionalHead
-from comp_keras.compnet.optional import OptionalLayer
 from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Size
 

@@ -1,11 +1,4 @@
-"""The optimizers that a recipe can name.
-
-Which values each field of a `Recipe` takes.
-
-The settings of a CompositionalNet.
-
-The named recipes, as changes to the defaults of `Recipe`, which are the paper's.
-"""
+"""The settings of a CompositionalNet, and the four named recipes that give them values."""
 
 import dataclasses
 import difflib
@@ -14,63 +7,30 @@ from typing import Any
 
 import keras
 
-from comp_keras.compnet.head import OCCLUDER_CHOICES
 from comp_keras.core.checks import check_between, check_choice, check_count
 
+OCCLUDER_CHOICES = ("per_position", "per_image")
 OPTIMIZER_NAME = "recipe_optimizer"  # Tells a recipe's optimizer from one that the user compiled.
-OPTIMIZERS: dict[str, tuple[Any, dict[str, float]]] = {
+_OPTIMIZERS: dict[str, tuple[Any, dict[str, float]]] = {
     "sgd": (keras.optimizers.SGD, {"momentum": 0.9}),
+    # Keras adds Adagrad's epsilon under the square root, so 1e-20 equals PyTorch's 1e-10.
     "adagrad": (keras.optimizers.Adagrad, {"initial_accumulator_value": 0.0, "epsilon": 1e-20}),
     "adam": (keras.optimizers.Adam, {}),
-}  # Keras adds Adagrad's epsilon under the square root, where 1e-20 is PyTorch's 1e-10.
-
-
-def make_optimizer(name: str, learning_rate: float) -> keras.Optimizer:
-    kind, extras = OPTIMIZERS[name]
-    return kind(learning_rate, name=OPTIMIZER_NAME, **extras)
-
-
-_CHOICES = {
-    "occluder_choice": OCCLUDER_CHOICES,
-    "mixture_loss": ("visible", "score"),
-    "optimizer": tuple(OPTIMIZERS),
 }
-_SWITCHES = (
-    *("centered", "white_and_noise", "keep_aspect_ratio", "train_mixtures"),
-    *("varied_copies", "calibrated", "linear_term", "rounded"),
-)
-_COUNTS_FROM_ZERO = (
-    *("background_kernels", "occluded_copies", "refinement_epochs", "epochs"),
-    "thin_occluder_steps",
-)
 
-
-def checked_setting(name: str, value: Any) -> Any:
-    """Return a field's value as a plain Python one, or refuse it by the field's name."""
-    if name in _CHOICES:
-        return check_choice(name, value, _CHOICES[name])
-    if name in _SWITCHES:
-        return bool(check_choice(name, value, (False, True)))
-    if name in ("num_kernels", "num_mixtures", "num_occluders", "batch_size"):
-        return check_count(name, value)
-    if name in _COUNTS_FROM_ZERO:
-        return check_count(name, value, least=0)
-    if name in ("spatial_smoothing", "class_smoothing", "occlusion_prior"):
-        return check_between(name, value, 0, 1, closed=name != "occlusion_prior")
-    positive = name in ("concentration", "temperature", "learning_rate", "learning_rate_decay")
-    return check_between(name, value, 0, math.inf, closed=not positive)
-
-
-MAX_FITTED_MIXTURES = 4
-FITTED = (
-    "centered",
-    "concentration",
-    "num_mixtures",
-    "spatial_smoothing",
-    "class_smoothing",
-    "occlusion_prior",
-    "temperature",
-)
+# The settings that a recipe may leave open, and the values at which their search starts. They were
+# chosen on held-out vehicle crops with ResNet-18, for which the paper's values do poorly.
+STARTING_VALUES = {
+    "centered": True,
+    "concentration": 30.0,
+    "num_mixtures": 1,
+    "spatial_smoothing": 0.7,
+    "class_smoothing": 0.3,
+    "occlusion_prior": 0.4,
+    "temperature": 4.0,
+}
+FITTED = tuple(STARTING_VALUES)
+MAX_FITTED_MIXTURES = 4  # The paper's number. The search tries no more.
 Settings = dict[str, Any]  # A value for each of `FITTED`.
 
 
@@ -81,45 +41,48 @@ class Recipe:
     None means that `adapt` fits the value on a held-out fifth of the training images.
 
     Attributes:
-        num_kernels: vMF kernels clustered from the training images, per layer.
-        background_kernels: Further ones from backgrounds and occluders, so that object parts need
-            not explain those.
+        num_kernels: How many vMF kernels are clustered from the training images, per layer.
+        background_kernels: How many more are clustered from backgrounds and occluders, so that the
+            kernels of object parts need not explain those.
         centered: Whether the mean unit feature is subtracted before the cosines are taken.
-        concentration: Kappa.
+        concentration: Kappa, which sets how narrow a kernel is.
         num_mixtures: Viewpoints per class. A class of few images may use fewer.
-        spatial_smoothing: How far alpha is moved toward its 3 x 3 neighbourhood.
-        class_smoothing: How far it is then moved toward the class's mean.
-        num_occluders: Occluder models clustered from the backgrounds.
+        spatial_smoothing: How far alpha is moved toward the mean of its 3 x 3 neighbourhood.
+        class_smoothing: How far it is then moved toward its mean over the whole class.
+        num_occluders: How many occluder models are clustered from the backgrounds.
         white_and_noise: Whether to add one occluder model for white and one for noise.
         occlusion_prior: The prior probability that a position is occluded.
-        occluder_choice: `"per_position"` or `"per_image"`.
+        occluder_choice: Whether the best occluder model is chosen `"per_position"` or
+            `"per_image"`.
         temperature: Multiplies the scores before the softmax. If fitted, each layer gets its own.
-        keep_aspect_ratio: Whether only the short side of files is resized, and batches may differ
-            in shape. It has no effect on a base with a fixed size.
-        occluded_copies: How many training images `adapt` paints occluders on, in all, to fit
-            settings and to refine the head.
-        refinement_epochs: Passes in which `adapt` trains the head on clean and painted images.
-        train_mixtures: Whether `fit` trains alpha besides the kernels. It has very many weights.
-        weight_decay: g1, on the squared trainable weights of the backbone.
-        vmf_weight: g2, on L_vmf.
-        mixture_weight: g3, on L_mix.
-        mixture_loss: L_mix over `"visible"` positions as in the paper, or minus the `"score"` as
-            in the authors' code.
+        keep_aspect_ratio: Whether only the short side of files is resized, so that batches may
+            differ in shape. It has no effect on a base with a fixed size.
+        occluded_copies: How many augmented images `adapt` makes in all, by painting occluders on
+            training images. They serve to fit the open settings and to refine the head.
+        refinement_epochs: How many times `adapt` trains the head on the clean and augmented images.
+        train_mixtures: Whether `fit` trains alpha besides the kernels. Alpha has very many weights.
+        weight_decay: The weight g1 of the backbone's squared trainable weights in the loss.
+        vmf_weight: The weight g2 of L_vmf.
+        mixture_weight: The weight g3 of L_mix.
+        mixture_loss: `"visible"` takes L_mix over the visible positions, as in the paper.
+            `"score"` takes minus the class's score, as in the authors' code.
         optimizer: `"sgd"` (momentum 0.9), `"adagrad"` (with PyTorch's defaults) or `"adam"`.
-        learning_rate: The optimizer's.
+        learning_rate: The optimizer's learning rate.
         learning_rate_decay: Multiplies that rate after each epoch.
         backbone_learning_rate: The backbone's own, constant rate. At 0 the backbone is frozen.
-        batch_size: What `fit` uses for arrays, unless told otherwise.
-        epochs: What `comp-keras train` runs after adapting, unless told otherwise.
-        varied_copies: Whether the copies also show large objects from a side, the other classes
-            and thin occluders in front, and their object cut off or far away.
-        thin_occluder_steps: How long a small network trains to find fences and the like, which it
-            paints out before the backbone. It needs 40 images, of 96 px or more. 0 leaves it out.
-        calibrated: Whether `adapt` calibrates `hidden_share` and `familiarity`. It needs copies.
-        linear_term: Whether a linear classifier on the visible features has a say while little is
-            hidden. It needs `calibrated`.
-        rounded: Whether an alpha of over 32 MB is rounded to 8 or 4 bits after `adapt` and `fit`,
-            which is how files and exports then hold it.
+        batch_size: What `fit` uses for arrays and photos, unless it is given one.
+        epochs: How many epochs `comp-keras train` runs after adapting, unless it is given a number.
+        varied_copies: Whether the augmented images also show a large object from one side, another
+            class in front, thin occluders, and their own object truncated or at low resolution.
+        thin_occluder_steps: For how many steps the thin filter is trained. That is a small network
+            which finds fences and the like, and inpaints them before the backbone runs. It needs
+            40 images of 96 px or more. 0 leaves it out.
+        calibrated: Whether `adapt` calibrates `hidden_share` and `familiarity`. This needs
+            `occluded_copies`.
+        linear_term: Whether a linear classifier on the visible features is blended in while little
+            is hidden. This needs `calibrated`.
+        rounded: Whether an alpha of over 32 MB is rounded to 8 or 4 bits after `adapt` and `fit`.
+            Files and exports then store it that small.
     """
 
     num_kernels: int = 512
@@ -158,15 +121,15 @@ class Recipe:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value is not None or field.name not in FITTED:
-                object.__setattr__(self, field.name, checked_setting(field.name, value))
+                object.__setattr__(self, field.name, _checked_setting(field.name, value))
 
     @property
     def open_settings(self) -> list[str]:
-        """Name the settings that `adapt` fits."""
+        """The names of the settings that `adapt` fits."""
         return [name for name in FITTED if getattr(self, name) is None]
 
     def head_arguments(self) -> dict[str, Any]:
-        """Return the arguments of a `CompositionalHead` with room for any fitted value."""
+        """Return the arguments of a `CompositionalHead` that has room for any fitted value."""
         numbers = {
             name: getattr(self, name)
             for name in ("concentration", "occlusion_prior", "temperature")
@@ -181,9 +144,12 @@ class Recipe:
         }
 
     def make_optimizer(self) -> keras.Optimizer:
-        return make_optimizer(self.optimizer, self.learning_rate)
+        kind, extras = _OPTIMIZERS[self.optimizer]
+        return kind(self.learning_rate, name=OPTIMIZER_NAME, **extras)
 
 
+# Each recipe lists only where it differs from the defaults of `Recipe`. "reference" follows the
+# authors' code. The values of "auto" and "quick" were chosen on held-out vehicle crops.
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "reference": {
@@ -223,11 +189,9 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 RECIPES["quick"] = {
     **RECIPES["auto"],
-    "centered": True,
-    "concentration": 30.0,
-    "num_mixtures": 1,
-    "spatial_smoothing": 0.7,
-    "class_smoothing": 0.3,
+    **STARTING_VALUES,
+    "occlusion_prior": None,
+    "temperature": None,
     "occluded_copies": 1000,
     "thin_occluder_steps": 500,
 }
@@ -246,3 +210,38 @@ def make_recipe(name: str | Recipe, **settings: Any) -> Recipe:
     if isinstance(name, Recipe):
         return dataclasses.replace(name, **settings)
     return Recipe(**{**RECIPES[check_choice("recipe", name, tuple(RECIPES))], **settings})
+
+
+def starting_settings(recipe: Recipe) -> Settings:
+    """Return the recipe's values of `FITTED`, with the starting values for those it leaves open."""
+    given = {name: getattr(recipe, name) for name in FITTED}
+    return {name: STARTING_VALUES[name] if x is None else x for name, x in given.items()}
+
+
+def head_defaults(name: str) -> dict[str, Any]:
+    """Return the settings that a named recipe gives a head whose weights come from elsewhere."""
+    recipe = make_recipe(name)
+    settings = starting_settings(recipe)
+    numbers = {key: settings[key] for key in ("concentration", "occlusion_prior", "temperature")}
+    return {**numbers, "occluder_choice": recipe.occluder_choice}
+
+
+def _checked_setting(name: str, value: Any) -> Any:
+    """Return a field's value as a plain Python value, or raise an error that names the field."""
+    choices = {
+        "occluder_choice": OCCLUDER_CHOICES,
+        "mixture_loss": ("visible", "score"),
+        "optimizer": tuple(_OPTIMIZERS),
+    }
+    default = getattr(Recipe, name)
+    if name in choices:
+        return check_choice(name, value, choices[name])
+    if isinstance(default, bool):
+        return bool(check_choice(name, value, (False, True)))
+    if isinstance(default, int):
+        positive = name in ("num_kernels", "num_mixtures", "num_occluders", "batch_size")
+        return check_count(name, value, least=int(positive))
+    if name in ("spatial_smoothing", "class_smoothing", "occlusion_prior"):
+        return check_between(name, value, 0, 1, closed=name != "occlusion_prior")
+    positive = name in ("concentration", "temperature", "learning_rate", "learning_rate_decay")
+    return check_between(name, value, 0, math.inf, closed=not positive)

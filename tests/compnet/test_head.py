@@ -162,10 +162,10 @@ def test_training_equals_clipping_raw_coefficients_in_each_call(reference):
         (raw, lambda: tf.clip_by_value(raw, 0, 1)),
         (head.mixture.mixtures, None),
     ):
-        optimizer = keras.optimizers.Adam(0.02)
+        optimizer, head.mixture.stand_in = keras.optimizers.Adam(0.02), alpha
         for step in range(5):
             with tf.GradientTape() as tape:
-                loss = head.score(features, alpha and alpha()).scores * (-1) ** step
+                loss = head.score(features).scores * (-1) ** step
             optimizer.apply(tape.gradient(loss, [weight]), [weight])
     assert np.mean(raw < -1e-3) > 0.01
     assert_allclose(head.mixture.mixtures, np.clip(raw, 0, 1), atol=1e-5)
@@ -191,3 +191,16 @@ def test_training_equals_clipping_raw_coefficients_in_each_call(reference):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_model_runs_through_the_calls_of_the_three_layers(adapted, monkeypatch):
+    ran = []
+    for kind in (VMFActivation, MixtureLikelihood, OcclusionCompetition):
+
+        def noted(self, *args, call=kind.call, **kwargs):
+            ran.append(type(self))
+            return call(self, *args, **kwargs)
+
+        monkeypatch.setattr(kind, "call", noted)
+    adapted.explain(np.full((1, 32, 32, 3), 100))
+    assert ran == [VMFActivation, MixtureLikelihood, OcclusionCompetition] * 2

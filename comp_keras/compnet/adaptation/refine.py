@@ -87,7 +87,9 @@ class _Trainer:
         kept = keras.random.uniform((batch, 1, 1, depth), seed=self.seed) >= FEATURE_DROPOUT
         features = ops.cast(features, "float32") * ops.cast(kept, "float32")
         with tf.GradientTape() as tape:
-            contest = self.head.score(features, self.first_alpha * ops.exp(self.log_factors))
+            self.head.mixture.stand_in = lambda: self.first_alpha * ops.exp(self.log_factors)
+            contest = self.head.score(features)
+            self.head.mixture.stand_in = None
             occluder = ops.max(contest.occluders, axis=-1)[..., None, None] + self.odds_shift
             loss = _loss(contest.objects - occluder, labels, hidden, ops.exp(self.log_temperature))
         gradients = tape.gradient(loss, self.groups)

@@ -8,7 +8,7 @@ from keras import ops
 
 from comp_keras.compnet.amodal.foreground import ForegroundSegmenter
 from comp_keras.compnet.amodal.grid import BOX_CELLS, GRID, IN_BOX, RADII
-from comp_keras.compnet.optional import OptionalLayer
+from comp_keras.compnet.base_layers import OptionalLayer
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import unit_length
 

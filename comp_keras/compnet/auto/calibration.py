@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.compnet.optional import OptionalLayer
+from comp_keras.compnet.base_layers import OptionalLayer
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import never_zero, unit_length
 

@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from comp_keras.compnet.optional import OptionalLayer
+from comp_keras.compnet.base_layers import OptionalLayer
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import never_zero
 

@@ -1,18 +1,41 @@
-"""The base of the layers that we add to the paper's heads, and their place in saved files."""
+"""The base classes of a CompositionalNet's layers, and their place in saved files."""
 
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
-from comp_keras.compnet.head import HeadLayer
 from comp_keras.core.aliases import Shape
 
 
-class OptionalLayer(HeadLayer):
-    """A layer whose weights `adapt` sets and `fit` leaves alone. With zero weights it does nothing.
+class Float32Layer(keras.layers.Layer):
+    """A layer that computes in float32 under any policy, because likelihoods overflow float16."""
 
-    A weights file from a model without the layer therefore loads, and gives that model's answers.
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32"})
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        # A model reads some weights in its own `call`, where Keras would cast them to float16.
+        return super().add_weight(*args, **{"autocast": False, **kwargs})
+
+    def add_setting(self, name: str, value: float) -> keras.Variable:
+        """Keep a number among the weights, so that `adapt` can set it and checkpoints hold it."""
+        initializer = keras.initializers.Constant(value)
+        return self.add_weight(shape=(), initializer=initializer, trainable=False, name=name)
+
+    def check_map(self, shape: Shape, what: str) -> None:
+        if len(shape) != 4 or shape[-1] is None:
+            raise ValueError(
+                f"{type(self).__name__} expects {what} of shape (batch, height, width, channels) "
+                f"with known channels, but got {tuple(shape)}."
+            )
+
+
+class OptionalLayer(Float32Layer):
+    """A layer that we add to the paper's heads. `adapt` sets its weights, and `fit` leaves them.
+
+    While its weights are zero it does nothing. A weights file from a model without the layer
+    therefore loads, and gives that model's answers.
 
     A subclass states two facts of the saved format, which must never change:
     `saved_as` is the name of its group of weights, and `since_format` is the first format version
