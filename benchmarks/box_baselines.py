@@ -9,7 +9,7 @@ from PIL import Image
 from benchmarks.feature_cache import FeatureCache
 from benchmarks.linear_probe import PENALTIES, LinearProbe, Pooled, pool
 from comp_keras.compnet.amodal.grid import BORDER, GRID
-from comp_keras.compnet.photos.crops import CropStream
+from comp_keras.compnet.amodal.training_crops import CropStream
 from comp_keras.core.aliases import Array, Size
 from comp_keras.data.photos import Photos
 from comp_keras.data.resizing import MARGIN, crops

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.compnet import training
+from comp_keras.compnet import model as compnet_model
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array
 from comp_keras.core.tensors import unit_length
@@ -52,7 +52,7 @@ class FeatureCache:
             count = len(layer_names)
             return FeatureStore(lambda x: [unit_length(m).numpy() for m in self(x)[:count]], count)
 
-        with mock.patch.object(training, "unit_feature_store", make_store):
+        with mock.patch.object(compnet_model, "unit_feature_store", make_store):
             yield
 
     def serving(self, model: Any) -> Any:

@@ -15,7 +15,7 @@ import tensorflow as tf
 import comp_keras as ck
 from benchmarks import pictures, runs, timing
 from benchmarks.runtimes import megabytes
-from comp_keras.compnet.rounding import round_mixtures
+from comp_keras.compnet.packing import round_mixtures
 from comp_keras.core.aliases import Array
 from comp_keras.models.runtimes import SAVED_MODEL
 from comp_keras.serving.saved_model import save_signatures
@@ -71,7 +71,7 @@ def report(data: Path | None) -> str:
         answers = []
         for form in ("exact", "rounded"):
             if form == "rounded":
-                round_mixtures(model.heads)
+                round_mixtures([head.mixture.mixtures for head in model.heads])
             figures, found = measure(model, tests)
             answers.append(found)
             shares = np.mean(found == labels), np.mean(found == answers[0])

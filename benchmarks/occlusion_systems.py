@@ -18,11 +18,10 @@ from benchmarks.linear_probe import LinearProbe, Pooled, join, pool, tuned_probe
 from benchmarks.occlusion_scenarios import Scenario
 from comp_keras.backbones.tokens import TokensToMap
 from comp_keras.compnet import inference
-from comp_keras.compnet.adaptation.corpus import Example
-from comp_keras.compnet.adaptation.paint import Canvas, paint_copies
-from comp_keras.compnet.adaptation.sample import TrainingSubset, sample_images
+from comp_keras.compnet.auto.augment import augmented_images
 from comp_keras.compnet.batches import read_batches
 from comp_keras.compnet.clustering import directions, fit_vmf_mixture, seed_centers
+from comp_keras.compnet.examples import Example, ImageFormat, TrainingSubset, select_training_subset
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.head import view_of_class
 from comp_keras.core.aliases import Array
@@ -73,22 +72,24 @@ class Systems:
 
     def saved(self, name: str, model: ck.CompositionalNet, heads_alone: bool = False) -> System:
         print(name, model.fitted_settings, flush=True)
-        mend = tf.function(model.inpaint, reduce_retracing=True)
+        inpaint = tf.function(model.inpaint, reduce_retracing=True)
 
         @tf.function(reduce_retracing=True)
         def answer(features: list[Array], thin: Any) -> Any:
-            rows = {name: inference.explain_batch(model.sublayers, features, thin)}
+            rows = {
+                name: inference.describe(model.sublayers, features, model.classify(features), thin)
+            }
             heads = zip((16, 32), model.heads, features, strict=True) if heads_alone else ()
             for stride, head, maps in heads:
-                contest = head.score(maps)
+                head_scores = head.score(maps)
                 rows[f"{name}, stride {stride}"] = {
-                    "probabilities": tf.nn.softmax(head.temperature * contest.scores),
-                    "occlusion": view_of_class(contest).occlusion,
+                    "probabilities": tf.nn.softmax(head.temperature * head_scores.scores),
+                    "occlusion": view_of_class(head_scores).occlusion,
                 }
             return rows
 
         def system(images: Array) -> Any:
-            images, thin = mend(images)
+            images, thin = inpaint(images)
             features = self.features(images)[: len(model.heads)]
             return keras.tree.map_structure(np.asarray, answer(features, thin))
 
@@ -236,29 +237,26 @@ class Systems:
         return read_ahead(batches())
 
     def _pictures(self, kind: str) -> Iterator[tuple[Array, Example]]:
-        sample, recipe, rng = self._sample, self._net("auto").recipe, np.random.default_rng(0)
+        subset, recipe, rng = self._subset, self._net("auto").recipe, np.random.default_rng(0)
         size = self.scenario.size
         if kind == CLEAN:
             images = (image for batch, _ in self._dataset() for image in batch.numpy())
-            return zip(images, sample.examples, strict=True)
+            return zip(images, subset.clean, strict=True)
         if kind == CUT_OUT:
-            side, rows = 70 * size[0] // 224, np.arange(recipe.occluded_copies) % len(sample.pixels)
+            side, rows = 70 * size[0] // 224, np.arange(recipe.occluded_copies) % len(subset.pixels)
             return (
                 (
-                    cut_out(sample.pixels.read(row, 0), rng.integers(size), side),
-                    sample.paintable[row],
+                    cut_out(subset.pixels.read(row, 0), rng.integers(size), side),
+                    subset.with_pixels[row],
                 )
                 for row in rows
             )
-        canvas = Canvas((*size, 3), (0, 255))
-        copies = paint_copies(sample, self.scenario.backgrounds, canvas, recipe, rng, Progress())
+        backgrounds, image_format = self.scenario.backgrounds, ImageFormat((*size, 3), (0, 255))
+        copies = augmented_images(subset, backgrounds, image_format, {}, recipe, rng, Progress())
         return ((copy.image, copy.source) for copy in copies)
 
     @functools.cached_property
-    def _sample(self) -> TrainingSubset:
+    def _subset(self) -> TrainingSubset:
         no_features = FeatureStore(lambda images: [images[:, :1, :1]], 1)
-        classes, copies = (
-            len(self.scenario.train.class_names),
-            self._net("auto").recipe.occluded_copies,
-        )
-        return sample_images(read_batches(self._dataset()), no_features, classes, copies)
+        names, count = self.scenario.train.class_names, self._net("auto").recipe.occluded_copies
+        return select_training_subset(read_batches(self._dataset()), no_features, names, count)

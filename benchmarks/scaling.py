@@ -15,7 +15,7 @@ from PIL import Image
 
 import comp_keras as ck
 from benchmarks import pictures, runs, timing
-from comp_keras.compnet.adaptation import algorithm
+from comp_keras.compnet import adapt
 from comp_keras.data.drawings import toy_photos
 
 CLUSTERING_SECONDS, CLUSTERING_GB = 25, 1.5
@@ -70,14 +70,14 @@ def _cluster(data: Path | None) -> tuple[int, float]:
         preprocess="raw",
         seed=0,
     )
-    original, moments = algorithm.extract_corpus, []
+    original, moments = adapt.add_backgrounds, []
 
     def extract_and_note_the_end(*arguments: Any) -> Any:
-        corpus = original(*arguments)
+        dataset = original(*arguments)
         moments.append(time.perf_counter())
-        return corpus
+        return dataset
 
-    with mock.patch.object(algorithm, "extract_corpus", extract_and_note_the_end):
+    with mock.patch.object(adapt, "add_backgrounds", extract_and_note_the_end):
         model.adapt(train.dataset((224, 224), 16), verbose=0)
     return len(train), time.perf_counter() - moments[0]
 

@@ -1,46 +1,33 @@
-"""One way to read the kinds of data that `fit` takes."""
+"""Reading the user's images and backgrounds as NumPy batches, for `adapt` and `explain`."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.compnet.amodal.grid import CellLayout
+from comp_keras.compnet.amodal.grid import BoxInfo
 from comp_keras.core.aliases import Array
 from comp_keras.core.sequences import at_most
-from comp_keras.models.fit_data import check_is_data
+from comp_keras.models.fit_data import LabelledData, check_is_data, is_stream
 
-MAX_BACKGROUNDS = 1000
-
-
-class Framing(NamedTuple):
-    """What a photo's labels say of one crop."""
-
-    layout: CellLayout  # Of (cells,) booleans.
-    mask: Array | None  # The object in its box, if the file has masks.
-    whole: bool  # Neither truncated, difficult nor occluded, so it shows its class's shape.
-    difficult: bool  # Then it teaches no parts, and is not painted on.
+MAX_BACKGROUNDS = 1000  # No more are read, which bounds the memory that they take.
 
 
 class Batch(NamedTuple):
     """Some of the user's data, as arrays."""
 
     images: Array  # (B, H, W, channels) float32
-    labels: Any  # (B,), (B, 1) or (B, classes); None if there are none.
-    weights: Array | None  # One per image, if any were given.
-    framings: Sequence[Framing] | None = None  # One per image, if they were cut from photos.
+    labels: Any  # (B,), (B, 1) or (B, classes), or None if there are none.
+    weights: Array | None  # One sample weight per image, if any were given.
+    boxes: Sequence[BoxInfo] | None = None  # One per image, if the images were cut from photos.
+    rows: Sequence[int] | None = None  # Their rows in the feature store, if they are in it already.
 
     def row_weights(self) -> Array:
         """Return the (B,) sample weights, which default to 1."""
         return np.ones(len(self.images)) if self.weights is None else self.weights.reshape(-1)
-
-
-def is_stream(x: Any) -> bool:
-    """Tell data that comes in batches from an array of images."""
-    return isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
 
 
 def count_batches(x: Any) -> float | None:
@@ -86,6 +73,38 @@ def read_batches(
         yield Batch(np.asarray(images, "float32"), _array(labels), _array(weights))
 
 
+def read_epoch(data: LabelledData, is_training: bool) -> Iterator[Batch]:
+    """Go once through `fit`'s data, or through one epoch of data that may never end."""
+    if is_training and isinstance(data.x, Iterator):
+        raise ValueError(
+            "Adapting would use up this generator before training starts. Pass a "
+            "`tf.data.Dataset` or `PyDataset`, or call `adapt` with another generator first."
+        )
+    if not is_training:
+        size, steps = data.batch_size, data.steps
+    else:  # With `steps_per_epoch`, later epochs reach the rest of finite data, so all is read.
+        may_be_endless = is_stream(data.x) and count_batches(data.x) in (None, np.inf)
+        size, steps = None, data.steps if may_be_endless else None
+    return read_batches(data.x, data.y, data.sample_weight, batch_size=size, steps=steps)
+
+
+def with_class_ids(
+    batches: Iterable[Batch], class_ids: Array | None
+) -> Iterator[tuple[Array, Array | None]]:
+    """Yield each batch's images with the classes to explain. A single class stands for all."""
+    mismatch, done = "`explain` needs some images, and one `class_id` or one per image.", 0
+    for batch in batches:
+        own, count = class_ids, len(batch.images)
+        if class_ids is not None:
+            own = class_ids.repeat(count) if len(class_ids) == 1 else class_ids[done : done + count]
+            if len(own) < count:
+                raise ValueError(mismatch)
+        yield batch.images, own
+        done += count
+    if not done or (class_ids is not None and len(class_ids) not in (1, done)):
+        raise ValueError(mismatch)
+
+
 def read_backgrounds(backgrounds: Any, channels: int) -> list[Array]:
     """Return at most 1,000 images, which may differ in size. RGBA ones are cut-outs."""
     if backgrounds is None:
@@ -101,7 +120,7 @@ def read_backgrounds(backgrounds: Any, channels: int) -> list[Array]:
         batches = read_batches(backgrounds, steps=MAX_BACKGROUNDS)
         rows = itertools.chain.from_iterable(batch.images for batch in batches)
         images = list(itertools.islice(rows, MAX_BACKGROUNDS))
-    else:  # Take them evenly, since a list may hold one folder after another.
+    else:  # They are taken evenly, because a list may hold one folder after another.
         images = [np.asarray(image) for image in at_most(MAX_BACKGROUNDS, backgrounds)]
     for image in images:
         if image.ndim != 3 or image.shape[-1] not in (channels, 3, 4):

@@ -1,8 +1,7 @@
-"""EM for a mixture of von Mises-Fisher distributions with one fixed concentration.
+"""The three clustering algorithms of the paper's initialisation, in NumPy.
 
-Estimating one class's mixture coefficients from its images' kernel posteriors.
-
-Splitting one class's images into viewpoints by the parts that they show.
+`fit_vmf_mixture` gives the kernels mu. `find_viewpoints` splits a class's images by the parts that
+they show. `fit_mixtures` gives the coefficients alpha of each viewpoint.
 """
 
 import bisect
@@ -18,11 +17,18 @@ from sklearn.preprocessing import normalize
 
 from comp_keras.core.aliases import Array, Shape, Size
 
-_CHUNK = 2048
+_CHUNK = 2048  # The E step takes this many vectors at a time, which bounds its memory.
 _LOG_NEGLIGIBLE = -50.0  # Smaller responsibilities would be denormal floats, which are slow.
+_TINY = 1e-30  # Keeps divisions and logarithms finite.
+# These three follow the authors' code, as do the stopping rules of `fit_vmf_mixture`.
+_SETTLED = 0.01  # EM for alpha stops when a smaller fraction of the images changes its group.
+_THRESHOLDS = [step / 20 for step in range(19, 0, -1)]  # Cosines above which a part may be active.
+_LEAST_ACTIVE = 2  # The threshold must leave this many active parts per position, on average.
 
 
 class VMFMixture(NamedTuple):
+    """A mixture of von Mises-Fisher distributions that share one concentration."""
+
     centers: Array  # (K, D), unit length
     weights: Array  # (K,)
     log_likelihood: float  # Mean over the features in the last E step, without the normaliser.
@@ -31,7 +37,7 @@ class VMFMixture(NamedTuple):
 
 
 def directions(features: Array, center: Array) -> Array:
-    """Do to unit features what `VMFActivation` does before its product, and return them as rows."""
+    """Centre and normalise unit features as `VMFActivation` does, and return them as (N, D)."""
     rows = features.reshape(-1, features.shape[-1]).astype("float32") - center
     lengths = np.sqrt(np.einsum("nd,nd->n", rows, rows))
     return np.divide(rows, np.maximum(lengths, 1e-12)[:, None], out=rows)
@@ -83,20 +89,19 @@ def _expect(
     scaled, log_weights = concentration * mixture.centers.T, np.log(mixture.weights)
     for start in range(0, len(features), _CHUNK):
         chunk = features[start : start + _CHUNK]
-        shares = chunk @ scaled + log_weights
-        peaks = shares.max(axis=1, keepdims=True)
-        shares -= peaks
-        np.exp(np.maximum(shares, _LOG_NEGLIGIBLE, out=shares), out=shares)
-        norms = shares.sum(axis=1, keepdims=True)
-        shares /= norms
-        counts += shares.sum(axis=0)
-        sums += shares.T @ chunk
+        responsibilities = chunk @ scaled + log_weights
+        peaks = responsibilities.max(axis=1, keepdims=True)
+        responsibilities -= peaks
+        np.exp(
+            np.maximum(responsibilities, _LOG_NEGLIGIBLE, out=responsibilities),
+            out=responsibilities,
+        )
+        norms = responsibilities.sum(axis=1, keepdims=True)
+        responsibilities /= norms
+        counts += responsibilities.sum(axis=0)
+        sums += responsibilities.T @ chunk
         total += float(np.sum(peaks + np.log(norms), dtype="float64"))
     return counts, sums, total / len(features)
-
-
-_TINY = 1e-30
-_SETTLED = 0.01  # EM stops when a smaller share of the images moves.
 
 
 def centered_window(grid: Size, image: Array) -> tuple[slice, slice]:
@@ -106,7 +111,7 @@ def centered_window(grid: Size, image: Array) -> tuple[slice, slice]:
 
 
 def posteriors(cosines: Array, concentration: float) -> Array:
-    """Return L normalised over the kernels, which is zero where the cosine is not positive."""
+    """Return the kernel posteriors: L divided by its sum over the kernels."""
     values = cosines - cosines.max(axis=-1, keepdims=True)
     values *= concentration
     np.exp(np.maximum(values, -40, out=values), out=values)
@@ -159,13 +164,16 @@ def smooth_mixtures(mixtures: Array, sizes: Array, spatial: float, toward_class:
 def _average(
     members: Iterable[tuple[Array, int]], shape: Shape, previous: Array | None
 ) -> tuple[Array, Array]:
-    """Return the coefficients of images that come with their groups, and those groups."""
+    """Estimate each group's alpha from its images, and return it with the images' groups.
+
+    With a `previous` alpha this is an M step of EM. Without, it is a plain mean.
+    """
     sums, groups = np.zeros(shape, "float32"), []
     for image, group in members:
         window = (group, *centered_window(shape[1:3], image))
         sums[window] += image if previous is None else normalized(previous[window] * image)
         groups.append(group)
-    sums[sums < 1e-15] = 0  # Products of such numbers would be denormal.
+    sums[sums < 1e-15] = 0  # Products of such numbers would be denormal, and so slow.
     unreached = 0 if previous is None else previous
     return np.where(sums.any(axis=-1, keepdims=True), normalized(sums), unreached), np.array(groups)
 
@@ -176,8 +184,15 @@ def _best_group(mixtures: Array, image: Array) -> int:
     return int(np.log(likelihoods + _TINY).sum(axis=(1, 2)).argmax())
 
 
-_THRESHOLDS = [step / 20 for step in range(19, 0, -1)]
-_LEAST_ACTIVE = 2
+def find_viewpoints(
+    cosines: Sequence[Array], grid: Size, count: int, rng: np.random.Generator
+) -> Array:
+    """Return each image's viewpoint, from its (h, w, K) cosines to the kernels."""
+    if count == 1:
+        return np.zeros(len(cosines), int)
+    threshold = part_threshold(cosines)
+    distances = code_distances((image > threshold for image in cosines), grid)
+    return split_viewpoints(distances, count, rng)
 
 
 def part_threshold(cosines: Sequence[Array]) -> float:
@@ -195,8 +210,8 @@ def part_threshold(cosines: Sequence[Array]) -> float:
 def code_distances(codes: Iterable[Array], grid: Size) -> Array:
     """Return the pairwise distances of (h, w, K) binary part codes, centred on one grid.
 
-    From a to b it is the share of a's active parts that b lacks within one cell. The two
-    directions are averaged.
+    The distance from image a to image b is the fraction of a's active parts that b lacks within
+    one cell. The two directions are averaged.
     """
     active, nearby = [], []
     for code in codes:

@@ -1,12 +1,8 @@
-"""Feature maps kept on disk, so that memory does not grow with the data.
+"""Feature maps kept on disk, so that the backbone sees each image once and memory stays small.
 
 The file is only ever appended to or replaced, so a killed run leaves whole rows and at most one
 short one. HDF5 would not do: it rewrites its index in place, and a kill at that moment leaves a
 file that h5py cannot open. It also takes several times as long to read one row.
-
-Running a model's backbone into a feature store.
-
-Stored features in the place of images, as data for Keras's `fit`.
 """
 
 import contextlib
@@ -29,10 +25,11 @@ from keras import ops
 from comp_keras.compnet.batches import Batch
 from comp_keras.core.aliases import Array, Shape, Size, Tensor
 from comp_keras.core.files import atomic_write, named_write_errors
+from comp_keras.core.progress import Progress
 from comp_keras.core.tensors import traced, unit_length
 
-_KEY_BYTES = 16
-_MOST_UNUSED = 0.25  # Of a file's rows, before `drop_unused` finds it worth rewriting.
+_KEY_BYTES = 16  # The length of an image's hash.
+_MOST_UNUSED = 0.25  # A file is rewritten once more than this fraction of its rows is unused.
 
 
 class _Row(NamedTuple):
@@ -55,10 +52,10 @@ class FeatureStore:
 
     Args:
         extract: Maps a batch of images to one batch of maps per column.
-        columns: Maps per image.
-        path: A file that outlives the process. A later run takes over the maps of each image that
-            has the same pixels. Defaults to a temporary file.
-        salt: A checksum of `extract`, which those maps must have been made with.
+        columns: The number of maps per image.
+        path: A file that outlives the process. A later run reuses the maps of each image that has
+            the same pixels. Defaults to a temporary file.
+        salt: A checksum of `extract`. Maps that were stored under another are not reused.
     """
 
     def __init__(
@@ -70,7 +67,7 @@ class FeatureStore:
     ) -> None:
         self.columns, self._extract, self._path = columns, extract, path
         self._title = f"comp_keras features {columns} {salt}\n".encode()
-        self._keys: list[bytes] = []  # By row number.
+        self._keys: list[bytes] = []  # Each row's key, which finds it in the file.
         self._lock = threading.Lock()
         self._open()
         self._earlier = set(self._rows)
@@ -95,8 +92,14 @@ class FeatureStore:
         self._keys += keys
         return list(numbers)
 
+    def finish(self, progress: Progress) -> None:
+        """Report the cache hits of a run that has added all its images, and tidy the file."""
+        if self.cache_hits:
+            progress.note(f"Took the features of {self.cache_hits:,} pictures from the cache.")
+        self.drop_unused()
+
     def drop_unused(self) -> None:
-        """Rid the file of the rows that only earlier runs added, if those are many."""
+        """Remove from the file the rows that this run has not used, if those are many."""
         used = dict.fromkeys(self._keys)
         if self._path is None or len(used) >= (1 - _MOST_UNUSED) * len(self._rows):
             return
@@ -118,7 +121,7 @@ class FeatureStore:
         return int(height), int(width)
 
     def spec(self, column: int) -> tf.TensorSpec:
-        """Describe a batch of one column's maps. A side that differs between rows is free."""
+        """Return the shape of a batch of one column. A side that differs between rows is None."""
         shapes = np.array([self.shape(row, column) for row in range(len(self))])
         sides = [None if np.ptp(side) else int(side[0]) for side in shapes.T]
         return tf.TensorSpec((None, *sides), "float16")
@@ -180,7 +183,7 @@ def _key(image: Array) -> bytes:
 
 
 def _close(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # A write that failed has been reported, and fails again.
+    with contextlib.suppress(OSError):  # A failed write was reported already, and would fail again.
         file.close()
 
 
@@ -198,8 +201,8 @@ def unit_feature_store(
 
     Args:
         features: Maps a batch of images to one batch of maps per layer.
-        layer_names: Those layers.
-        sources: The preprocessing and the backbone. A file made with others is not taken over.
+        layer_names: The names of those layers.
+        sources: The preprocessing and the backbone. Features from others are not reused.
         path: As for `FeatureStore`.
     """
 
@@ -220,25 +223,26 @@ def unit_feature_store(
 
 
 class CachedData:
-    """The labels and sample weights that belong to the first rows of a feature store."""
+    """Stored features in the place of images, as data for Keras's `fit`.
+
+    The images take the first rows of the store, and their labels and weights are kept here.
+    """
 
     def __init__(self, store: FeatureStore) -> None:
         self.store, self.largest_batch = store, 1
-        self._labels: list[Array] = []  # Numbers or rows, as the user gave them.
+        self._labels: list[Array] = []  # Class numbers or one-hot rows, as the user gave them.
         self._weights: list[float] = []
 
-    def add(self, batches: Iterable[Batch]) -> None:
-        """Store the features of all images, with their labels and weights."""
-        for batch in self.note_labels(batches):
-            self.store.extend(batch.images)
+    def add(self, batch: Batch) -> Batch:
+        """Store a batch, and return it with its `rows` in the store."""
+        self._labels.extend(batch.labels)
+        self._weights.extend(batch.row_weights())
+        self.largest_batch = max(self.largest_batch, len(batch.images))
+        return batch._replace(rows=self.store.extend(batch.images))
 
-    def note_labels(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Keep the labels and weights of batches on their way to someone who stores all images."""
+    def add_all(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
-            self._labels.extend(batch.labels)
-            self._weights.extend(batch.row_weights())
-            self.largest_batch = max(self.largest_batch, len(batch.images))
-            yield batch
+            self.add(batch)
 
     def weigh_classes(self, class_weight: dict[int, float]) -> None:
         """Multiply each row's weight by that of its class."""
@@ -246,8 +250,14 @@ class CachedData:
             number = label.argmax() if label.size > 1 else label.item()
             self._weights[row] *= class_weight.get(int(number), 1)
 
-    def dataset(self, batch_size: int, rng: np.random.Generator | None = None) -> tf.data.Dataset:
-        """Serve `({"features": maps}, labels, weights)` batches, which `rng` shuffles anew."""
+    def dataset(
+        self, batch_size: int | None, rng: np.random.Generator | None = None
+    ) -> tf.data.Dataset:
+        """Serve `({"features": maps}, labels, weights)` batches, which `rng` shuffles each epoch.
+
+        Without a `batch_size`, the batches are as large as those that were added.
+        """
+        size = batch_size or self.largest_batch
         labels, weights = np.stack(self._labels), np.array(self._weights, "float32")
         layers = range(self.store.columns)
 
@@ -255,7 +265,7 @@ class CachedData:
             return rng.permutation(count) if rng else np.arange(count)
 
         def generate() -> Iterator[Any]:
-            batches = self.store.batches(shuffled(len(labels)), batch_size)
+            batches = self.store.batches(shuffled(len(labels)), size)
             for number in shuffled(len(batches)):
                 rows = batches[number]
                 features = tuple(self.store.stack(rows, layer) for layer in layers)
@@ -266,6 +276,6 @@ class CachedData:
             tf.TensorSpec((None, *labels.shape[1:]), labels.dtype),
             tf.TensorSpec((None,)),
         )
-        count = len(self.store.batches(np.arange(len(labels)), batch_size))
+        count = len(self.store.batches(np.arange(len(labels)), size))
         batches = tf.data.Dataset.from_generator(generate, output_signature=signature)
         return batches.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)

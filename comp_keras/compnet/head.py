@@ -12,6 +12,8 @@ models beta[n,k] say which parts an occluder shows, wherever it is.
                           occlusion[p] = max_n O[p,n] - E[p,y,m], for one class and its best m
     CompositionalHead     probabilities = softmax(temperature s)
 
+With one head on each of several layers (CompNet-Multi), `summed_logits` adds their terms first.
+
 So each position is explained by the class or by an occluder, whichever fits better, and an occluded
 position counts the same for all classes. The authors' code chooses n once per image instead:
 s[y] = max_m max_n mean_p max(E[p,y,m], O[p,n]).
@@ -414,6 +416,30 @@ class CompositionalHead(Float32Layer):
         layers = (self.vmf, self.mixture, self.competition)
         settings = {key: value for layer in layers for key, value in layer.get_config().items()}
         return {**settings, **super().get_config(), "temperature": self.initial_temperature}
+
+
+def summed_logits(heads: Sequence[CompositionalHead], head_scores: Sequence[HeadScores]) -> Tensor:
+    """Return the (B, classes) logits of several heads: each one's scores times its temperature."""
+    return sum(head.temperature * own.scores for head, own in zip(heads, head_scores, strict=True))
+
+
+def finest_first(heads: Sequence[CompositionalHead]) -> list[int]:
+    """Return the heads' numbers, sorted from the one with the most positions to the fewest."""
+    positions = np.array([np.prod(head.mixture.grid) for head in heads])
+    return np.argsort(-positions, kind="stable").tolist()
+
+
+def blank_head(head: CompositionalHead, grid: Shape, depth: int) -> CompositionalHead:
+    """Return a new, built and trainable head with the settings of another."""
+    blank = CompositionalHead.from_config({**head.get_config(), "trainable": True})
+    blank.build((None, *grid, depth))
+    return blank
+
+
+def copy_head(head: CompositionalHead) -> CompositionalHead:
+    copy = blank_head(head, head.mixture.grid, head.vmf.kernels.shape[-1])
+    copy.set_weights(head.get_weights())
+    return copy
 
 
 def check_head_size(shape: Shape) -> None:

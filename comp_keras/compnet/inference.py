@@ -1,122 +1,122 @@
-"""From a batch's features to its answers.
+"""The layers after a CompositionalNet's backbone, and how they turn features into answers.
 
-`predict`, the training steps, `explain`, `serve`, and through `serve` the commands, measures and
-exports, all come through `judge`. An output that `answer` returns reaches them all.
+`predict` and the training steps stop at `classify`. `explain`, the commands and the exports go on
+to `describe`.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras import ops
 
-from comp_keras.compnet.auto.calibration import OcclusionStats, occlusion_stats
-from comp_keras.compnet.head import HeadScores, compete, view_of_class
-from comp_keras.compnet.parts import Sublayers
-from comp_keras.core.aliases import Tensor
+from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
+from comp_keras.compnet.auto.calibration import Calibrator, occlusion_stats
+from comp_keras.compnet.auto.linear_term import LinearTerm
+from comp_keras.compnet.auto.thin_filter import ThinFilter, make_thin_filter, with_thin_occluders
+from comp_keras.compnet.base_layers import OptionalLayer
+from comp_keras.compnet.head import (
+    CompositionalHead,
+    HeadScores,
+    finest_first,
+    summed_logits,
+    view_of_class,
+)
+from comp_keras.compnet.recipe import Recipe
+from comp_keras.core.aliases import Size, Tensor
 from comp_keras.core.tensors import argmax, shrink_mask
 
-NOT_SERVED = ("class_id", "mixture")  # Exports name the class themselves, for any kind of model.
-CALIBRATED_OUTPUTS = ("hidden_share", "familiarity")  # The outputs that need a calibrated model.
+CALIBRATED_OUTPUTS = ("hidden_share", "familiarity")  # Only a calibrated model gives these.
+
+
+class Sublayers(NamedTuple):
+    """The layers whose weights `adapt` sets: the paper's heads, and then our additions."""
+
+    heads: list[CompositionalHead]  # One per feature layer.
+    thin_filter: ThinFilter | None
+    linear_term: LinearTerm | None
+    calibrator: Calibrator | None
+    segmentation_head: SegmentationHead
+
+    @classmethod
+    def around(
+        cls, heads: list[CompositionalHead], recipe: Recipe, size: Size, channels: int
+    ) -> "Sublayers":
+        """Give built heads the additions that a recipe asks for, for images of that size."""
+        num_classes = heads[0].mixture.num_classes
+        depths = [head.vmf.kernels.shape[-1] for head in heads]
+        sizes = num_classes, depths[finest_first(heads)[-1]]
+        return cls(
+            heads,
+            make_thin_filter(size, channels) if recipe.thin_occluder_steps else None,
+            LinearTerm(*sizes) if recipe.calibrated and recipe.linear_term else None,
+            Calibrator(*sizes) if recipe.calibrated else None,
+            SegmentationHead(num_classes, sum(depths)),
+        )
+
+    @property
+    def additions(self) -> list[OptionalLayer]:
+        return [layer for layer in self[1:] if isinstance(layer, OptionalLayer)]
+
+    @property
+    def layers(self) -> list[Any]:
+        return [*self.heads, *self.additions]
+
+    @property
+    def finest_first(self) -> list[int]:
+        return finest_first(self.heads)
 
 
 class Prediction(NamedTuple):
-    """What the model makes of a batch."""
+    """The class probabilities of a batch, and the scores that they came from."""
 
     probabilities: Tensor  # (B, classes)
-    contests: list[HeadScores]  # One per tapped layer.
-    head_logits: Tensor  # (B, classes): the heads' scores times their temperatures, summed.
+    contests: list[HeadScores]  # One per feature layer.
 
 
-class BoxContext(NamedTuple):
-    """What a photo adds to the crops of its boxes."""
-
-    own_mean: Tensor  # (B, depth): the outliner's mean feature of each object's own cells.
-    lost: Tensor = None  # (B, h, w) on any grid: the share of a place that shows a neighbour.
-
-
-def classify(
-    parts: Sublayers, features: Sequence[Tensor], clues: BoxContext | None = None
-) -> Prediction:
-    """Classify from one batch of (B, h, w, D) maps per head."""
-    contests = whole = [head.score(x) for head, x in zip(parts.heads, features, strict=True)]
-    if clues is not None and clues.lost is not None:
-        shares = (shrink_mask(clues.lost, maps)[..., 0] for maps in features)
-        contests = list(map(without_places, whole, shares))
-    logits = head_logits = sum(
-        head.temperature * contest.scores
-        for head, contest in zip(parts.heads, contests, strict=True)
-    )
-    if parts.linear_term is not None and parts.gauges is not None:
-        leader = sighting_of(parts, features, whole, argmax(head_logits))
-        if clues is not None and parts.outliner is not None and parts.outliner.knows_boxes:
-            logits = parts.outliner.logits(head_logits, clues.own_mean, leader.occluded)
-        else:
-            logits = parts.linear_term(
-                head_logits, leader.pooled, parts.gauges.hidden_share(leader)
-            )
-    return Prediction(ops.softmax(logits), contests, head_logits)
+def classify(sublayers: Sublayers, features: Sequence[Tensor]) -> Prediction:
+    """Classify a batch, from one batch of (B, h, w, D) maps per head."""
+    heads, linear_term, calibrator = sublayers.heads, sublayers.linear_term, sublayers.calibrator
+    head_scores = [head.score(maps) for head, maps in zip(heads, features, strict=True)]
+    logits = summed_logits(heads, head_scores)
+    if linear_term is not None and calibrator is not None:
+        stats = occlusion_stats(heads, features, head_scores, argmax(logits))
+        logits = linear_term(logits, stats.pooled, calibrator.hidden_share(stats))
+    return Prediction(ops.softmax(logits), head_scores)
 
 
-def explain_batch(
-    parts: Sublayers,
+def describe(
+    sublayers: Sublayers,
     features: Sequence[Tensor],
-    thin: Tensor = None,
+    prediction: Prediction,
+    inpainted: Tensor = None,
     class_id: Tensor = None,
-    clues: BoxContext | None = None,
 ) -> dict[str, Tensor]:
-    """Return the outputs that `CompositionalNet.explain` describes, as far as the model has them.
+    """Return the outputs of `CompositionalNet.explain`, as far as the model has them.
 
     Args:
-        parts: The model's.
+        sublayers: The model's layers.
         features: One batch of (B, h, w, D) maps per head.
-        thin: (B, H, W), where the thin filter has painted an occluder out.
-        class_id: (B,) classes to explain, instead of the winners. -1 leaves a row to its winner.
-        clues: If the images are the crops of a photo's boxes.
+        prediction: What `classify` made of those features.
+        inpainted: (B, H, W) probabilities of the pixels that the thin filter inpainted, if it ran.
+        class_id: (B,) classes to explain instead of the winners. -1 leaves an image to its winner.
     """
-    judgement, finest = classify(parts, features, clues), parts.finest_first[0]
-    explained = argmax(judgement.probabilities)
+    explained, finest = argmax(prediction.probabilities), sublayers.finest_first[0]
     if class_id is not None:
         explained = ops.where(class_id < 0, explained, ops.cast(class_id, explained.dtype))
-    view = view_of_class(judgement.contests[finest], explained)
+    view = view_of_class(prediction.contests[finest], explained)
     outputs = {
-        "probabilities": judgement.probabilities,
+        "probabilities": prediction.probabilities,
         "class_id": explained,
         "occlusion": view.occlusion,
         "mixture": view.mixture,
     }
-    thin_share = 0.0
-    if thin is not None:
-        thin_cells = shrink_mask(thin, features[finest])[..., 0]
-        outputs["occlusion"] = _either(view.occlusion, thin_cells)
-        thin_share = ops.mean(thin_cells, axis=(1, 2))
-    if parts.gauges is not None and parts.gauges.calibrated:
-        sighting = sighting_of(parts, features, judgement.contests, explained)
-        outputs["hidden_share"] = parts.gauges.hidden_share(sighting, thin_share)
-        outputs["familiarity"] = parts.gauges.familiarity(sighting, thin_share)
+    inpainted_fraction = 0.0
+    if inpainted is not None:
+        cells = shrink_mask(inpainted, features[finest])[..., 0]
+        outputs["occlusion"] = with_thin_occluders(view.occlusion, cells)
+        inpainted_fraction = ops.mean(cells, axis=(1, 2))
+    if (calibrator := sublayers.calibrator) is not None and calibrator.calibrated:
+        stats = occlusion_stats(sublayers.heads, features, prediction.contests, explained)
+        outputs["hidden_share"] = calibrator.hidden_share(stats, inpainted_fraction)
+        outputs["familiarity"] = calibrator.familiarity(stats, inpainted_fraction)
     return outputs
-
-
-def sighting_of(
-    parts: Sublayers, features: Sequence[Tensor], contests: Sequence[HeadScores], class_id: Tensor
-) -> OcclusionStats:
-    """Sum up what the heads see of one class per image."""
-    layers = parts.finest_first
-    occlusions = [view_of_class(contests[layer], class_id).occlusion for layer in layers]
-    return occlusion_stats(class_id, occlusions, features[layers[-1]])
-
-
-def _either(occlusion: Tensor, thin_cells: Tensor) -> Tensor:
-    """Turn a cell's log odds of a solid occluder into those of a solid or a thin one."""
-    share = ops.clip(thin_cells, 1e-12, 0.999)
-    thin = ops.log(share)  # Then `logaddexp`, in operations that every runtime has.
-    both = ops.maximum(occlusion, thin) + ops.log(
-        (1 + ops.exp(-abs(occlusion - thin))) / (1 - share)
-    )
-    return ops.where(thin_cells > 0, both, occlusion)
-
-
-def without_places(contest: HeadScores, lost: Tensor) -> HeadScores:
-    """Score anew, as if occluders had won the (B, h, w) shares `lost`."""
-    best = ops.max(contest.occluders, axis=-1)[..., None, None]
-    lead = ops.relu(contest.objects - best)
-    return compete(contest.objects - lost[..., None, None] * lead, contest.occluders)

@@ -149,8 +149,13 @@ def copy_from_chief(strategy: Any, weights: Sequence[keras.Variable]) -> None:
         weight.assign(_chiefs_value(strategy, weight.numpy()))
 
 
-def has_backup(strategy: Any, backup: keras.callbacks.BackupAndRestore) -> bool:
-    """Tell whether a callback is about to load the weights of an interrupted run."""
+def has_backup(strategy: Any, callbacks: Sequence[Any]) -> bool:
+    """Return whether a callback is about to load the weights of an interrupted run."""
+    backups = (c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore))
+    return any(_finds_backup(strategy, backup) for backup in backups)
+
+
+def _finds_backup(strategy: Any, backup: keras.callbacks.BackupAndRestore) -> bool:
     found = any(Path(backup.backup_dir).glob("*.weights.h5"))
     if has_workers(strategy) and found != bool(_chiefs_value(strategy, float(found))):
         raise ValueError(
@@ -198,7 +203,7 @@ def _chiefs_value(strategy: Any, value: Any) -> Any:
 
 
 def _backup_for_worker(strategy: Any, backup: Any, spare: Path) -> Any:
-    found = has_backup(strategy, backup)
+    found = _finds_backup(strategy, backup)
     if is_chief(strategy):
         return backup
     if found:

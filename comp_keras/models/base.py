@@ -1,7 +1,4 @@
-"""What the two wrappers share: declared input, class names, loss logs, workers and the format.
-
-Opening a model file that a user names.
-"""
+"""The base class of our two models, and the saved format that they share."""
 
 import contextlib
 import inspect
@@ -21,26 +18,29 @@ from keras import ops
 from comp_keras.backbones.graph import PROBE_SIDE, image_shape
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Shape, Size, Tensor
-from comp_keras.core.class_names import checked_class_names, renumber_dataset
+from comp_keras.core.class_names import checked_class_names
 from comp_keras.core.distribution import patched_strategy
 from comp_keras.core.files import atomic_write
-from comp_keras.core.labels import check_labels
 from comp_keras.models import runtimes
-from comp_keras.models.fit_data import callbacks_of, fit_arguments, stacked
+from comp_keras.models.fit_data import FitCall, check_is_data, read_labelled, stacked
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 3  # `docs/architecture.md` says what each version has added.
 _BATCH_THEM = (
     "Give a single image a batch axis with `image[None]`, and a dataset with `.batch(32)`."
 )
 
 
 class Wrapper(keras.Model):
-    """Base of the models that `compositional_net` and `teach_compositionality` return."""
+    """The base of the models that `compositional_net` and `teach_compositionality` return.
+
+    It checks and preprocesses images, holds the class names, logs the terms of the loss, and makes
+    training and saving work on several devices.
+    """
 
     multi_label = False
     keep_aspect_ratio = False
     image_shape: Shape  # Height, width and channels; None marks a free side.
-    image_size: Size | None = None  # What files are resized to.
+    image_size: Size | None = None  # What image files are resized to.
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Wrapper(keras.Model):
         return distribution.call_on_some_rows(lambda rows: self.forward(rows, training), inputs)
 
     def forward(self, inputs: Any, training: bool | None) -> Any:
-        """Map images to predictions. The train and test steps pass a dict, to get the details."""
+        """Map images to predictions. The train and test steps pass a dict, and get more back."""
         raise NotImplementedError
 
     def serve(self, images: Tensor) -> dict[str, Tensor]:
@@ -70,7 +70,7 @@ class Wrapper(keras.Model):
         raise NotImplementedError
 
     def check_ready(self) -> None:
-        """Refuse to go on if the model cannot predict yet."""
+        """Raise an error if the model cannot predict yet."""
 
     def prepare(self, images: Tensor, training: bool | None = False) -> Tensor:
         """Check a batch of images, and turn it into what the backbone takes."""
@@ -78,9 +78,9 @@ class Wrapper(keras.Model):
         return images if self.preprocess is None else self.preprocess(images, training=training)
 
     def checked(self, images: Tensor) -> Tensor:
-        """Return a batch of images as float32, or refuse its shape."""
+        """Return a batch of images as float32, after checking its shape."""
         self.check_image_shape(images.shape)
-        # A function that Keras has traced for several shapes knows none of them until it runs.
+        # If Keras has traced for several shapes, the shape can only be checked as the graph runs.
         return tf.ensure_shape(ops.cast(images, "float32"), (None, *self.image_shape))
 
     def check_image_shape(self, shape: Shape) -> None:
@@ -121,24 +121,9 @@ class Wrapper(keras.Model):
         return super().predict(x, *args, **kwargs)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(*self.matched(x, y), *args, **kwargs)
-
-    def matched(self, x: Any, y: Any = None, what: str = "Label") -> tuple[Any, Any]:
-        """Return labelled data with lists as arrays, its labels checked and matched by name."""
-        if y is not None:
-            check_labels(y := np.asarray(y), self.label_columns, what)
-        return renumber_dataset(stacked(x), self.class_names), y
-
-    def matched_arguments(self, args: Any, kwargs: Any) -> dict[str, Any]:
-        """Return the arguments of `fit` by name, with its data `matched`."""
-        arguments = fit_arguments(self, args, kwargs)
-        arguments["x"], arguments["y"] = self.matched(arguments.get("x"), arguments.get("y"))
-        if isinstance(validation := arguments.get("validation_data"), tuple | list):
-            x, y, *weights = (*validation, None) if len(validation) == 1 else validation
-            arguments["validation_data"] = (*self.matched(x, y, "Validation label"), *weights)
-        elif validation is not None:
-            arguments["validation_data"] = self.matched(validation)[0]
-        return arguments
+        check_is_data(x)
+        data = read_labelled(self, self.class_names, x, y)
+        return super().evaluate(data.x, data.y, *args, **kwargs)
 
     @property
     def label_columns(self) -> int:
@@ -153,27 +138,27 @@ class Wrapper(keras.Model):
         with self.distribute_strategy.scope():
             super().compile(*args, **kwargs)
 
-    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        arguments, strategy = fit_arguments(self, args, kwargs), self.distribute_strategy
-        if isinstance(arguments.get("x"), tf.data.Dataset):
-            arguments.setdefault("shuffle", False)  # Keras would warn about its own default.
+    def run_fit(self, call: FitCall) -> keras.callbacks.History:
+        """Run Keras's `fit` on arguments that a subclass has read and prepared."""
+        arguments, strategy = call.keras_arguments(), self.distribute_strategy
         if not distribution.has_workers(strategy):
             return super().fit(**arguments)
         distribution.copy_from_chief(
             strategy, [*self.trainable_variables, *self.non_trainable_variables]
         )
-        with distribution.callbacks_for_worker(strategy, callbacks_of(arguments)) as callbacks:
+        with distribution.callbacks_for_worker(strategy, call.callbacks) as callbacks:
             return super().fit(**{**arguments, "callbacks": callbacks})
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
-        if isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):  # It needs a replica.
+        if isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
+            # This optimizer works only in a replica's context, which the shortcut below leaves.
             return super().train_step(data)
         return distribution.without_all_reduce(super().train_step, data)
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """As in Keras. Of several workers all must call it, and the chief alone writes the file.
+        """As in Keras. If saving fails, an earlier file stays whole.
 
-        An earlier file stays whole if saving fails.
+        With several workers, all of them must call it, and only the chief writes the file.
         """
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError(f"Keras could not load {filepath} again. End the name in .keras.")
@@ -214,20 +199,20 @@ class Wrapper(keras.Model):
             print(f"Saved {filepath}.")
 
     def _write(self, save: Any, filepath: Any, args: Any, kwargs: Any) -> None:
-        """Put a local file in place whole. Folders, shards and remote paths are left to Keras."""
+        """Write a local file atomically. Folders, shards and remote paths are left to Keras."""
         options = inspect.signature(save).bind(filepath, *args, **kwargs).arguments
         is_local = isinstance(filepath, str | os.PathLike) and "://" not in str(filepath)
         is_one_file = options.get("zipped") is not False and not options.get("max_shard_size")
         may_replace = is_local and (options.get("overwrite", True) or not Path(filepath).exists())
         with distribution.path_for_worker(self.distribute_strategy, filepath) as path:
-            aside = atomic_write if may_replace and is_one_file else contextlib.nullcontext
-            with aside(path) as draft:
+            writing = atomic_write if may_replace and is_one_file else contextlib.nullcontext
+            with writing(path) as draft:
                 save(draft, *args, **kwargs)
 
     def compiled_loss_mean(self, y: Any, y_pred: Tensor, sample_weight: Any) -> Tensor:
         """Return the compiled loss over this replica's rows, with the layers' own penalties."""
         loss = super().compute_loss(None, y, y_pred, sample_weight)
-        return distribution.replica_count() * ops.sum(loss)  # An empty batch's is not a scalar.
+        return distribution.replica_count() * ops.sum(loss)  # An empty batch gives no scalar.
 
     def track_losses(self, terms: dict[str, Tensor], batch_size: Tensor) -> None:
         for tracker in self.loss_trackers:
@@ -274,7 +259,7 @@ def check_base(base: Any) -> None:
 
 
 def policy_of(layers: Iterable[Any]) -> str:
-    """Return a wrapper's dtype policy. Keras scales the loss only if that is mixed_float16."""
+    """Return the dtype policy for a model of these layers. It decides on loss scaling."""
     half = any(getattr(layer, "compute_dtype", None) == "float16" for layer in layers)
     return "mixed_float16" if half else "float32"
 

@@ -17,12 +17,12 @@ from comp_keras.core import distribution
 from comp_keras.core.aliases import Shape, Tensor
 from comp_keras.core.checks import check_between, check_choice, checked_size
 from comp_keras.core.labels import Crossentropy, has_class_columns
-from comp_keras.data.photos import Photos
+from comp_keras.data.photos import Photos, count_without_mask
 from comp_keras.models.base import Wrapper, check_base, policy_of
-from comp_keras.models.fit_data import check_is_data, fit_arguments, refuse_beside_photos
+from comp_keras.models.fit_data import FitCall, LabelledData, read_labelled
 from comp_keras.teaching.classifier import with_head
 from comp_keras.teaching.objects import Objects, check_arrays, choose_objects, fit_for_xla
-from comp_keras.teaching.photos import evaluation_batches, replace_photos
+from comp_keras.teaching.photos import as_batches, check_one_class_each, with_masks
 from comp_keras.teaching.streams import (
     AUTO,
     AUTO_WEIGHTS,
@@ -38,7 +38,8 @@ from comp_keras.teaching.swapping import swap_backgrounds
 
 VARIANTS = ("full", "object_only", "no_mask")
 LOSS_NAMES = ("discriminative_loss", "compositional_loss", "masked_loss", "unmasked_loss")
-SWAP_SHARE = 0.25
+SWAP_SHARE = 0.25  # Chosen on validation scenes whose backgrounds give the class away.
+_BATCH_SIZE = 32  # Keras's default, which holds for photos too.
 Weight = float | str | Sequence[float] | Mapping[str, float]
 
 
@@ -192,23 +193,37 @@ class TaughtModel(Wrapper):
         Or it is photos from `read_boxes`. Their boxes without a mask get one from `add_masks`, on
         this model's own network.
         """
-        arguments = fit_arguments(self, (x, y, *args), kwargs)
-        names = replace_photos(self, arguments)
-        check_is_data(arguments["x"])
-        arguments = self.matched_arguments((), arguments)
-        check_arrays(x := arguments["x"], self.num_classes)
-        if isinstance(x, dict):
-            self.check_scale(x.get("images"))
-        if self.jit_compile is True and isinstance(x, tf.data.Dataset):
-            arguments["x"] = fit_for_xla(x, self.num_outputs, pads=self.objects != "all")
-        self.class_names = names
-        return super().fit(**arguments)
+        call = FitCall(self, (x, y, *args), kwargs, batch_size=_BATCH_SIZE, takes_names=True)
+        data = call.training
+        if isinstance(x, Photos):
+            check_one_class_each(self, data.x)
+            if count_without_mask(data.x):
+                masked = with_masks(self, x, call.options.get("verbose", 1))
+                data.x = masked.with_classes(call.class_names)
+        elif isinstance(x, dict):
+            check_arrays(data.x, self.num_classes)
+            self.check_scale(data.x.get("images"))
+        call.split_off_validation()
+        call.training = self._as_batches(call.training)
+        call.validation = call.validation and self._as_batches(call.validation)
+        if self.jit_compile is True and isinstance(call.training.x, tf.data.Dataset):
+            pads = self.objects != "all"
+            call.training.x = fit_for_xla(call.training.x, self.num_outputs, pads)
+        self.class_names = call.class_names
+        return self.run_fit(call)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(x, Photos):
-            refuse_beside_photos(y=y)
-            x = evaluation_batches(self, x, self.class_names, kwargs.pop("batch_size", None))
+            data = read_labelled(self, self.class_names, x, y)
+            data.batch_size, data.shuffle = kwargs.pop("batch_size", None) or _BATCH_SIZE, False
+            x = self._as_batches(data).x
         return super().evaluate(x, y, *args, **kwargs)
+
+    def _as_batches(self, data: LabelledData) -> LabelledData:
+        if not isinstance(data.x, Photos):
+            return data
+        check_one_class_each(self, data.x)
+        return as_batches(self, data)
 
     @property
     def label_columns(self) -> int:

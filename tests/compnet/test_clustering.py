@@ -4,8 +4,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import normalize
 
-from comp_keras.compnet.adaptation.search import PUBLISHED, search
-from comp_keras.compnet.adaptation.temperatures import fit_temperatures
 from comp_keras.compnet.clustering import (
     code_distances,
     fit_mixtures,
@@ -16,7 +14,7 @@ from comp_keras.compnet.clustering import (
     smooth_mixtures,
     split_viewpoints,
 )
-from comp_keras.compnet.recipe import make_recipe
+from comp_keras.compnet.initialize import Vocabulary, fit_occluders
 
 
 def test_em_matches_the_authors_code(reference):
@@ -93,18 +91,15 @@ def test_smoothing_follows_its_definition():
     assert_allclose(smooth_mixtures(alpha, [3, 1], 0.6, 0.3)[1, 0, 1], expected, atol=1e-6)
 
 
-def test_the_search_can_choose_the_published_settings_and_keeps_given_ones():
-    def loss(settings):
-        return 1 + sum(
-            settings[name] != PUBLISHED[name] for name in settings if name != "temperature"
-        )
-
-    assert search(make_recipe("auto"), loss) == {**PUBLISHED, "temperature": 4}
-    assert search(make_recipe("auto", concentration=12), loss)["concentration"] == 12
-
-
-def test_planted_temperatures_are_found():
+def test_beta_is_the_mean_kernel_posterior_of_each_group_of_backgrounds():
     rng = np.random.default_rng(0)
-    scores = rng.normal(size=(2, 20000, 3))
-    labels = (1.5 * scores[0] + 2 * scores[1] + rng.gumbel(size=(20000, 3))).argmax(axis=1)
-    assert_allclose(fit_temperatures(scores, labels, 20000)[0], [1.5, 2], rtol=0.07)
+    kernels, groups = (
+        normalize(rng.normal(size=(6, 4))),
+        [normalize(rng.normal(size=(n, 4))) for n in (5, 9)],
+    )
+    expected = []
+    for cosines in (group @ kernels.T for group in groups):
+        likelihoods = np.exp(7 * cosines) * (cosines > 0)
+        expected.append(np.mean(likelihoods / likelihoods.sum(axis=1, keepdims=True), axis=0))
+    found = fit_occluders(groups, Vocabulary(np.zeros(4, "float32"), kernels), 7)
+    assert_allclose(found, expected, atol=1e-5)

@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
+import comp_keras as ck
 from comp_keras.compnet import losses
 from comp_keras.layers import (
     CompositionalHead,
@@ -11,6 +12,7 @@ from comp_keras.layers import (
     OcclusionCompetition,
     VMFActivation,
 )
+from tests.helpers import small_cnn
 
 CASES = ["same", "smaller", "larger", "mixed"]
 MODES = ["per_position", "per_image"]
@@ -49,9 +51,9 @@ def test_scores_losses_and_gradients_match_the_authors_code(reference, case, mod
     head = reference_head(reference, occluder_choice=mode)
     features, labels = reference[f"{case}/features"], reference[f"{case}/labels"]
     with tf.GradientTape() as tape:
-        contest = head.score(features)
-        vmf = tf.reduce_mean(losses.vmf_loss(contest))
-        mixture = tf.reduce_mean(losses.score_loss(contest, labels))
+        head_scores = head.score(features)
+        vmf = tf.reduce_mean(losses.vmf_loss(head_scores))
+        mixture = tf.reduce_mean(losses.mixture_loss(head, head_scores, labels, "score"))
         total = 3 * vmf + 3 * mixture
     gradients = tape.gradient(total, [head.vmf.kernels, head.mixture.mixtures])
     gradients[1] = np.transpose(gradients[1], (2, 3, 0, 1, 4))
@@ -204,3 +206,8 @@ def test_a_model_runs_through_the_calls_of_the_three_layers(adapted, monkeypatch
         monkeypatch.setattr(kind, "call", noted)
     adapted.explain(np.full((1, 32, 32, 3), 100))
     assert ran == [VMFActivation, MixtureLikelihood, OcclusionCompetition] * 2
+
+
+def test_a_head_past_the_size_limit_is_refused():
+    with pytest.raises(ValueError, match="over the limit"):
+        ck.compositional_net(small_cnn(), 10_000, recipe="paper", num_kernels=4096)

@@ -1,3 +1,4 @@
+import gc
 import itertools
 
 import keras
@@ -7,8 +8,9 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
-from comp_keras.compnet.adaptation import classes, initialize
-from tests.helpers import NAMES, small_cnn, small_net, stripes
+from comp_keras.compnet import initialize
+from comp_keras.compnet.adapt import Adaptation
+from tests.helpers import NAMES, small_cnn, small_net, stripes, two_object_scenes
 
 IMAGES, LABELS = stripes(8)
 UNSEEN, UNSEEN_LABELS = stripes(6, seed=1)
@@ -102,7 +104,7 @@ def test_backgrounds_of_any_size_and_cut_outs_become_occluders():
     assert model.fitted_settings["pool1"]["class_smoothing"] == 0.5
 
 
-def test_the_quick_recipe_classifies_and_gauges_with_one_mixture():
+def test_the_quick_recipe_classifies_and_calibrates_with_one_mixture():
     model = ready("quick", layers="pool2")
     assert accuracy(model) == 1
     assert model.fitted_settings["pool2"]["num_mixtures"] == 1
@@ -355,7 +357,7 @@ def test_a_list_of_images_and_a_readers_dataset_train_as_arrays_do():
 
 def test_classes_beyond_the_clustered_sample_count_in_full(monkeypatch):
     expected = ready(num_mixtures=1, spatial_smoothing=0.5)
-    monkeypatch.setattr(classes, "CLUSTERED_IMAGES", 3)
+    monkeypatch.setattr(initialize, "CLUSTERED_IMAGES", 3)
     assert_same_weights(ready(num_mixtures=1, spatial_smoothing=0.5), expected, atol=1e-5)
     assert accuracy(ready(occlusion_prior=0.1)) == 1
 
@@ -367,3 +369,45 @@ def test_mistakes_after_adapting_are_named(adapted):
         adapted.explain(IMAGES[0])
     with pytest.raises(tf.errors.InvalidArgumentError, match="class numbers from 0 to 2"):
         adapted.evaluate(tf.data.Dataset.from_tensors((IMAGES, LABELS + 1)), verbose=0)
+
+
+def test_a_failed_adapt_changes_nothing_and_what_is_left_out_is_counted():
+    model = small_net(base=small_cnn((None, None)))
+    with pytest.raises(ValueError, match="no training image"):
+        model.adapt(stripes(1, (16, 16))[0], [0, 0, 0], verbose=0)
+    images, labels = stripes(4)
+    rows = np.eye(3)[labels]
+    rows[:2] = [[0, 0, 0], [1, 1, 0]]
+    with pytest.warns(UserWarning, match="leaves out 2 images whose label row"):
+        model.adapt(images, rows, verbose=0)
+    assert_array_equal(model.predict(list(images), verbose=0).argmax(axis=1), labels)
+
+
+def test_a_model_that_is_dropped_leaves_no_graph_behind():
+    def graphs_after_a_fold(recipe):
+        small_net(recipe, layers="pool2").fit(*stripes(4), verbose=0)
+        ck.teach_compositionality(small_cnn(), num_classes=3).fit(*two_object_scenes(), verbose=0)
+        keras.utils.clear_session()
+        gc.collect()
+        return sum(issubclass(type(thing), tf.Graph) for thing in gc.get_objects())
+
+    assert graphs_after_a_fold("paper") >= graphs_after_a_fold("auto")
+
+
+def test_arguments_work_as_one_would_guess_or_are_reported():
+    model = ck.compositional_net(small_cnn(), 3, recipe=ck.Recipe(num_kernels=7))
+    assert model.recipe.num_kernels == 7
+    model, (images, labels) = small_net(), stripes(4)
+    with pytest.warns(UserWarning, match="No pixel is above 1"):
+        model.adapt(images, labels, backgrounds=list(images[:2] / 255), verbose=0)
+    batches = tf.data.Dataset.from_tensor_slices((images, labels)).batch(3)
+    with pytest.warns(UserWarning, match="`backgrounds` has no effect"):
+        model.fit(batches, backgrounds=images, cache_features=True, verbose=0)
+    assert int(model.optimizer.iterations) == 4
+
+
+@pytest.mark.parametrize("recipe", ["paper", "reference"])
+def test_with_all_additions_off_their_steps_equal_the_published_ones(recipe, monkeypatch):
+    published = ready(recipe)
+    monkeypatch.setattr(Adaptation, "run_as_published", Adaptation.run_with_additions)
+    assert_same_weights(ready(recipe), published, atol=0)

@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from comp_keras.compnet.auto.painting import (
     Piece,
     coarsen,
-    paint_intruder,
-    paint_rival,
+    paint_from_side,
+    paint_other_object,
     paint_thin,
     paste,
     truncate,
@@ -17,15 +17,15 @@ CUTOUT = np.full((9, 5, 4), 200, "uint8")
 CUTOUT[0, 0] = 0
 PAINTERS = {
     "thin": lambda image, rng: paint_thin(image, Occluders(), rng),
-    "blob": lambda image, rng: paint_intruder(image, Occluders(), rng),
-    "cut-out": lambda image, rng: paint_intruder(image, Occluders([CUTOUT]), rng),
-    "rival": lambda image, rng: paint_rival(image, np.ones_like(image), None, rng),
+    "blob": lambda image, rng: paint_from_side(image, Occluders(), rng),
+    "cut-out": lambda image, rng: paint_from_side(image, Occluders([CUTOUT]), rng),
+    "other object": lambda image, rng: paint_other_object(image, np.ones_like(image), None, rng),
 }
 
 
 @pytest.mark.parametrize(
     ("name", "least", "most"),
-    [("thin", 0.05, 0.85), ("blob", 0.2, 0.8), ("cut-out", 0.2, 0.8), ("rival", 0.1, 0.6)],
+    [("thin", 0.05, 0.85), ("blob", 0.2, 0.8), ("cut-out", 0.2, 0.8), ("other object", 0.1, 0.6)],
 )
 def test_the_mask_marks_exactly_what_was_painted(name, least, most):
     rng = np.random.default_rng(0)

@@ -1,12 +1,24 @@
+"""The thin filter: its arithmetic, what it learns, and that it goes wherever its model goes."""
+
+import keras
 import numpy as np
 import pytest
+import tensorflow as tf
+from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 
+import comp_keras as ck
 from comp_keras.compnet.auto.thin_filter import ThinFilter, colour_spread, edge_strength, fill
+from tests.helpers import blobs, small_net
+
+IMAGES, LABELS = blobs(4, seed=1)
+SLATS = np.add(*np.mgrid[:96, :96]) % 16 < 5
+FENCED = np.where(SLATS[..., None], np.uint8([250, 240, 30]), IMAGES)
+MIXED = np.concatenate([FENCED[:3], IMAGES[:3]])
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_the_cues_match_loops_over_pixels(channels):
+def test_the_input_features_match_loops_over_pixels(channels):
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (2, 64, 96, channels)).astype("float32")
     x[0, ::4] = 0.3
@@ -34,6 +46,82 @@ def test_holes_take_the_colours_around_them_and_the_rest_stays():
 
 def test_an_untrained_filter_changes_nothing():
     images = np.random.default_rng(0).uniform(0, 255, (2, 100, 130, 3)).astype("float32")
-    mended, found = ThinFilter(3, 128)(images)
-    assert_array_equal(mended, images)
+    inpainted, found = ThinFilter(3, 128)(images)
+    assert_array_equal(inpainted, images)
     assert_array_equal(found, np.zeros((2, 100, 130)))
+
+
+def coarse_net(**settings):
+    stack = [keras.Input((96, 96, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
+    return small_net("auto", keras.Sequential(stack), num_mixtures=1, **settings)
+
+
+@pytest.fixture(scope="module")
+def model():
+    keras.utils.set_random_seed(0)
+    model = coarse_net(thin_occluder_steps=200)
+    model.adapt(*blobs(15), verbose=0)
+    return model
+
+
+def test_slats_are_found_and_painted_out(model):
+    inpainted, found = map(np.asarray, model.inpaint(FENCED))
+    assert np.mean((found > 0.5) == SLATS) > 0.85
+    assert np.abs(inpainted - IMAGES).mean() < 0.25 * np.abs(FENCED - IMAGES.astype(float)).mean()
+    result, clean = model.explain(FENCED), model.explain(IMAGES)
+    assert_array_equal(result["class_id"], LABELS)
+    assert np.abs(result["hidden_share"] - SLATS.mean()).mean() < 0.2
+    assert np.median(clean["hidden_share"]) < 0.1
+    # Nearly every cell is hidden in part.
+    assert np.quantile(result["occlusion"], 0.05) > np.log(0.03)
+
+
+def test_other_images_pass_unchanged_whatever_is_in_their_batch(model):
+    inpainted, _ = model.inpaint(np.concatenate([FENCED[:1], IMAGES]))
+    assert np.all(inpainted[1:] == IMAGES, axis=(1, 2, 3)).mean() > 0.8
+    together, alone = model.explain(MIXED), model.explain(MIXED, batch_size=1)
+    for key in together:
+        assert_allclose(together[key], alone[key], atol=1e-3, err_msg=key)
+
+
+def test_the_filter_is_saved_exported_and_compiled(model, tmp_path):
+    expected = model.explain(MIXED)
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    served = tf.saved_model.load(str(ck.export(loaded, tmp_path / "served")))
+    outputs = served.signatures["serve_pixels"](images=tf.constant(MIXED, "float32"))
+    for key in ("probabilities", "occlusion", "hidden_share", "familiarity"):
+        assert_allclose(outputs[key], expected[key], atol=1e-3, err_msg=key)
+    loaded.compile(jit_compile=True)
+    assert_allclose(loaded.predict(MIXED, verbose=0), expected["probabilities"], atol=1e-3)
+    assert np.isfinite(loaded.train_on_batch(MIXED, np.tile(LABELS[:3], 2))).all()
+    for before, after in zip(model.thin_filter.weights, loaded.thin_filter.weights, strict=True):
+        assert_array_equal(before, after)
+
+
+def test_weights_from_a_model_without_our_additions_switch_them_off(model, tmp_path):
+    plain = coarse_net(thin_occluder_steps=0, calibrated=False)
+    plain.adapt(*blobs(3), verbose=0)
+    plain.save_weights(tmp_path / "plain.weights.h5")
+    model.save_weights(tmp_path / "whole.weights.h5")
+    other = coarse_net()
+    for source, name in ((model, "whole"), (plain, "plain")):
+        other.load_weights(tmp_path / f"{name}.weights.h5")
+        for key, values in source.explain(MIXED).items():
+            assert_allclose(other.explain(MIXED)[key], values, atol=1e-5, err_msg=f"{name} {key}")
+
+
+def test_grey_images_of_any_shape_under_mixed_precision(mixed_float16, tmp_path):
+    stack = [keras.Input((None, None, 1)), layers.Rescaling(1 / 128, -1), layers.Conv2D(6, 16, 16)]
+    settings = {"keep_aspect_ratio": True, "thin_occluder_steps": 2, "occluded_copies": 48}
+    model = small_net("auto", keras.Sequential(stack), refinement_epochs=0, **settings)
+    images, labels = blobs(7, side=130)
+    batches = [(images[:, :96, :, :1], labels), (images[:, :, :96, :1], labels)]
+    model.adapt(iter(batches), verbose=0)
+    model.thin_filter.biases["alarm"].assign([100])
+    served = tf.saved_model.load(str(ck.export(model, tmp_path)))
+    files = [tf.io.encode_png(image) for image in (images[0, :100], images[1, :, :70])]
+    outputs = served.signatures["serving_default"](image_bytes=tf.stack(files))
+    for key in ("hidden_share", "familiarity"):
+        assert outputs[key].dtype == "float32"
+        assert np.all((outputs[key] > 0) & (outputs[key] <= 1))

@@ -6,6 +6,7 @@ from keras import layers
 from numpy.testing import assert_allclose
 
 import comp_keras as ck
+from comp_keras.teaching.objects import fit_for_xla
 from tests.helpers import small_classifier, small_cnn, small_net, stripes, two_object_scenes
 
 X, Y = two_object_scenes()
@@ -212,3 +213,16 @@ def test_what_cannot_be_taught_is_refused(make, arguments, message):
 def test_bad_masks_are_named(x, message):
     with pytest.raises(ValueError, match=message):
         ck.teach_compositionality(small_classifier()).fit(x, Y, verbose=0)
+
+
+def test_teaching_under_xla_pads_and_checks_a_datasets_objects():
+    x, y = two_object_scenes()
+    x["object_labels"][3, 0] = 7
+    taught = ck.teach_compositionality(small_classifier())
+    taught.compile(jit_compile=True)
+    with pytest.raises(tf.errors.OpError, match="object_labels"):
+        taught.fit(tf.data.Dataset.from_tensors((x, y)), verbose=0)
+    widths = tf.data.Dataset.range(1, 19, 8).map(
+        lambda n: ({"masks": [[[0]]], "object_labels": tf.zeros((1, n), "int32")}, y[:1])
+    )
+    assert [x["object_labels"].shape[1] for x, _ in fit_for_xla(widths, 3, True)] == [16, 16, 64]

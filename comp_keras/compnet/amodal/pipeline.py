@@ -1,15 +1,20 @@
-"""Looking at each box of a photo by itself, and again once its neighbours are known.
+"""The steps that explain a photo's boxes, as one graph that `explain_photo` and the exports share.
 
-The steps that explain a photo, as one graph. `explain_photo` and `serve_boxes` both run it.
+1. `segment_boxes` classifies each box and finds its mask, from its own crop alone.
+2. `resolve_overlaps` lets neighbours compete for the points that they share, and orders them. It
+   then classifies each object again without what its neighbours show, and completes its shape.
+
+The backbone runs in the first step only.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from keras import ops
 
-from comp_keras.compnet import inference
+from comp_keras.compnet.amodal import overlaps
 from comp_keras.compnet.amodal.foreground import ForegroundSegmenter
 from comp_keras.compnet.amodal.grid import (
     BORDER,
@@ -17,118 +22,40 @@ from comp_keras.compnet.amodal.grid import (
     GRID,
     MASK_SIDE,
     CellLayout,
-    box_part,
     cells_of,
     layout_of,
+    mask_of_cells,
     without_margin,
 )
-from comp_keras.compnet.amodal.overlaps import (
-    Neighbours,
-    compete,
-    complete,
-    depth_order,
-    for_each,
-    greatest,
-    hidden_share,
-    sharpened,
-    usual_shape,
-)
-from comp_keras.compnet.amodal.segmentation_head import own_weights, pool
+from comp_keras.compnet.amodal.overlaps import Neighbours, for_each, greatest
+from comp_keras.compnet.amodal.segmentation_head import weighted_mean
+from comp_keras.compnet.auto.calibration import occlusion_stats
+from comp_keras.compnet.head import HeadScores, compete, summed_logits
+from comp_keras.compnet.inference import Prediction, Sublayers, describe
 from comp_keras.compnet.model import CompositionalNet
-from comp_keras.compnet.parts import Sublayers
 from comp_keras.core.aliases import Size, Tensor
-from comp_keras.core.tensors import traced, unit_length
+from comp_keras.core.tensors import BATCH_SIZE, argmax, shrink_mask, traced, unit_length
 from comp_keras.data.resizing import crops
 
-_OCCLUDER_LEAD = 1.5  # Unusual backgrounds lead a class too, but by less than occluders do.
+LEAST_SIDE = 0.25  # In pixels. A narrower box counts as empty.
+# The next two were chosen with DINOv2-S on PASCAL VOC's training photos.
+# The log odds above which a cell counts as occluded. Unusual backgrounds also score above 0, but
+# lower than real occluders.
+_OCCLUDER_THRESHOLD = 1.5
+_TRUST_IN_HEADS = 0.4  # Scales the probability of an occluder that only the heads have found.
+_MASK, _CELLS = tf.TensorSpec((MASK_SIDE, MASK_SIDE)), tf.TensorSpec((GRID * GRID,))
 
 
 class BoxPredictions(NamedTuple):
-    """B objects, each as its own crop shows it. S is the side of a mask."""
+    """What each of B objects' own crops shows. S is the side of a mask."""
 
     class_id: Tensor  # (B,)
     mask: Tensor  # (B, S, S)
-    claims: Tensor  # (B, S, S): as from `FigureGround.claims`.
-    occluder: Tensor  # (B, S, S): the probability of something foreign, to the heads.
-    own_weights: Tensor  # (B, cells)
+    ownership: Tensor  # (B, S, S): see `ForegroundSegmenter.ownership`.
+    occluder: Tensor  # (B, S, S): the probability of an occluder, according to the heads.
+    pooling_weights: Tensor  # (B, cells)
     features: list[Tensor]  # Per head, (B, h, w, D) float16 of unit length.
-    thin: Tensor  # (B, grid, grid): the share that the thin filter painted out.
-
-
-def segment_boxes(
-    model: CompositionalNet,
-    prepare: Callable[[Tensor], Tensor],
-    size: Size,
-    image: Tensor,
-    boxes: Tensor,
-    layout: CellLayout,
-    class_id: Tensor,
-) -> BoxPredictions:
-    """Classify and outline a batch of boxes. The arguments are those of `explain_scene`."""
-    parts = model.sublayers
-    assert parts.outliner is not None
-
-    def run(pixels: Tensor) -> tuple[list[Tensor], Tensor]:
-        mended, thin = model.inpaint(prepare(pixels))
-        units = [unit_length(tf.cast(x, "float32")) for x in model.backbone_features(mended)]
-        return units, tf.zeros_like(pixels[..., 0]) if thin is None else thin
-
-    pixels = crops(image, boxes, size)
-    features, thin = run(pixels)
-    cells = parts.outliner.cells(features)
-    if not model.knows_boxes:  # Its heads have only ever seen tight crops.
-        features, thin = run(crops(image, boxes, size, margin=0))
-    parted = ForegroundSegmenter(cells, layout)
-    weights, thin_cells = own_weights(parted), _resized(thin, GRID)
-    clues = inference.BoxContext(pool(cells, weights))
-    answer = inference.explain_batch(parts, features, None, class_id, clues)
-    class_id = tf.cast(answer["class_id"], "int32")
-    mask = parted.mask(pixels, parts.outliner.class_scores(cells, class_id))
-    solid, thin = (_on_box(x, model.knows_boxes) for x in (answer["occlusion"], thin))
-    halves = [tf.cast(maps, "float16") for maps in features]
-    return BoxPredictions(
-        class_id,
-        mask * (1 - thin),
-        box_part(parted.claims()),
-        tf.maximum(tf.sigmoid(solid - _OCCLUDER_LEAD), thin),
-        weights,
-        halves,
-        thin_cells,
-    )
-
-
-def rescore(
-    parts: Sublayers, seen: BoxPredictions, lost: Tensor, class_id: Tensor
-) -> dict[str, Tensor]:
-    """Classify a batch again, without the (B, grid, grid) shares of the crops that are `lost`."""
-    assert parts.outliner is not None
-    features = [tf.cast(maps, "float32") for maps in seen.features]
-    if parts.outliner.knows_boxes:
-        weights = seen.own_weights * (1.01 - tf.reshape(lost, (-1, GRID * GRID)))
-        clues = inference.BoxContext(pool(parts.outliner.cells(features), weights), lost)
-    else:
-        clues = inference.BoxContext(None, lost[:, BORDER:-BORDER, BORDER:-BORDER])
-    answer = inference.explain_batch(parts, features, seen.thin, class_id, clues)
-    named: dict[str, Tensor] = {
-        key: answer[key] for key in ("probabilities", "familiarity") if key in answer
-    }
-    return {"class_id": tf.cast(answer["class_id"], "int32"), **named}
-
-
-def _on_box(maps: Tensor, has_margin: bool) -> Tensor:
-    if has_margin:
-        return without_margin(_resized(maps, FINE * GRID))
-    return _resized(maps, FINE * (GRID - 2 * BORDER))
-
-
-def _resized(maps: Tensor, side: int) -> Tensor:
-    return tf.image.resize(maps[..., None], (side, side), antialias=True)[..., 0]
-
-
-LEAST_SIDE = 0.25  # Of a box, in pixels.
-_BATCH_SIZE = 16
-_TRUST_IN_HEADS = 0.4  # Where they see an occluder. They take some unusual backgrounds for one.
-_MASK, _CELLS = tf.TensorSpec((MASK_SIDE, MASK_SIDE)), tf.TensorSpec((GRID * GRID,))
+    inpainted: Tensor  # (B, grid, grid): the fraction of each cell that the thin filter inpainted.
 
 
 def explain_boxes(
@@ -142,15 +69,15 @@ def explain_boxes(
     """Return the outputs that `output_specs` lists.
 
     Args:
-        model: An adapted one.
-        image: (H, W, channels).
-        boxes: (N, 4) within the image, none of them empty. N may be 0.
+        model: An adapted model.
+        image: The photo, as (H, W, channels).
+        boxes: (N, 4) boxes within the image, none of them empty. N may be 0.
         class_id: (N,) classes to explain, or -1 for the winner.
-        size: Of the crops.
+        size: The height and width of the crops.
         prepare: Turns a batch of crops into what the model takes.
     """
     count = tf.shape(boxes)[0]
-    spare = tf.cast(count == 0, "int32")  # The loops cannot run on nothing.
+    spare = tf.cast(count == 0, "int32")  # The loops need a box, so a photo without any gets one.
     boxes = tf.concat([boxes, tf.tile([[0.0, 0.0, 1.0, 1.0]], (spare, 1))], axis=0)
     class_id = tf.pad(class_id, [[0, spare]])
 
@@ -158,49 +85,119 @@ def explain_boxes(
         return layout_of(boxes[near.row], near.boxes, tf.shape(image)[:2])
 
     layout = for_each(boxes, lay_out, CellLayout(_CELLS, _CELLS), in_crop=True)
-    seen = in_batches(
-        functools.partial(segment_boxes, model, prepare, size, image), (boxes, layout, class_id)
-    )
-    scene = resolve_overlaps(model, seen, boxes, class_id)
-    scene["in_front"] = scene["in_front"][:, :count]
+    segment = functools.partial(segment_boxes, model, prepare, size, image)
+    alone = in_batches(segment, (boxes, layout, class_id))
+    outputs = resolve_overlaps(model.sublayers, alone, boxes, class_id)
+    outputs["in_front"] = outputs["in_front"][:, :count]
     return {
-        key: tf.ensure_shape(scene[key][:count], spec.shape)
+        key: tf.ensure_shape(outputs[key][:count], spec.shape)
         for key, spec in output_specs(model).items()
     }
 
 
-def resolve_overlaps(
-    model: CompositionalNet, seen: BoxPredictions, boxes: Tensor, class_id: Tensor
-) -> dict[str, Tensor]:
-    """Let the objects compete for places, order them, rescore them, and complete their shapes."""
-    assert model.outliner is not None
-    visible = sharpened(compete(seen.mask, boxes))
-    usual = usual_shape(model.outliner.shapes_of(seen.class_id))
-    in_front = depth_order(visible, seen.claims, usual, boxes, seen.class_id)
+def segment_boxes(
+    model: CompositionalNet,
+    prepare: Callable[[Tensor], Tensor],
+    size: Size,
+    image: Tensor,
+    boxes: Tensor,
+    layout: CellLayout,
+    class_id: Tensor,
+) -> BoxPredictions:
+    """Classify and segment a batch of boxes. The arguments are those of `explain_boxes`."""
+    sublayers, segmentation_head = model.sublayers, model.sublayers.segmentation_head
 
-    def cover(near: Neighbours) -> Tensor:
+    def run_backbone(pixels: Tensor) -> tuple[list[Tensor], Tensor]:
+        images, inpainted = model.inpaint(prepare(pixels))
+        units = [unit_length(tf.cast(x, "float32")) for x in model.backbone_features(images)]
+        return units, tf.zeros_like(pixels[..., 0]) if inpainted is None else inpainted
+
+    pixels = crops(image, boxes, size)
+    features, inpainted = run_backbone(pixels)
+    cells = segmentation_head.cells(features)
+    if not model.knows_boxes:  # Its heads were adapted on tight crops, so they need one too.
+        features, inpainted = run_backbone(crops(image, boxes, size, margin=0))
+    segmenter = ForegroundSegmenter(cells, layout)
+    weights = segmenter.pooling_weights()
+    prediction = classify_boxes(sublayers, features, weighted_mean(cells, weights))
+    outputs = describe(sublayers, features, prediction, None, class_id)
+    class_id = tf.cast(outputs["class_id"], "int32")
+    mask = segmenter.mask(pixels, segmentation_head.class_scores(cells, class_id))
+    occlusion, thin = (_on_box(x, model.knows_boxes) for x in (outputs["occlusion"], inpainted))
+    return BoxPredictions(
+        class_id,
+        mask=mask * (1 - thin),
+        ownership=mask_of_cells(segmenter.ownership()),
+        occluder=tf.maximum(tf.sigmoid(occlusion - _OCCLUDER_THRESHOLD), thin),
+        pooling_weights=weights,
+        features=[tf.cast(maps, "float16") for maps in features],
+        inpainted=_resized(inpainted, GRID),
+    )
+
+
+def resolve_overlaps(
+    sublayers: Sublayers, alone: BoxPredictions, boxes: Tensor, class_id: Tensor
+) -> dict[str, Tensor]:
+    """Turn what each crop shows by itself into the outputs for the whole photo."""
+    shapes_of = sublayers.segmentation_head.shapes_of
+    visible = overlaps.sharpened(overlaps.compete(alone.mask, boxes))
+    usual = overlaps.usual_shape(shapes_of(alone.class_id))
+    in_front = overlaps.depth_order(visible, alone.ownership, usual, boxes, alone.class_id)
+
+    def covered_by_neighbours(near: Neighbours) -> Tensor:
         ahead = tf.gather(in_front[:, near.row], near.rows)[:, None, None]
         return greatest(ahead * near.view(visible))
 
-    covered = for_each(boxes, cover, _MASK)
-    # What a neighbour that is likely in front shows, is its own.
-    visible *= 1 - tf.nn.relu(2 * covered - 1)
-    taken = for_each(
+    covered = for_each(boxes, covered_by_neighbours, _MASK)
+    visible *= 1 - tf.nn.relu(2 * covered - 1)  # A neighbour that is in front keeps what it shows.
+    shown_by_neighbours = for_each(
         boxes,
         lambda near: greatest(near.view(visible, GRID)),
         tf.TensorSpec((GRID, GRID)),
         in_crop=True,
     )
-    lost = taken * (1 - tf.reshape(cells_of(visible), (-1, GRID, GRID)))
-    named = in_batches(lambda *batch: rescore(model.sublayers, *batch), (seen, lost, class_id))
-    shapes = model.outliner.shapes_of(named["class_id"])
-    shape = complete(visible, tf.maximum(covered, _TRUST_IN_HEADS * seen.occluder), shapes)
-    masks = {"visible": visible, "shape": shape, "hidden_share": hidden_share(visible, shape)}
-    return {**named, **masks, "in_front": in_front}
+    lost = shown_by_neighbours * (1 - tf.reshape(cells_of(visible), (-1, GRID, GRID)))
+    classes = in_batches(functools.partial(_reclassify, sublayers), (alone, lost, class_id))
+    covered = tf.maximum(covered, _TRUST_IN_HEADS * alone.occluder)
+    amodal = overlaps.amodal_mask(visible, covered, shapes_of(classes["class_id"]))
+    return {
+        **classes,
+        "visible": visible,
+        "shape": amodal,
+        "hidden_share": overlaps.hidden_share(visible, amodal),
+        "in_front": in_front,
+    }
+
+
+def classify_boxes(
+    sublayers: Sublayers, features: Sequence[Tensor], own_mean: Tensor, lost: Tensor = None
+) -> Prediction:
+    """As `inference.classify`, with what a photo tells about the crops of its boxes.
+
+    Args:
+        sublayers: The model's layers.
+        features: One batch of (B, h, w, D) maps per head.
+        own_mean: (B, depth), the mean feature of each object's own cells. Only a model that knows
+            boxes uses it.
+        lost: (B, h, w) on any grid, the fraction of each cell that shows a neighbour.
+    """
+    heads, _, linear_term, calibrator, segmentation_head = sublayers
+    head_scores = whole = [head.score(maps) for head, maps in zip(heads, features, strict=True)]
+    if lost is not None:
+        fractions = (shrink_mask(lost, maps)[..., 0] for maps in features)
+        head_scores = list(map(_without_cells, whole, fractions))
+    logits = summed_logits(heads, head_scores)
+    if linear_term is not None and calibrator is not None:
+        stats = occlusion_stats(heads, features, whole, argmax(logits))
+        if segmentation_head.knows_boxes:
+            logits = segmentation_head.logits(logits, own_mean, stats.occluded)
+        else:
+            logits = linear_term(logits, stats.pooled, calibrator.hidden_share(stats))
+    return Prediction(ops.softmax(logits), head_scores)
 
 
 def output_specs(model: CompositionalNet) -> dict[str, tf.TensorSpec]:
-    """Describe the outputs for one photo. Only a calibrated model has `familiarity`."""
+    """Return the shapes and types of the outputs. Only a calibrated model has `familiarity`."""
     per_object, masks = tf.TensorSpec((None,)), tf.TensorSpec((None, MASK_SIDE, MASK_SIDE))
     return {
         "class_id": tf.TensorSpec((None,), "int32"),
@@ -214,21 +211,21 @@ def output_specs(model: CompositionalNet) -> dict[str, tf.TensorSpec]:
 
 
 def clipped(boxes: Tensor, size: Tensor) -> Tensor:
-    """Cut (N, 4) boxes to a photo of a height and width."""
+    """Clip (N, 4) boxes to a photo of a height and width."""
     return tf.clip_by_value(boxes, 0, tf.tile(tf.cast(size, "float32")[::-1], [2]))
 
 
 def in_batches(function: Callable[..., Any], columns: tuple[Any, ...]) -> Any:
-    """Call a function on batches of some nested (N, ...) tensors, and join what it returns."""
+    """Inside a graph, call a function on batches of (N, ...) tensors, and join its results."""
     flat = tf.nest.flatten(columns)
     specs = [tf.TensorSpec((None, *column.shape[1:]), column.dtype) for column in flat]
     graph = traced(lambda *rows: function(*tf.nest.pack_sequence_as(columns, rows)))
     run = graph.get_concrete_function(*specs)
     outputs = tf.nest.flatten(run.structured_outputs)
-    count = (tf.shape(flat[0])[0] - 1) // _BATCH_SIZE + 1
+    count = (tf.shape(flat[0])[0] - 1) // BATCH_SIZE + 1
 
     def step(number: Tensor, arrays: list[Any]) -> tuple[Tensor, list[Any]]:
-        rows = (column[number * _BATCH_SIZE : (number + 1) * _BATCH_SIZE] for column in flat)
+        rows = (column[number * BATCH_SIZE : (number + 1) * BATCH_SIZE] for column in flat)
         results = tf.nest.flatten(run(*rows))
         return number + 1, [a.write(number, x) for a, x in zip(arrays, results, strict=True)]
 
@@ -238,3 +235,38 @@ def in_batches(function: Callable[..., Any], columns: tuple[Any, ...]) -> Any:
     _, arrays = tf.while_loop(lambda n, _: n < count, step, (0, empty), parallel_iterations=1)
     joined = [tf.ensure_shape(a.concat(), x.shape) for a, x in zip(arrays, outputs, strict=True)]
     return tf.nest.pack_sequence_as(run.structured_outputs, joined)
+
+
+def _reclassify(
+    sublayers: Sublayers, alone: BoxPredictions, lost: Tensor, class_id: Tensor
+) -> dict[str, Tensor]:
+    """Classify a batch again, without the (B, grid, grid) fractions of cells that are `lost`."""
+    features, own_mean = [tf.cast(maps, "float32") for maps in alone.features], None
+    if sublayers.segmentation_head.knows_boxes:
+        # A lost cell keeps a hundredth of its weight, so a wholly hidden object still has a mean.
+        weights = alone.pooling_weights * (1.01 - tf.reshape(lost, (-1, GRID * GRID)))
+        own_mean = weighted_mean(sublayers.segmentation_head.cells(features), weights)
+    else:  # The features are those of a tight crop.
+        lost = lost[:, BORDER:-BORDER, BORDER:-BORDER]
+    prediction = classify_boxes(sublayers, features, own_mean, lost)
+    outputs = describe(sublayers, features, prediction, alone.inpainted, class_id)
+    kept: dict[str, Tensor] = {
+        key: outputs[key] for key in ("probabilities", "familiarity") if key in outputs
+    }
+    return {"class_id": tf.cast(outputs["class_id"], "int32"), **kept}
+
+
+def _without_cells(head_scores: HeadScores, lost: Tensor) -> HeadScores:
+    """Score again, as if an occluder had won the (B, h, w) fractions of cells that are `lost`."""
+    best_occluder = ops.max(head_scores.occluders, axis=-1)[..., None, None]
+    lead = ops.relu(head_scores.objects - best_occluder)
+    return compete(head_scores.objects - lost[..., None, None] * lead, head_scores.occluders)
+
+
+def _on_box(maps: Tensor, has_margin: bool) -> Tensor:
+    """Turn (B, h, w) maps of crops into (B, S, S) maps of their boxes."""
+    return without_margin(_resized(maps, FINE * GRID)) if has_margin else _resized(maps, MASK_SIDE)
+
+
+def _resized(maps: Tensor, side: int) -> Tensor:
+    return tf.image.resize(maps[..., None], (side, side), antialias=True)[..., 0]

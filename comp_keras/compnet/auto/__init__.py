@@ -1,1 +1,4 @@
-"""Our additions to the paper, which the recipes `"auto"` and `"quick"` switch on."""
+"""Our additions to the paper, which the recipes `"auto"` and `"quick"` switch on.
+
+A file that adds a layer also holds the code that fits it.
+"""

@@ -1,19 +1,23 @@
-"""Painting one large object in front of another, as photos have them.
+"""Painting the occluders and framings that augmented images have, beyond pasted patches.
 
-Painting occluders that cover an image all over, but thinly: slats, meshes, twigs and leaves.
-
-An image as a worse box would show it: cut off, or far away.
+These are large objects in front, thin occluders, and objects that are truncated or far away. The
+ranges of their random sizes were set by hand, to resemble photos.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy.ndimage
 
+from comp_keras.compnet.examples import HELD_OUT_EVERY, ImageFormat, occluders_from
 from comp_keras.core.aliases import Array, Size
 from comp_keras.data.clutter import blob_mask, smooth_noise, stripes
 from comp_keras.data.occluders import Occluders, whole_size, with_channels
 from comp_keras.data.resizing import resize_array
+
+_THIN_COVERAGE = (0.12, 0.75)  # The range of the fraction of an image that a thin occluder covers.
+_FEWEST_PIXELS = 14  # A distant object keeps at least this many pixels along each side.
 
 
 class Piece(NamedTuple):
@@ -23,10 +27,27 @@ class Piece(NamedTuple):
     shape: Array  # (h, w), true on the object.
 
 
-def paint_intruder(
+def split_occluders(
+    backgrounds: Sequence[Array], image_format: ImageFormat
+) -> tuple[Occluders, Occluders]:
+    """Return one painter for the training images, and one for the held-out images.
+
+    The second gets a fifth of the occluders, so settings are fitted on occluders that are new too.
+    """
+    everything = occluders_from(backgrounds, image_format)
+    training: list[Array] = []
+    held_out: list[Array] = []
+    for group in (everything.textures, everything.cutouts):
+        training += [image for number, image in enumerate(group, 1) if number % HELD_OUT_EVERY]
+        held_out += group[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY] or group
+    value_range = everything.value_range
+    return Occluders(training, value_range), Occluders(held_out, value_range, clutter_set=1)
+
+
+def paint_from_side(
     image: Array, painter: Occluders, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Push a cut-out, or else a textured blob, in from a side. Returns the copy and its mask."""
+    """Push a cut-out, or else a textured blob, in from a side. Returns the image and the mask."""
     size, channels = whole_size(image.shape[:2] * rng.uniform(1, 1.6, 2)), image.shape[2]
     if painter.cutouts:
         cutout = resize_array(painter.cutouts[rng.integers(len(painter.cutouts))], size)
@@ -37,18 +58,18 @@ def paint_intruder(
     return _push_in(image, piece, rng.uniform(0.25, 0.75), rng)
 
 
-def paint_rival(
-    image: Array, rival: Array, outline: Array | None, rng: np.random.Generator
+def paint_other_object(
+    image: Array, other: Array, other_mask: Array | None, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Hide up to about half of an image behind another's `outline`, or else behind its middle."""
+    """Hide up to about half of an image behind another's object, or without a mask its middle."""
     from_a_side = rng.integers(2)
     scales = rng.uniform(0.9, 1.3, 2) if from_a_side else rng.uniform(0.6, 1, 2)
     size = whole_size(image.shape[:2] * scales)
-    if outline is None:
+    if other_mask is None:
         shape = blob_mask(size, rng)
     else:
-        shape = resize_array(outline[..., None], size)[..., 0] > 0.5
-    piece = Piece(resize_array(rival, size), shape)
+        shape = resize_array(other_mask[..., None], size)[..., 0] > 0.5
+    piece = Piece(resize_array(other, size), shape)
     if from_a_side:
         return _push_in(image, piece, rng.uniform(0.15, 0.5), rng)
     room = np.subtract(image.shape[:2], size)
@@ -69,22 +90,20 @@ def paste(image: Array, piece: Piece, corner: Size) -> tuple[Array, Array]:
 
 
 def _push_in(
-    image: Array, piece: Piece, share: float, rng: np.random.Generator
+    image: Array, piece: Piece, fraction: float, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Move the piece in from a random side, until it hides `share` or has crossed the image."""
+    """Move the piece in from a random side, until it hides `fraction` or has crossed the image."""
     turns = int(rng.choice(4, p=[0.35, 0.1, 0.35, 0.2]))  # Left, top, right or bottom.
     image, piece = np.rot90(image, turns), Piece(*(np.rot90(part, turns) for part in piece))
     height, width = image.shape[:2]
     top = round(rng.uniform(0.2, 0.8) * (height - len(piece.shape)))
     columns = piece.shape[max(-top, 0) : height - top].sum(axis=0)[::-1]
-    entered = np.cumsum(columns)  # The pixels that have come in after each step,
-    inside = entered - np.pad(entered, (width, 0))[: len(entered)]  # and those not out again.
-    steps = 1 + int(np.argmax(np.minimum(inside, share * height * width)))
+    # After each step of one column: the pixels that have come in, and those still inside.
+    entered = np.cumsum(columns)
+    inside = entered - np.pad(entered, (width, 0))[: len(entered)]
+    steps = 1 + int(np.argmax(np.minimum(inside, fraction * height * width)))
     painted, mask = paste(image, piece, (top, steps - len(columns)))
     return np.rot90(painted, -turns), np.rot90(mask, -turns)
-
-
-_SHARES = (0.12, 0.75)
 
 
 def paint_thin(image: Array, painter: Occluders, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -96,7 +115,7 @@ def paint_thin(image: Array, painter: Occluders, rng: np.random.Generator) -> tu
 def thin_opacity(size: Size, rng: np.random.Generator) -> Array:
     """Return a random occluder's (H, W) shape. Half have soft edges, as in a photo."""
     field = _field(size, rng)
-    opacity = (field < np.quantile(field[::3, ::3], rng.uniform(*_SHARES))).astype("float32")
+    opacity = (field < np.quantile(field[::3, ::3], rng.uniform(*_THIN_COVERAGE))).astype("float32")
     blur = rng.integers(2) * rng.uniform(0.4, 1.2) * max(size) / 224
     return scipy.ndimage.gaussian_filter(opacity, blur)
 
@@ -114,7 +133,7 @@ def thin_colours(shape: tuple[int, ...], painter: Occluders, rng: np.random.Gene
 
 
 def _field(size: Size, rng: np.random.Generator) -> Array:
-    """Return values whose lowest ones form the occluder, whatever share of them is taken."""
+    """Return values whose lowest ones form the occluder, whatever fraction of them is taken."""
     style = rng.choice(["slats", "mesh", "leaves", "twigs"], p=[0.32, 0.3, 0.28, 0.1])
     if style == "leaves":
         return smooth_noise(size, int(rng.integers(9, 32)), rng)[..., 0]
@@ -128,9 +147,6 @@ def _field(size: Size, rng: np.random.Generator) -> Array:
         field = np.minimum(field, stripes(size, count, across, rng.random()))
     unevenness = 1e-4 + rng.integers(2) * rng.uniform(0, 0.1)
     return field + unevenness * smooth_noise(size, 6, rng)[..., 0]
-
-
-_FEWEST_PIXELS = 14  # Along a side of a distant object.
 
 
 def truncate(image: Array, rng: np.random.Generator) -> Array:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
-from comp_keras.compnet import rounding
+from comp_keras.compnet import packing
 from comp_keras.compnet.packing import pack, round_to_codes
 from tests.helpers import open_file, small_net, stripes
 
@@ -49,10 +49,10 @@ def megabytes(path):
 
 @pytest.mark.parametrize(("bits", "format"), [(4, "tf_saved_model"), (4, "litert"), (8, "onnx")])
 def test_files_and_exports_are_small_and_answer_alike(bits, format, tmp_path, monkeypatch):
-    monkeypatch.setattr(rounding, "MOST_EXACT", 0)
+    monkeypatch.setattr(packing, "MOST_EXACT", 0)
     if bits == 4:
-        monkeypatch.setattr(rounding, "MOST_FINE", 0)
-        monkeypatch.setattr(rounding, "MOST_FINE_PER_CLASS", 0)
+        monkeypatch.setattr(packing, "MOST_FINE", 0)
+        monkeypatch.setattr(packing, "MOST_FINE_PER_CLASS", 0)
     model = wide_net(rounded=True)
     expected, size = model.explain(IMAGES), 1.58 * bits / 8
     model.save(tmp_path / "m.keras")
@@ -81,7 +81,7 @@ def test_files_and_exports_are_small_and_answer_alike(bits, format, tmp_path, mo
 def test_rounding_changes_little_and_outlasts_training(monkeypatch):
     exact = wide_net(rounded=True)
     assert pack(exact.heads[0].mixture.mixtures.numpy()) is None  # It is small enough.
-    monkeypatch.setattr(rounding, "MOST_EXACT", 0)
+    monkeypatch.setattr(packing, "MOST_EXACT", 0)
     model = wide_net(rounded=True)
     assert_allclose(model(IMAGES), exact(IMAGES), atol=0.01)
     model.fit(IMAGES, LABELS, verbose=0)

@@ -16,7 +16,7 @@ from comp_keras.compnet.amodal.grid import (
     layout_of,
     paste_mask,
 )
-from comp_keras.compnet.amodal.overlaps import Neighbours, complete, depth_order, hidden_share
+from comp_keras.compnet.amodal.overlaps import Neighbours, amodal_mask, depth_order, hidden_share
 from comp_keras.data.resizing import crop
 
 FULL = np.ones((MASK_SIDE, MASK_SIDE), "float32")
@@ -67,10 +67,14 @@ def test_what_reaches_in_from_the_margin_is_not_the_object():
     kinds[3:13, 2:14], kinds[7:, 9:] = 1, 2
     noise = np.random.default_rng(0).normal(0, 0.1, (GRID * GRID, 8))
     cells = tf.math.l2_normalize(np.float32(np.eye(8)[kinds.ravel()] + noise), axis=-1)[None]
-    parted = ForegroundSegmenter(cells, CellLayout(tf.ones((1, GRID**2)), tf.zeros((1, GRID**2))))
-    assert_array_equal(parted.figure[0] > 0.5, kinds.ravel() == 1)
+    segmenter = ForegroundSegmenter(
+        cells, CellLayout(tf.ones((1, GRID**2)), tf.zeros((1, GRID**2)))
+    )
+    assert_array_equal(segmenter.foreground[0] > 0.5, kinds.ravel() == 1)
     colours = np.kron(np.eye(3)[kinds], np.full((4, 4, 1), 200)).astype("float32")
-    assert_array_equal(cells_of(parted.mask(colours[None]))[0] > 0.5, IN_BOX * kinds.ravel() == 1)
+    assert_array_equal(
+        cells_of(segmenter.mask(colours[None]))[0] > 0.5, IN_BOX * kinds.ravel() == 1
+    )
 
 
 def test_a_mask_moves_to_the_nearest_edge_of_colour():
@@ -114,6 +118,6 @@ def test_an_unseen_place_is_hidden_only_where_the_shape_that_fits_would_be():
     shapes[0, 0, 6:], shapes[0, 1, :6] = 0.98, 0.98
     visible, covered = np.zeros((2, 1, MASK_SIDE, MASK_SIDE), "float32")
     visible[:, 24:, :24], covered[:, :, 24:] = 1, 1
-    shape = complete(visible, covered, shapes).numpy()
+    shape = amodal_mask(visible, covered, shapes).numpy()
     assert_array_equal(shape[0] > 0.5, np.indices(FULL.shape)[0] >= 24)
     assert float(hidden_share(visible, shape)[0]) == pytest.approx(0.5, abs=0.03)

@@ -29,7 +29,7 @@ def test_a_file_cut_off_anywhere_resumes_after_its_last_whole_row(tmp_path):
         assert path.read_bytes() == whole
 
 
-def test_other_images_another_backbone_or_another_file_are_not_taken_over(tmp_path):
+def test_other_images_another_backbone_or_another_file_are_not_reused(tmp_path):
     path = tmp_path / "features"
     fill(path)
     assert fill(path, np.concatenate([IMAGES[:1] + 1, IMAGES[:0:-1]])) == 1
@@ -39,7 +39,7 @@ def test_other_images_another_backbone_or_another_file_are_not_taken_over(tmp_pa
     assert fill(path) == 6
 
 
-def test_an_image_that_comes_twice_in_one_run_is_not_counted_as_taken_over(tmp_path):
+def test_an_image_that_comes_twice_in_one_run_is_not_counted_as_reused(tmp_path):
     for expected in (0, 12):
         store = FeatureStore(lambda x: [x], 1, tmp_path / "features")
         store.extend(IMAGES)
@@ -56,7 +56,7 @@ def test_a_file_does_not_grow_with_the_runs(tmp_path):
 
 def test_cached_data_is_shuffled_anew_and_keeps_labels_with_their_features():
     data = CachedData(FeatureStore(lambda x: [x], 1))
-    data.add([Batch(IMAGES, np.arange(6), None)])
+    data.add(Batch(IMAGES, np.arange(6), None))
     batches, epochs = data.dataset(6, np.random.default_rng(0)), []
     for x, labels, _ in batches.repeat(2):
         assert_array_equal(x["features"][0], IMAGES[labels])

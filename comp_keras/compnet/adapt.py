@@ -1,0 +1,166 @@
+"""The steps of `adapt`: first those of the paper, and then the same with our additions."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from comp_keras.compnet.amodal.segmentation_head import fit_box_classifier, fit_class_masks
+from comp_keras.compnet.auto.augment import add_augmented_images, augmented_images
+from comp_keras.compnet.auto.calibration import calibrate
+from comp_keras.compnet.auto.linear_term import fit_linear_term
+from comp_keras.compnet.auto.refine import refine
+from comp_keras.compnet.auto.search import (
+    Split,
+    fit_temperatures,
+    make_scorer,
+    search_settings,
+    split_examples,
+)
+from comp_keras.compnet.auto.thin_filter import train_thin_filter
+from comp_keras.compnet.examples import (
+    Example,
+    FeatureDataset,
+    ImageFormat,
+    TrainingSubset,
+    add_backgrounds,
+)
+from comp_keras.compnet.head import CompositionalHead, copy_head
+from comp_keras.compnet.inference import Sublayers
+from comp_keras.compnet.initialize import Initializer
+from comp_keras.compnet.packing import round_mixtures
+from comp_keras.compnet.recipe import Recipe, Settings, starting_settings
+from comp_keras.core.aliases import Array
+from comp_keras.core.progress import Progress
+
+
+@dataclasses.dataclass(frozen=True)
+class Adaptation:
+    """One run of `adapt`, with what all of its steps need."""
+
+    sublayers: Sublayers  # The layers whose weights are set.
+    subset: TrainingSubset
+    backgrounds: Sequence[Array]  # Images without the classes, and RGBA cut-outs.
+    image_format: ImageFormat
+    recipe: Recipe
+    rng: np.random.Generator  # The source of all randomness.
+    progress: Progress
+
+    def run(self) -> list[Settings]:
+        """Set all weights of the sublayers, and return the settings that each head got."""
+        recipe = self.recipe
+        additions = (
+            recipe.open_settings,
+            recipe.occluded_copies,
+            recipe.refinement_epochs,
+            recipe.thin_occluder_steps,
+            recipe.calibrated,
+            recipe.rounded,
+            self.subset.has_boxes,
+        )
+        return self.run_with_additions() if any(additions) else self.run_as_published()
+
+    def run_as_published(self) -> list[Settings]:
+        """The paper's initialisation, which is all that `"paper"` and `"reference"` do here."""
+        settings = starting_settings(self.recipe)
+        # 1. Compute the features of background images. Those of the training images exist already.
+        dataset = self._add_backgrounds()
+        for layer, head in enumerate(self.sublayers.heads):
+            self._announce(layer)
+            with self.progress.timed("heads"):
+                # 2. Cluster the features into kernels, and estimate alpha and beta from them.
+                self._initializer(dataset, layer).initialize(dataset.clean, settings)
+                head.temperature.assign(settings["temperature"])
+        return [settings] * len(self.sublayers.heads)
+
+    def run_with_additions(self) -> list[Settings]:
+        """The same two steps, with each of our additions that the recipe or the data asks for."""
+        recipe, subset, rng, progress = self.recipe, self.subset, self.rng, self.progress
+        heads, thin_filter, linear_term, calibrator, segmentation_head = self.sublayers
+        materials, masks = (subset, self.backgrounds, self.image_format), {}
+        if thin_filter is not None:
+            with progress.timed("thin filter"):
+                train_thin_filter(
+                    thin_filter, *materials, recipe.thin_occluder_steps, rng, progress
+                )
+        if subset.has_boxes:
+            with progress.timed("masks"):
+                masks = fit_class_masks(segmentation_head, subset, rng, progress)
+
+        dataset = dataclasses.replace(self._add_backgrounds(), augmented=subset.difficult)
+        if recipe.occluded_copies:
+            with progress.timed("augmented images"):
+                images = augmented_images(*materials, masks, recipe, rng, progress)
+                dataset = add_augmented_images(dataset, images, thin_filter)
+        split = split_examples(dataset, recipe, rng)
+        settings, validation_heads = self._fit_heads(dataset, split)
+
+        with progress.timed("calibration"):
+            if calibrator is not None and recipe.occluded_copies:
+                outputs = calibrate(calibrator, heads, validation_heads, dataset, split)
+                if linear_term is not None and outputs is not None:
+                    fit_linear_term(linear_term, calibrator, *outputs, split.held_out_images)
+            if subset.has_boxes and linear_term is not None and validation_heads:
+                fit_box_classifier(segmentation_head, validation_heads, dataset, split)
+        if recipe.rounded:
+            round_mixtures([head.mixture.mixtures for head in heads])
+        return settings
+
+    def _fit_heads(
+        self, dataset: FeatureDataset, split: Split
+    ) -> tuple[list[Settings], list[CompositionalHead]]:
+        """Search each head's open settings, initialise it and refine it.
+
+        Each head is fitted twice. The first fit, the validation head, leaves out the held-out
+        images, so its scores on them show how new images will fare. The second uses all images.
+        Returns each head's settings, and the validation heads if calibration needs them.
+        """
+        recipe, timed = self.recipe, self.progress.timed
+        # One epoch is enough to weigh the layers. Calibration needs a head like the final one.
+        first_epochs = recipe.refinement_epochs if recipe.calibrated else 1
+        chosen, validation_scores, validation_heads = [], [], []
+        for layer, head in enumerate(self.sublayers.heads):
+            with timed("search"):
+                initializer = self._initializer(dataset, layer)
+                score, settings = make_scorer(head, dataset.store, layer), starting_settings(recipe)
+                if split.validation:
+                    settings = search_settings(initializer, score, split, recipe, self.progress)
+                chosen.append(settings)
+            if split.validation:
+                with timed("validation heads"):
+                    initializer.initialize(split.clean_training, settings)
+                    if recipe.refinement_epochs:
+                        self._refine(dataset, layer, split.training, first_epochs)
+                    validation_scores.append(score(split.validation))
+                    validation_heads += [copy_head(head)] if recipe.calibrated else []
+            self._announce(layer)
+            with timed("heads"):
+                initializer.initialize(dataset.clean, settings)
+                if recipe.refinement_epochs:
+                    self._refine(dataset, layer, dataset.examples, recipe.refinement_epochs)
+
+        temperatures = [settings["temperature"] for settings in chosen]
+        if split.validation and recipe.temperature is None:
+            temperatures = list(fit_temperatures(validation_scores, split.held_out_images)[0])
+        for heads in (self.sublayers.heads, validation_heads if recipe.occluded_copies else []):
+            for head, temperature in zip(heads, temperatures, strict=False):
+                head.temperature.assign(temperature)
+        return chosen, validation_heads
+
+    def _add_backgrounds(self) -> FeatureDataset:
+        with self.progress.timed("backgrounds"):
+            inputs = (self.subset, self.backgrounds, self.image_format, self.recipe)
+            return add_backgrounds(*inputs, self.rng, self.progress)
+
+    def _initializer(self, dataset: FeatureDataset, layer: int) -> Initializer:
+        head = self.sublayers.heads[layer]
+        return Initializer(head, dataset, layer, self.recipe, self.rng, self.progress)
+
+    def _refine(
+        self, dataset: FeatureDataset, layer: int, examples: Sequence[Example], epochs: int
+    ) -> None:
+        head, fit_prior = self.sublayers.heads[layer], self.recipe.occlusion_prior is None
+        refine(head, dataset.store, layer, examples, epochs, fit_prior, self.rng, self.progress)
+
+    def _announce(self, layer: int) -> None:
+        self.progress.note(f"Fitting layer {layer + 1} of {len(self.sublayers.heads)}.")

@@ -1,1 +1,0 @@
-"""What `adapt` does, one file per step. Start reading at `algorithm.py`."""

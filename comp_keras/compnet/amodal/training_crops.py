@@ -1,0 +1,131 @@
+"""Turning photos with boxes into the data of `adapt` and `fit`: crops, and background patches."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from comp_keras.compnet.amodal.grid import MASK_SIDE, BoxInfo, CellLayout, layout_of
+from comp_keras.compnet.batches import Batch
+from comp_keras.core.aliases import Array, Size
+from comp_keras.core.sequences import batched
+from comp_keras.core.tensors import BATCH_SIZE, traced
+from comp_keras.data.photos import Photo, Photos, marked_hidden
+from comp_keras.data.resizing import crop
+
+# All of these were set by hand.
+FEWEST_UNMARKED = 10  # A class with fewer unmarked objects is clustered from its marked ones too.
+MOST_PATCHES, _MOST_PER_PHOTO = 300, 4  # Background patches, in all and from one photo.
+_TRIES = 40  # Random squares that are tried in each photo.
+_PATCH_SIDES = (0.15, 0.6)  # The range of a patch's side, as fractions of the photo's short side.
+_LARGEST_SIDE = 224  # A larger patch is shrunk to this many pixels.
+
+_BOX, _IMAGE = tf.TensorSpec((4,)), tf.TensorSpec((None, None, 3), "uint8")
+
+
+class CropStream:
+    """Streams the objects of photos as crops of one size.
+
+    Args:
+        photos: Photos whose labels are the model's class numbers.
+        size: The height and width of a crop.
+        channels: 3, or 1 for grey.
+        margin: What a crop adds around its box, as a fraction of the box's sides.
+    """
+
+    def __init__(self, photos: Photos, size: Size, channels: int, margin: float) -> None:
+        self.photos, self.shape = photos, (*size, channels)
+        self._unmarked = Counter(
+            label for photo in photos for label in photo.labels[~_is_difficult(photo)].tolist()
+        )
+
+        def cut(image: Array, box: Array) -> Array:
+            pixels = tf.clip_by_value(crop(image, box, size, margin), 0, 255)
+            return tf.image.rgb_to_grayscale(pixels) if channels == 1 else pixels
+
+        self._cut = traced(cut, input_signature=[_IMAGE, _BOX])
+
+    def batches(self, rng: np.random.Generator | None, size: int = BATCH_SIZE) -> Iterator[Batch]:
+        """Decode one photo at a time, in a random order if there is an `rng`."""
+        order = rng.permutation(len(self.photos)) if rng else range(len(self.photos))
+        objects = (entry for row in order for entry in self._objects(self.photos[int(row)]))
+        for batch in batched(objects, size):
+            images, labels, boxes = zip(*batch, strict=True)
+            yield Batch(np.stack(images), np.array(labels), None, boxes)
+
+    def dataset(self, batch_size: int, rng: np.random.Generator | None) -> tf.data.Dataset:
+        """Serve `(images, labels)` batches, which `rng` shuffles anew in each epoch."""
+        batches = tf.data.Dataset.from_generator(
+            lambda: (batch[:2] for batch in self.batches(rng, batch_size)),
+            output_signature=(tf.TensorSpec((None, *self.shape)), tf.TensorSpec((None,), "int32")),
+        )
+        count = -(-sum(self.photos.counts().values()) // batch_size)
+        return batches.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
+
+    def _objects(self, photo: Photo) -> Iterator[tuple[Array, int, BoxInfo]]:
+        if not len(photo.boxes):
+            return
+        image, regions = tf.constant(photo.read()), np.concatenate([photo.boxes, photo.ignored])
+        difficult = _is_difficult(photo)
+        whole = ~difficult & ~_is_set(photo.truncated, photo)
+        for row, (box, label) in enumerate(zip(photo.boxes, photo.labels, strict=True)):
+            layout = _traced_layout()(box, np.delete(regions, row, axis=0), photo.size)
+            info = BoxInfo(
+                CellLayout(*(np.asarray(cells, bool) for cells in layout)),
+                mask=_box_mask(photo, row),
+                whole=bool(whole[row]),
+                difficult=bool(difficult[row]) and self._unmarked[label] >= FEWEST_UNMARKED,
+            )
+            yield self._cut(image, box).numpy(), label, info
+
+
+def background_patches(photos: Photos, rng: np.random.Generator) -> list[Array]:
+    """Return at most 300 RGB squares that touch no box, crowd or `DontCare` region."""
+    per_photo = int(np.clip(MOST_PATCHES // max(len(photos), 1), 1, _MOST_PER_PHOTO))
+    patches: list[Array] = []
+    for row in rng.permutation(len(photos)):
+        photo = photos[int(row)]
+        if len(windows := _free_windows(photo, rng)[:per_photo]):
+            image = Image.fromarray(photo.read())
+            for window in windows.tolist():
+                side = min(window[2] - window[0], _LARGEST_SIDE)
+                patches.append(np.asarray(image.resize((side, side), box=window)))
+        if len(patches) >= MOST_PATCHES:
+            break
+    return patches[:MOST_PATCHES]
+
+
+def _free_windows(photo: Photo, rng: np.random.Generator) -> Array:
+    """Try squares at random, and return the (K, 4) that touch no box, the largest first."""
+    sides = np.ceil(min(photo.size) * np.sort(rng.uniform(*_PATCH_SIDES, _TRIES))[::-1, None])
+    corners = np.floor(rng.random((_TRIES, 2)) * (photo.size[::-1] - sides))
+    windows = np.hstack([corners, corners + sides]).astype(int)
+    taken = np.concatenate([photo.boxes, photo.ignored])
+    apart = (windows[:, None, 2:] <= taken[:, :2]) | (windows[:, None, :2] >= taken[:, 2:])
+    return windows[np.all(np.any(apart, axis=2), axis=1)]
+
+
+@functools.cache
+def _traced_layout() -> tf.types.experimental.PolymorphicFunction:
+    signature = [_BOX, tf.TensorSpec((None, 4)), tf.TensorSpec((2,), "int32")]
+    return traced(layout_of, input_signature=signature)
+
+
+def _is_difficult(photo: Photo) -> Array:
+    """Return which objects the label file marks as difficult or as occluded."""
+    return _is_set(photo.difficult, photo) | _is_set(marked_hidden(photo), photo)
+
+
+def _is_set(column: Array | None, photo: Photo) -> Array:
+    return np.zeros(len(photo.boxes), bool) if column is None else column > 0
+
+
+def _box_mask(photo: Photo, row: int) -> Array | None:
+    """Return the label file's mask of one object, resized to span its box."""
+    if (mask := photo.mask(row)) is None:
+        return None
+    image, box = Image.fromarray(mask.astype("uint8") * 255), tuple(photo.boxes[row].tolist())
+    return np.asarray(image.resize((MASK_SIDE,) * 2, Image.Resampling.BILINEAR, box)) > 127

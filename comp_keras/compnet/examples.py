@@ -1,0 +1,266 @@
+"""The data that `adapt` learns from: a subset of the training images, and some backgrounds.
+
+The backbone runs once per image. Everything after that reads the features from a `FeatureStore`.
+"""
+
+import dataclasses
+import itertools
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from comp_keras.compnet.batches import Batch, BoxInfo
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.recipe import Recipe
+from comp_keras.core.aliases import Array, Shape
+from comp_keras.core.labels import class_numbers, has_one_class
+from comp_keras.core.progress import Progress
+from comp_keras.core.sequences import batched, read_ahead
+from comp_keras.core.tensors import BATCH_SIZE
+from comp_keras.data.occluders import Occluders
+
+MAX_IMAGES_PER_CLASS = 1000  # This limit bounds the time and the disk space that `adapt` takes.
+HELD_OUT_EVERY = 5  # Every fifth image of a class is held out, to fit settings on.
+_FIRST_HELD_OUT = 2  # That starts with the third image, so a class of two trains on both.
+_FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
+_MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
+_NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
+HEAD_BATCH_SIZE = 32  # Examples that go through a head at once. It is also refinement's batch size.
+
+CLEAN = "clean"  # The kind of an example that is a training image as it was given.
+DIFFICULT = "difficult"  # The kind of an object that its label file marks difficult or occluded.
+
+Item = TypeVar("Item")
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """A training image, or an augmented version of one."""
+
+    row: int  # Where its features are in the feature store.
+    label: int
+    held_out: bool  # An augmented image is held out if its original is.
+    kind: str = CLEAN  # `CLEAN`, `DIFFICULT`, or one of the kinds in `auto/augment.py`.
+    occluded_fraction: float = 0.0  # The fraction of the image that a painted occluder covers.
+    inpainted_fraction: float = 0.0  # The fraction that the thin filter inpainted.
+    masks: Sequence[Array] = ()  # If augmented, per layer (h, w): how much of a cell is covered.
+    box: BoxInfo | None = None  # If the image is the crop of a box in a photo.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingSubset:
+    """The training images that `adapt` uses."""
+
+    store: FeatureStore  # Holds their features.
+    clean: list[Example]
+    difficult: list[Example]
+    with_pixels: list[Example]  # The clean ones whose pixels were kept, to be augmented.
+    pixels: FeatureStore  # Its n-th entry is the image of the n-th of `with_pixels`.
+    channels: int
+    value_range: tuple[float, float]  # The values of black and white, as the images suggest them.
+
+    @property
+    def has_boxes(self) -> bool:
+        return self.clean[0].box is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureDataset:
+    """All examples and backgrounds, once the backbone has run on them."""
+
+    store: FeatureStore  # Holds the features, scaled to length 1, with one column per layer.
+    clean: list[Example]  # Clustering uses only these.
+    backgrounds: list[int]  # The rows of the background images.
+    white_and_noise: list[list[int]]  # The rows of the white image, and those of the noise images.
+    augmented: Sequence[Example] = ()  # The difficult objects, and then the augmented images.
+
+    @property
+    def examples(self) -> list[Example]:
+        return [*self.clean, *self.augmented]
+
+
+class ImageFormat(NamedTuple):
+    """What the model's images are like. Generated images are made to match."""
+
+    shape: tuple[int, int, int]  # Height, width and channels.
+    value_range: tuple[float, float]  # The values of black and white.
+
+
+def select_training_subset(
+    batches: Iterable[Batch], store: FeatureStore, class_names: Sequence[str], num_augmented: int
+) -> TrainingSubset:
+    """Take the first 1,000 images of each class, in one pass, and mark every fifth as held out.
+
+    Images with a sample weight of 0 are skipped.
+
+    Args:
+        batches: The labelled training data.
+        store: Receives the features of the images that are taken.
+        class_names: The model's classes. Each of them must have an image.
+        num_augmented: How many augmented images will be made. At most about that many images keep
+            their pixels, the same number of each class.
+    """
+    clean, difficult, with_pixels = [], [], []
+    pixels, num_classes = FeatureStore(lambda images: [images], 1), len(class_names)
+    taken: Counter[tuple[int, bool]] = Counter()
+    left_out: Counter[str] = Counter()
+    channels, darkest, brightest = 0, math.inf, -math.inf
+    for batch in batches:
+        labels = class_numbers(batch.labels, num_classes).tolist()
+        usable = has_one_class(batch.labels, num_classes)
+        boxes: Sequence[BoxInfo | None] = batch.boxes or [None] * len(labels)
+        rank_in_class = {}  # For each image that is taken, by its index in the batch.
+        for index, (weight, box) in enumerate(zip(batch.row_weights(), boxes, strict=True)):
+            group = (labels[index], bool(box and box.difficult))
+            if not usable[index]:
+                left_out["images whose label row names no class, or several"] += 1
+            elif weight and taken[group] >= MAX_IMAGES_PER_CLASS:
+                left_out[
+                    f"images past the first {MAX_IMAGES_PER_CLASS:,} of their class (shuffle "
+                    "sorted data; `fit` trains on all)"
+                ] += 1
+            elif weight:
+                rank_in_class[index] = taken[group]
+                taken[group] += 1
+        if batch.rows is None:
+            rows = store.extend(batch.images[list(rank_in_class)])
+        else:
+            rows = [batch.rows[index] for index in rank_in_class]
+        for row, (index, rank) in zip(rows, rank_in_class.items(), strict=True):
+            held_out, box = rank % HELD_OUT_EVERY == _FIRST_HELD_OUT, boxes[index]
+            example = Example(row, labels[index], held_out, box=box)
+            if box and box.difficult:
+                difficult.append(dataclasses.replace(example, kind=DIFFICULT))
+                continue
+            clean.append(example)
+            if rank < max(num_augmented / num_classes, _FEWEST_BOXES_WITH_PIXELS if box else 0):
+                with_pixels.append(example)
+                pixels.extend(batch.images[index][None])
+        channels = batch.images.shape[-1]
+        darkest = min(darkest, float(batch.images.min()))
+        brightest = max(brightest, float(batch.images.max()))
+    _report_gaps(left_out, clean, class_names)
+    value_range = _usual_range(darkest, brightest)
+    return TrainingSubset(store, clean, difficult, with_pixels, pixels, channels, value_range)
+
+
+def add_backgrounds(
+    subset: TrainingSubset,
+    backgrounds: Sequence[Array],
+    image_format: ImageFormat,
+    recipe: Recipe,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> FeatureDataset:
+    """Run the backbone on images without the classes, from which occluder models are learned."""
+
+    def rows_of(images: Iterable[Array]) -> list[int]:
+        batches = batches_of_one_shape(images, lambda image: image.shape)
+        return [row for batch in batches for row in subset.store.extend(np.stack(batch))]
+
+    images = _background_images(backgrounds, image_format, len(subset.clean), recipe, rng, progress)
+    background_rows = rows_of(images)
+    painter, shape = Occluders(value_range=image_format.value_range), image_format.shape
+    white = rows_of([painter.fill("white", shape, rng)])
+    noise = rows_of([painter.fill("noise", shape, rng) for _ in range(_NOISE_IMAGES)])
+    return FeatureDataset(subset.store, subset.clean, background_rows, [white, noise])
+
+
+def occluders_from(backgrounds: Sequence[Array], image_format: ImageFormat) -> Occluders:
+    """Return a painter that takes its textures and cut-outs from the user's backgrounds."""
+    if image_format.shape[2] == 4:  # The fourth channel is then data, and marks no cut-out.
+        backgrounds = [image[..., :3] for image in backgrounds]
+    return Occluders(backgrounds, image_format.value_range)
+
+
+def batches_of_one_shape(
+    items: Iterable[Item], shape_of: Callable[[Item], Shape]
+) -> Iterator[list[Item]]:
+    """Batch generated images in their order. The next batch is made while the backbone runs."""
+    runs = itertools.groupby(items, shape_of)
+    return read_ahead(batch for _, run in runs for batch in batched(run, BATCH_SIZE))
+
+
+def first_of_each_class(examples: Iterable[Example], count: int) -> list[Example]:
+    seen: Counter[int] = Counter()
+    first = []
+    for example in examples:
+        seen[example.label] += 1
+        if seen[example.label] <= count:
+            first.append(example)
+    return first
+
+
+class ExampleBatch(NamedTuple):
+    """Examples of one shape, as one layer sees them."""
+
+    features: Array  # (B, h, w, D) float16
+    labels: Array  # (B,) int32
+    covered: Array  # (B, h, w) float32: the fraction of each cell that an occluder covers.
+
+
+def example_batches(
+    store: FeatureStore, examples: Sequence[Example], layer: int
+) -> Iterator[ExampleBatch]:
+    """Read examples from the store. Those of one shape stay in their order."""
+    by_row = {example.row: example for example in examples}
+    for rows in store.batches([example.row for example in examples], HEAD_BATCH_SIZE):
+        features, batch = store.stack(rows, layer), [by_row[row] for row in rows]
+        clear = np.zeros(features.shape[1:3], "float32")
+        covered = np.stack([example.masks[layer] if example.masks else clear for example in batch])
+        labels = np.array([example.label for example in batch], "int32")
+        yield ExampleBatch(features, labels, covered)
+
+
+def _background_images(
+    backgrounds: Sequence[Array],
+    image_format: ImageFormat,
+    num_images: int,
+    recipe: Recipe,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> Iterator[Array]:
+    """Yield the user's backgrounds at the model's size, or generated clutter if there are none.
+
+    If `background_kernels` is above 0, occluders are pasted on them, so that those kernels cover
+    the occluders too.
+    """
+    painter, pasted = occluders_from(backgrounds, image_format), recipe.background_kernels > 0
+    order = rng.permutation(len(painter.textures))[:_MOST_BACKGROUNDS]
+    photos = [painter.textures[number] for number in order]
+    if photos:
+        count = _MOST_BACKGROUNDS if pasted else len(photos)
+    else:
+        count = min(_MOST_BACKGROUNDS, max(_FEWEST_GENERATED_BACKGROUNDS, num_images))
+    for number in progress(range(count), "Backgrounds"):
+        photo = [photos[number % len(photos)]] if photos else []
+        image = Occluders(photo, image_format.value_range).fill("texture", image_format.shape, rng)
+        if pasted:
+            image, _ = painter.cut_paste(image, rng)
+        elif painter.cutouts and number % 2:
+            image, _ = painter.paint(image, "object", "L2", rng)
+        yield image
+
+
+def _report_gaps(left_out: Counter[str], clean: list[Example], class_names: Sequence[str]) -> None:
+    """Warn of images that were left out, and refuse data in which a class has no image."""
+    if left_out:
+        causes = ", ".join(f"{count:,} {cause}" for cause, count in left_out.items())
+        warnings.warn(f"Adapting leaves out {causes}.", stacklevel=1)
+    found = {example.label for example in clean}
+    if missing := [name for label, name in enumerate(class_names) if label not in found]:
+        raise ValueError(
+            f"There is no training image of the classes {missing}. Give every class some, and "
+            "shuffle data of which `steps` or `validation_split` takes only a part."
+        )
+
+
+def _usual_range(darkest: float, brightest: float) -> tuple[float, float]:
+    """Widen the pixels' range to 0-1 or 0-255. Standardised pixels keep their own range."""
+    if darkest < 0 or brightest > 255:
+        return darkest, brightest
+    return 0, 1 if brightest <= 1 else 255

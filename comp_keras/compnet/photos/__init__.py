@@ -1,1 +1,0 @@
-"""From photos with boxes to what `adapt` and `fit` take: crops, and backgrounds."""

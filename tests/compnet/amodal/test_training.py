@@ -1,0 +1,66 @@
+"""Adapting and fitting on photos with boxes."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+
+import comp_keras as ck
+from comp_keras.compnet.amodal.training_crops import CropStream, background_patches
+from tests.helpers import FIXTURES, NAMES, disc_photo, small_cnn, small_net, write_disc_photos
+
+BOXES = np.float32([[10, 10, 50, 50], [32, 14, 72, 54], [90, 30, 126, 66]])
+
+
+def test_fit_matches_classes_by_name_and_needs_no_size(disc_photos):
+    names = NAMES[::-1]
+    model = small_net("paper", small_cnn((None, None)), class_names=names, image_size=32)
+    history = model.fit(disc_photos[:20], validation_split=0.25, epochs=2, verbose=0)
+    assert model.knows_boxes and len(history.history["val_accuracy"]) == 2
+    image, _ = disc_photo(BOXES, [0, 2, 1], np.random.default_rng(5))
+    assert ck.explain_photo(model, image, BOXES)["class_id"].tolist() == [2, 0, 1]
+
+
+def test_other_classes_and_needless_arguments_are_refused(disc_photos):
+    with pytest.raises(ValueError, match=r"no box of the model's classes \['cow'\]"):
+        small_net(class_names=[*NAMES[:2], "cow"]).adapt(disc_photos)
+    with pytest.raises(ValueError, match="Leave `y` out"):
+        small_net().fit(disc_photos, [0, 1])
+    with pytest.raises(TypeError, match="`explain_photo`"):
+        keras.saving.load_model(FIXTURES / "format_1" / "paper.keras").explain(disc_photos)
+
+
+def test_a_files_masks_teach_the_shapes(tmp_path):
+    photos = ck.data.read_boxes(
+        write_disc_photos(
+            tmp_path,
+            10,
+            masks=lambda mask, box: mask & (np.indices(mask.shape)[0] < box[1::2].mean()),
+        )
+    )
+    model = small_net()
+    model.adapt(photos, verbose=0)
+    shapes = model.sublayers.segmentation_head.shapes.numpy()
+    assert model.class_names == NAMES
+    assert shapes[:, :, 2:5, 4:8].mean() > 0.8 > 0.3 > shapes[:, :, 7:].mean()
+
+
+def test_crops_carry_the_marks_of_their_boxes(disc_photos):
+    def marked(photo):
+        rows = np.arange(len(photo.boxes))
+        return dataclasses.replace(photo, truncated=rows == 0, difficult=rows == 1)
+
+    def flags(photos):
+        batch = next(CropStream(photos.replace(map(marked, photos)), (8, 8), 3, 0).batches(None))
+        return [(box.whole, box.difficult) for box in batch.boxes[:3]]
+
+    assert flags(disc_photos) == [(False, False), (False, True), (True, False)]
+    assert flags(disc_photos[:2])[1] == (False, False)  # Too few to spare any.
+
+
+def test_backgrounds_touch_no_box_and_no_ignored_region(disc_photos):
+    photos = disc_photos[:10].with_classes(NAMES[:1])
+    patches = background_patches(photos, np.random.default_rng(0))
+    assert len(patches) >= 5
+    assert max(patch.max() for patch in patches) < 130

@@ -1,0 +1,35 @@
+import numpy as np
+import scipy.special
+from numpy.testing import assert_allclose
+
+from comp_keras.compnet.auto.refine import refine, refinement_loss
+from comp_keras.compnet.examples import Example
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.core.progress import Progress
+from comp_keras.layers import CompositionalHead
+
+
+def test_the_refining_loss_follows_its_equations():
+    rng = np.random.default_rng(0)
+    margins, hidden = rng.normal(0, 2, (2, 3, 3, 4, 2)), rng.random((2, 3, 3))
+    expected = []
+    for image, shares, label in zip(margins, hidden, (3, 1), strict=True):
+        scores = np.maximum(image, 0).mean(axis=(0, 1))
+        logits = np.dstack([np.zeros((3, 3)), image[:, :, range(4), scores.argmax(axis=1)]])
+        logs = scipy.special.log_softmax(logits, axis=-1)
+        per_position = -shares * logs[..., 0] - (1 - shares) * logs[..., 1 + label]
+        per_image = -scipy.special.log_softmax(5 * scores.max(axis=1))[label]
+        expected.append(per_image + 6 * per_position.mean())
+    loss = refinement_loss(np.float32(margins), np.array([3, 1]), np.float32(hidden), 5.0)
+    assert_allclose(loss, np.mean(expected), rtol=1e-5)
+
+
+def test_refining_moves_alpha_and_the_prior_toward_the_masks():
+    store, kernels = FeatureStore(lambda x: [x], 1), np.eye(2, dtype="float32")
+    rows = store.extend(np.tile(kernels[:, None, None], (1, 2, 2, 1)))
+    examples = [Example(row, row, False, masks=[np.full((2, 2), 0.9, "float32")]) for row in rows]
+    head = CompositionalHead.from_arrays(kernels, np.ones((2, 1, 2, 2, 2)), np.ones((1, 2)))
+    refine(head, store, 0, examples, 20, True, np.random.default_rng(0), Progress())
+    alpha = head.mixture.mixtures.numpy()[0, 0, :, 0]
+    assert alpha[0, 1] < 0.45 and alpha[1, 0] < 0.45
+    assert float(head.competition.occlusion_prior) > 0.62
