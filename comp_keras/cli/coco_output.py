@@ -12,7 +12,7 @@ from pycocotools import mask as mask_tools
 from comp_keras.compnet.amodal.grid import paste_mask
 from comp_keras.compnet.amodal.overlaps import hidden_by
 from comp_keras.core.aliases import Array
-from comp_keras.core.class_names import canonical_name
+from comp_keras.core.class_names import match_classes
 from comp_keras.core.files import atomic_write
 from comp_keras.data.photos import Photos
 
@@ -30,11 +30,12 @@ class CocoOutput:
             number if photo.image_id is None else photo.image_id
             for number, photo in enumerate(photos, start=1)
         ]
-        known = {canonical_name(name): key for name, key in photos.category_ids.items()}
-        last = max((key for key in known.values() if isinstance(key, int)), default=0)
+        ids = list(photos.category_ids.values())
+        last = max((key for key in ids if isinstance(key, int)), default=0)
+        matches = match_classes(class_names, list(photos.category_ids))
         self.categories = [
-            {"id": known.get(canonical_name(name), last + number), "name": name}
-            for number, name in enumerate(class_names, start=1)
+            {"id": ids[match] if match >= 0 else last + number, "name": name}
+            for number, (name, match) in enumerate(zip(class_names, matches, strict=True), start=1)
         ]
 
     def add(self, number: int, scene: Mapping[str, Array]) -> None:

@@ -70,6 +70,13 @@ def test_the_coco_output_is_scored_against_the_labels_and_never_replaces_them(ru
     assert "is an input" in run(*command, f"out/../{LABELS}", status=1).err
 
 
+def test_the_coco_output_keeps_category_ids_in_any_letter_case(run):
+    names = ("--class-names", NAMES[1].upper(), "tram", NAMES[0].title())
+    run("predict", "m.keras", "photos", "--boxes", LABELS, "--coco", "found.json", *names)
+    categories = json.loads(Path("found.json").read_text())["categories"]
+    assert [category["id"] for category in categories] == [1, 4, 0]
+
+
 class Page(html.parser.HTMLParser):
     def __init__(self, path):
         super().__init__()
