@@ -1,7 +1,8 @@
-"""The `comp-keras` command's arguments.
+"""The `comp-keras` command: its arguments, and the call of a module in `comp_keras/cli/`.
 
-This lives outside the package because importing `comp_keras` loads TensorFlow, which it must do
-to register its classes. That takes seconds, and `--help` should not wait for it.
+This file lies outside the package, because importing `comp_keras` has to load TensorFlow in order
+to register its Keras classes. That takes seconds, and `--help` should not wait for it. So defaults
+that the library has too are repeated here, and a test checks that both agree.
 """
 
 import argparse
@@ -11,8 +12,9 @@ import importlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 DEFAULT_BACKBONE = "timm/resnet18.a1_in1k"
@@ -27,17 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if getattr(args, "coco_sub", False) and args.min_area:
         parser.error("--coco-sub has its own least area. Leave --min-area out.")
     try:
-        with _held_back_stderr():
-            if os.environ.setdefault("KERAS_BACKEND", "tensorflow") != "tensorflow":
-                raise ValueError(
-                    "Only Keras's TensorFlow backend works. Set KERAS_BACKEND=tensorflow."
-                )
-            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-            command = importlib.import_module(f"comp_keras.cli.{args.command}")
-            importlib.import_module("comp_keras.cli.console").start_quietly()
-        importlib.import_module("comp_keras.models.runtimes").warn_of_two_tensorflows()
-        return command.run(args) or 0
-    except BrokenPipeError:  # As in `comp-keras predict ... | head`.
+        return _import_command(args.command).run(args) or 0
+    except BrokenPipeError:  # The reader has gone, as in `comp-keras predict ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (ValueError, OSError) as error:
@@ -46,9 +39,39 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, status = str(error), 1
     except KeyboardInterrupt:
         message, status = "interrupted.", 130
-    gc.collect()  # Closes the progress bars, so that the message gets a line of its own.
+    gc.collect()  # This closes open progress bars, so that the message gets a line of its own.
     print(f"comp-keras: {message}", file=sys.stderr)
     return status
+
+
+def _import_command(name: str) -> ModuleType:
+    """Start TensorFlow without its start-up messages, and return the module of a command."""
+    if os.environ.setdefault("KERAS_BACKEND", "tensorflow") != "tensorflow":
+        raise ValueError("Only Keras's TensorFlow backend works. Set KERAS_BACKEND=tensorflow.")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with _held_back_stderr():
+        command = importlib.import_module(f"comp_keras.cli.{name}")
+        importlib.import_module("comp_keras.cli.outputs").start_quietly()
+    # Importing the package gives this warning too, but that one was hidden with the rest.
+    importlib.import_module("comp_keras.models.runtimes").warn_of_two_tensorflows()
+    return command
+
+
+@contextlib.contextmanager
+def _held_back_stderr() -> Iterator[None]:
+    """Hide all that a block writes to standard error, even from C++, unless an import fails."""
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except ImportError:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -58,14 +81,25 @@ def build_parser() -> argparse.ArgumentParser:
         "their usual surroundings.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_demo(commands)
+    _add_train(commands)
+    _add_teach(commands)
+    _add_predict(commands)
+    _add_evaluate(commands)
+    _add_explain(commands)
+    _add_export(commands)
+    return parser
 
-    def add_command(name: str, purpose: str) -> Any:
-        return commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
 
-    demo = add_command("demo", "try both methods on generated pictures, with no download")
+def _add_demo(commands: Any) -> None:
+    demo = _add_command(
+        commands, "demo", "try both methods on generated pictures, with no download"
+    )
     demo.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="default: demo")
 
-    train = add_command("train", "train a classifier that copes with occlusion")
+
+def _add_train(commands: Any) -> None:
+    train = _add_command(commands, "train", "train a classifier that copes with occlusion")
     train.add_argument("data", type=Path, metavar="DATA", help=_DATA_HELP)
     _add_training_options(train)
     train.add_argument(
@@ -82,63 +116,80 @@ def build_parser() -> argparse.ArgumentParser:
         default="auto",
         help="quick takes about half the time of auto, the default, and is less accurate",
     )
-    train.add_argument("--epochs", type=_count(0), help="after adapting; default: the recipe's")
+    train.add_argument(
+        "--epochs",
+        type=_at_least(0),
+        help="epochs of training after adapting; default: the recipe's",
+    )
     train.add_argument(
         "--cache", type=Path, metavar="DIR", help="keep the images' features there for the next run"
     )
-    _add_layout_options(_add_label_options(train))
+    _add_label_options(train)
 
-    teach = add_command("teach", "train a multi-label classifier that leans less on backgrounds")
+
+def _add_teach(commands: Any) -> None:
+    teach = _add_command(
+        commands, "teach", "train a multi-label classifier that leans less on backgrounds"
+    )
     teach.add_argument("data", type=Path, metavar="DATA", help=_PHOTOS_HELP)
     _add_training_options(teach)
     teach.add_argument("--variant", choices=("full", "object_only", "no_mask"), default="full")
-    teach.add_argument("--epochs", type=_count(1), default=6, help="default: 6")
-    teach.add_argument("--batch-size", type=_count(1), default=16, help="default: 16")
+    teach.add_argument("--epochs", type=_at_least(1), default=6, help="default: 6")
+    teach.add_argument("--batch-size", type=_at_least(1), default=16, help="default: 16")
     teach.add_argument("--learning-rate", type=float, default=1e-4, help="default: 0.0001")
     teach.add_argument("--mask-shrink", choices=("any", "area"), default="any", help="default: any")
     teach.add_argument(
         "--swap-share",
-        type=_share(1),
+        type=_fraction_up_to(1),
         default=0.25,
         metavar="SHARE",
-        help="of the photos that get another's background; default: 0.25; the paper has 0",
+        help="the fraction of photos that get another one's background; default: 0.25; "
+        "the paper has 0",
     )
     teach.add_argument(
         "--masks-from",
         type=Path,
         metavar="MODEL.keras",
-        help="a model from `train` that finds the masks of boxes; default: the backbone learns to",
+        help="a model from `train` that finds the masks of boxes; default: a small one is "
+        "adapted on the backbone",
     )
     teach.add_argument(
         "--hold-out",
-        type=_share(0.5),
+        type=_fraction_up_to(0.5),
         default=0.1,
         metavar="SHARE",
-        help="of the photos, at most 300, to measure on instead of training; default: 0.1",
+        help="the fraction of photos to measure on and not train on, up to 300; default: 0.1",
     )
     teach.add_argument(
         "--plain", action="store_true", help="write a plain Keras classifier, without the optimizer"
     )
-    _add_layout_options(_add_label_options(teach))
+    _add_label_options(teach)
 
-    predict = add_command("predict", "classify images, or the boxes in photos")
+
+def _add_predict(commands: Any) -> None:
+    predict = _add_command(commands, "predict", "classify images, or the boxes in photos")
     predict.add_argument("model", type=Path, metavar="MODEL.keras")
     predict.add_argument("inputs", type=Path, nargs="+", metavar="IMAGE_OR_DIR")
     boxes = predict.add_argument_group("for photos with boxes")
     boxes.add_argument(
         "--boxes", type=Path, metavar="LABELS", help="their labels, or a detector's results"
     )
-    _add_layout_options(boxes)
+    _add_format_options(boxes)
     predict.add_argument(
         "--maps", type=Path, metavar="DIR", help="draw what is hidden in each image there"
     )
-    predict.add_argument("--top", type=_count(1), metavar="K", help="list the K likeliest classes")
+    predict.add_argument(
+        "--top", type=_at_least(1), metavar="K", help="list the K likeliest classes"
+    )
     form = predict.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print one JSON object per line")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
     form.add_argument("--coco", type=Path, metavar="FILE", help="write the boxes' masks as COCO")
+    _add_plain_classifier_options(predict)
 
-    evaluate = add_command("evaluate", "measure a model on labelled images")
+
+def _add_evaluate(commands: Any) -> None:
+    evaluate = _add_command(commands, "evaluate", "measure a model on labelled images")
     evaluate.add_argument("model", type=Path, metavar="MODEL.keras")
     evaluate.add_argument("data", type=Path, metavar="DATA", help=_DATA_HELP)
     evaluate.add_argument(
@@ -160,24 +211,36 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument(
         "--plots", type=Path, metavar="DIR", help="write --occlusion's plots there"
     )
-    evaluate.add_argument("--seed", type=_count(0), default=0, help="seeds the occluders")
-    _add_layout_options(_add_label_options(evaluate))
+    evaluate.add_argument("--seed", type=_at_least(0), default=0, help="seeds the occluders")
+    _add_label_options(evaluate)
+    _add_plain_classifier_options(evaluate)
 
-    explain = add_command("explain", "draw a model's parts, its viewpoints, and why it predicts")
+
+def _add_explain(commands: Any) -> None:
+    explain = _add_command(
+        commands, "explain", "draw a model's parts, its viewpoints, and why it predicts"
+    )
     explain.add_argument("model", type=Path, metavar="MODEL.keras")
     explain.add_argument("data", type=Path, metavar="DATA", help="its training images")
     explain.add_argument("--out", type=Path, required=True, metavar="DIR")
     explain.add_argument(
         "--predict", type=Path, nargs="+", default=[], metavar="IMAGE", help="explain these too"
     )
-    explain.add_argument("--layer", metavar="NAME", help="default: the model's finest")
-    explain.add_argument("--preprocess", metavar="NAME", help="if the model was wrapped without")
-    _add_layout_options(_add_label_options(explain))
+    explain.add_argument("--layer", metavar="NAME", help="default: the one with the finest grid")
+    explain.add_argument(
+        "--preprocess", metavar="NAME", help="needed if the model was wrapped without it"
+    )
+    _add_label_options(explain)
 
-    export = add_command("export", "write a model for another runtime")
+
+def _add_export(commands: Any) -> None:
+    export = _add_command(commands, "export", "write a model for another runtime")
     export.add_argument("model", type=Path, metavar="MODEL.keras")
     export.add_argument(
-        "folder", type=Path, metavar="DIR", help="gets the next version; or a .tflite or .onnx file"
+        "folder",
+        type=Path,
+        metavar="DIR",
+        help="a folder that gets the next version, or a .tflite or .onnx file",
     )
     export.add_argument(
         "--format",
@@ -186,16 +249,12 @@ def build_parser() -> argparse.ArgumentParser:
         help="default: tf_saved_model, for TF Serving",
     )
     export.add_argument("--quantize", action="store_true", help="8-bit weights, for litert")
-    export.add_argument("--version", type=_count(0), help="default: one more than the highest")
+    export.add_argument("--version", type=_at_least(0), help="default: one more than the highest")
+    _add_plain_classifier_options(export)
 
-    for command in (predict, evaluate, export):
-        plain = command.add_argument_group("for a plain Keras classifier")
-        plain.add_argument(
-            "--preprocess", metavar="NAME", help="a keras.applications family, or raw"
-        )
-        plain.add_argument("--class-names", nargs="+", metavar="NAME", help="in the outputs' order")
-        plain.add_argument("--image-size", type=_count(1), metavar="SIDE", help="if it has none")
-    return parser
+
+def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
+    return commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
 
 
 def _add_training_options(command: argparse.ArgumentParser) -> None:
@@ -215,18 +274,18 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--layers", nargs="+", metavar="NAME", help="the feature layers to use")
     command.add_argument(
-        "--image-size", type=_count(1), metavar="SIDE", help="default: the backbone's, else 224"
+        "--image-size", type=_at_least(1), metavar="SIDE", help="default: the backbone's, else 224"
     )
-    command.add_argument("--seed", type=_count(0), default=0)
+    command.add_argument("--seed", type=_at_least(0), default=0)
 
 
-def _add_label_options(command: argparse.ArgumentParser) -> Any:
+def _add_label_options(command: argparse.ArgumentParser) -> None:
     labels = command.add_argument_group("for photos with boxes or masks")
     labels.add_argument(
         "--images", type=Path, metavar="DIR", help="default: where the format keeps them"
     )
     labels.add_argument(
-        "--min-area", type=_count(0), default=0, metavar="PIXELS", help="ignore smaller objects"
+        "--min-area", type=_at_least(0), default=0, metavar="PIXELS", help="ignore smaller objects"
     )
     labels.add_argument(
         "--coco-sub", action="store_true", help="the 20 classes and least area of Stone et al."
@@ -234,18 +293,31 @@ def _add_label_options(command: argparse.ArgumentParser) -> Any:
     labels.add_argument(
         "--classes", nargs="+", metavar="NAME", help="keep only these, or name numbered ones"
     )
-    return labels
+    _add_format_options(labels)
 
 
-def _add_layout_options(group: Any) -> None:
+def _add_format_options(group: Any) -> None:
     formats = ("coco", "voc", "yolo", "kitti", "csv")
-    group.add_argument("--format", choices=formats, help="if the path does not tell")
     group.add_argument(
-        "--split", metavar="PART", help="train, val or test, where there are several"
+        "--format", choices=formats, help="needed if it cannot be told from the files"
+    )
+    group.add_argument(
+        "--split", metavar="NAME", help="train, val or test, where there are several"
     )
 
 
-def _count(least: int) -> Any:
+def _add_plain_classifier_options(command: argparse.ArgumentParser) -> None:
+    plain = command.add_argument_group("for a plain Keras classifier")
+    plain.add_argument("--preprocess", metavar="NAME", help="a keras.applications family, or raw")
+    plain.add_argument("--class-names", nargs="+", metavar="NAME", help="in the outputs' order")
+    plain.add_argument(
+        "--image-size", type=_at_least(1), metavar="SIDE", help="needed if it takes any size"
+    )
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    """Return an argument type for whole numbers from `least` up."""
+
     def whole_number(text: str) -> int:
         if int(text) < least:
             raise argparse.ArgumentTypeError(f"must be at least {least}, but is {text}")
@@ -254,30 +326,15 @@ def _count(least: int) -> Any:
     return whole_number
 
 
-def _share(most: float) -> Any:
+def _fraction_up_to(most: float) -> Callable[[str], float]:
+    """Return an argument type for fractions from 0 to `most`."""
+
     def share(text: str) -> float:
         if not 0 <= float(text) <= most:
             raise argparse.ArgumentTypeError(f"must be from 0 to {most}, but is {text}")
         return float(text)
 
     return share
-
-
-@contextlib.contextmanager
-def _held_back_stderr() -> Iterator[None]:
-    """Drop what TensorFlow's C++ prints while it starts, unless the start fails."""
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except ImportError:
-            held.seek(0)
-            os.write(original, held.read())
-            raise
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
 
 
 if __name__ == "__main__":

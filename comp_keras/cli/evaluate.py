@@ -1,27 +1,38 @@
-"""`comp-keras evaluate`"""
+"""`comp-keras evaluate`: measure a model on labelled images, and print the result.
+
+A single-label model gets its accuracy per object, and a multi-label one its mAP on whole photos.
+`--report` adds an HTML page, and `--occlusion` the benchmark with synthetic occluders.
+"""
 
 import argparse
 import math
 from typing import Any
 
-from comp_keras.cli.console import note, print_json
 from comp_keras.cli.loading import (
-    as_images,
-    check_known,
+    check_known_classes,
     files_of,
-    load_classifier,
     load_data,
-    note_if_rough,
-    readable,
+    load_runner,
+    note_if_trained_on_crops,
+    object_images,
+    readable_photos,
 )
-from comp_keras.cli.outputs import Inputs, Pictures, require_writable
-from comp_keras.core.files import atomic_write
+from comp_keras.cli.outputs import (
+    InputFiles,
+    PictureFolder,
+    note,
+    print_json,
+    require_writable,
+    save_page,
+)
+from comp_keras.compnet.amodal.explain import PhotoRunner
+from comp_keras.core.aliases import Array
 from comp_keras.data.folders import ImageFolder
 from comp_keras.data.formats.splits import HELD_OUT
 from comp_keras.data.images import image_files, read_images
 from comp_keras.data.photos import Photos
-from comp_keras.evaluation.occlusion import evaluate_occlusion
-from comp_keras.evaluation.outcomes import evaluate_images, evaluate_photos, multi_label_summary
+from comp_keras.evaluation.occlusion import OcclusionReport, evaluate_occlusion
+from comp_keras.evaluation.outcomes import evaluate_boxes, evaluate_files, multi_label_summary
 from comp_keras.evaluation.report import GROUP_HEADINGS, report_page
 from comp_keras.models.base import Wrapper
 from comp_keras.models.image_runner import ImageRunner
@@ -32,62 +43,95 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--plots, --occluders and --textures belong to --occlusion. Add it.")
     for folder in filter(None, (args.plots, args.report)):
         require_writable(folder)
-    classifier = load_classifier(args)
+    runner = load_runner(args)
+    occluders = _read_occluders(args)
+    data = _load_test_data(args, runner)
+
+    if runner.multi_label and isinstance(data, Photos) and not (args.occlusion or args.report):
+        summary = multi_label_summary(runner, readable_photos(data))
+        text = _multi_label_text(summary)
+    else:
+        occluder_files = image_files(args.textures + args.occluders)
+        inputs = InputFiles([args.model, *files_of(data), *occluder_files])
+        summary = _evaluate_objects(args, runner, data, inputs)
+        text = _accuracy_text(summary, "objects" if isinstance(data, Photos) else "images")
+        if args.occlusion:
+            benchmark = _evaluate_occlusion(args, runner, data, occluders, inputs)
+            summary["occlusion"] = benchmark.to_dict()
+            text += f"\n\n{benchmark}"
+
+    if args.json:
+        print_json(summary)
+    else:
+        print(text)
+
+
+def _read_occluders(args: argparse.Namespace) -> list[Array]:
     occluders = read_images(*args.textures, *args.occluders)
     if args.occluders and not any(image.shape[-1] == 4 for image in occluders):
         raise ValueError("--occluders holds no RGBA cut-out. Pass opaque images as --textures.")
-    data = _labelled_data(args, classifier)
-    if classifier.multi_label and isinstance(data, Photos) and not (args.occlusion or args.report):
-        summary = multi_label_summary(classifier, readable(data))
-        print_json(summary) if args.json else print(_multi_label_text(summary))
-        return
-    inputs = Inputs([args.model, *files_of(data), *image_files(args.textures + args.occluders)])
-    if isinstance(data, Photos):
-        note_if_rough(args, classifier)
-        outcomes = evaluate_photos(classifier, data)
-    else:
-        data.check_images()
-        outcomes = evaluate_images(classifier, data)
-    summary = outcomes.summary()
-    text = _single_label_text(summary, "objects" if isinstance(data, Photos) else "images")
-    if args.report:
-        page = report_page(outcomes, f"{args.model.name} on {args.data}", data.summary())
-        inputs.refuse(args.report / "index.html", "--report")
-        with atomic_write(args.report / "index.html") as draft:
-            draft.write_text(page, "utf-8", "replace")
-        note(f"Saved {args.report / 'index.html'}.")
-    if args.occlusion:
-        report = evaluate_occlusion(
-            classifier.model,
-            as_images(data, classifier.model, classifier.class_names),
-            occluders=occluders,
-            seed=args.seed,
-            preprocess=args.preprocess,
-            image_size=args.image_size,
-        )
-        summary["occlusion"], text = report.to_dict(), f"{text}\n\n{report}"
-        for name, figure in report.plots().items() if args.plots else ():
-            Pictures(args.plots, inputs).save(figure, name)
-    print_json(summary) if args.json else print(text)
+    return occluders
 
 
-def _labelled_data(args: argparse.Namespace, classifier: ImageRunner) -> ImageFolder | Photos:
-    named = args.class_names or isinstance(classifier.model, Wrapper)
-    data = load_data(args, classifier.class_names if named else None, HELD_OUT)
-    if not named:
-        if len(data.class_names) != len(classifier.class_names):
+def _load_test_data(args: argparse.Namespace, runner: ImageRunner) -> ImageFolder | Photos:
+    """Open the data. A plain classifier without --class-names takes over the data's names."""
+    has_names = args.class_names or isinstance(runner.model, Wrapper)
+    data = load_data(args, runner.class_names if has_names else None, HELD_OUT)
+    if not has_names:
+        if len(data.class_names) != len(runner.class_names):
             raise ValueError(
                 f"{args.data} has {len(data.class_names)} classes, but the model has "
-                f"{len(classifier.class_names)}. Name the model's with --class-names."
+                f"{len(runner.class_names)}. Name the model's with --class-names."
             )
         note(f"The model's outputs are taken to be {data.class_names}; else pass --class-names.")
-        classifier.class_names = data.class_names
+        runner.class_names = data.class_names
     if isinstance(data, Photos):
-        check_known(data, classifier.class_names)
+        check_known_classes(data, runner.class_names)
     return data
 
 
-def _single_label_text(summary: dict[str, Any], unit: str) -> str:
+def _evaluate_objects(
+    args: argparse.Namespace, runner: ImageRunner, data: ImageFolder | Photos, inputs: InputFiles
+) -> dict[str, Any]:
+    """Classify each object, write the page of --report if asked to, and return the accuracies."""
+    if isinstance(data, Photos):
+        note_if_trained_on_crops(args, runner)
+        outcomes = evaluate_boxes(PhotoRunner(runner), data)
+    else:
+        data.check_images()
+        outcomes = evaluate_files(runner, data)
+    if args.report:
+        path = args.report / "index.html"
+        inputs.refuse_as_output(path, "--report")
+        save_page(report_page(outcomes, f"{args.model.name} on {args.data}", data.summary()), path)
+        note(f"Saved {path}.")
+    return outcomes.summary()
+
+
+def _evaluate_occlusion(
+    args: argparse.Namespace,
+    runner: ImageRunner,
+    data: ImageFolder | Photos,
+    occluders: list[Array],
+    inputs: InputFiles,
+) -> OcclusionReport:
+    """Run the occlusion benchmark, and write its --plots if asked to."""
+    benchmark = evaluate_occlusion(
+        runner.model,
+        object_images(data, runner.model, runner.class_names),
+        occluders=occluders,
+        seed=args.seed,
+        preprocess=args.preprocess,
+        image_size=args.image_size,
+    )
+    if args.plots:
+        pictures = PictureFolder(args.plots, inputs)
+        for name, figure in benchmark.plots().items():
+            pictures.save(figure, name)
+    return benchmark
+
+
+def _accuracy_text(summary: dict[str, Any], unit: str) -> str:
     lines = [f"Accuracy: {summary['accuracy']:.1%} of {summary['images']} {unit}"]
     if "difficult" in summary.get("marks", ()) and len(summary["marks"]) > 1:
         lines[0] += ", without those marked difficult"

@@ -1,14 +1,14 @@
-"""`comp-keras export`"""
+"""`comp-keras export`: write a model for TF Serving, LiteRT or ONNX Runtime."""
 
 import argparse
 
-from comp_keras.cli.outputs import Inputs
+from comp_keras.cli.outputs import InputFiles
 from comp_keras.models.base import load_model
 from comp_keras.serving.export import export
 
 
 def run(args: argparse.Namespace) -> None:
-    Inputs([args.model]).refuse(args.folder, "DIR")
+    InputFiles([args.model]).refuse_as_output(args.folder, "DIR")
     written = export(
         load_model(args.model),
         args.folder,

@@ -1,66 +1,66 @@
-"""Where commands write: checked before long work, never over an input, and under legal names."""
+"""What the commands print, and where they write.
 
+Results go to standard output and everything else to standard error, so that results can be piped.
+A command checks its output paths before any long work, and never writes over one of its inputs.
+"""
+
+import contextlib
+import io
 import itertools
+import json
+import logging
+import math
 import os
+import sys
 import tempfile
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import keras
+import tensorflow as tf
 from matplotlib.figure import Figure
 
 from comp_keras.core.class_names import folded_name
 from comp_keras.core.files import atomic_write
 
-_LONGEST_STEM = 200  # Bytes. Most file systems take names of 255.
+# Most file systems allow names of 255 bytes. This limit leaves room for a number and an ending.
+_MAX_STEM_BYTES = 200
 
 
-class Inputs:
-    """The files that a command reads, known again under any other path or link."""
-
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._identities = set(map(_identity, paths)) - {None}
-
-    def __contains__(self, path: Path) -> bool:
-        return _identity(path) in self._identities
-
-    def refuse(self, path: Path, flag: str) -> None:
-        if path in self:
-            raise ValueError(f"{flag} would write over {path}, which is an input. Choose another.")
+def start_quietly() -> None:
+    """Start TensorFlow's runtime now, and keep the libraries' log messages out of the output."""
+    for name in ("tensorflow", "absl", "huggingface_hub", "tf2onnx"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.formatwarning = lambda message, *_, **__: f"comp-keras: warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file name may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    tf.zeros(1)
 
 
-class Pictures:
-    """A folder in which each picture gets a name of its own, which no input has."""
-
-    def __init__(self, folder: Path, inputs: Inputs) -> None:
-        require_writable(folder)
-        self.folder, self._inputs = folder, inputs
-        self._numbers: dict[str, int] = {}  # The next to try, for each name that is taken.
-
-    def save(self, figure: Figure, stem: str, kind: str = "") -> Path:
-        """Write `stem_kind.png`, with a number after the stem if that name is taken."""
-        while len(os.fsencode(stem)) > _LONGEST_STEM:
-            stem = stem[:-1]
-        ending = f"_{kind}.png" if kind else ".png"
-        plain = folded_name(stem + ending)
-        for number in itertools.count(self._numbers.get(plain, 1)):
-            path = self.folder / ((f"{stem}_{number}" if number > 1 else stem) + ending)
-            if folded_name(path.name) not in self._numbers and path not in self._inputs:
-                break
-        self._numbers |= {folded_name(path.name): 2, plain: number + 1}
-        with atomic_write(path) as draft:
-            figure.savefig(draft)
-        return path
+def note(text: str) -> None:
+    """Print a remark or a report of progress on standard error."""
+    print(text, file=sys.stderr, flush=True)
 
 
-def check_model_path(out: Path) -> None:
-    """Refuse a path at which no model could be saved."""
-    if out.suffix != ".keras" or out.is_dir():
-        raise ValueError(f"--out must be a file that ends in .keras, but is {out}.")
-    require_writable(out.parent)
+def print_json(content: Any) -> None:
+    """Print one line of strict JSON. NaN and infinity, which JSON lacks, become null."""
+    finite = keras.tree.map_structure(
+        lambda value: None if isinstance(value, float) and not math.isfinite(value) else value,
+        content,
+    )
+    print(json.dumps(finite), flush=True)
+
+
+def progress_to_stderr() -> contextlib.AbstractContextManager[Any]:
+    """Send what Keras prints during a block, such as its progress bars, to standard error."""
+    return contextlib.redirect_stdout(sys.stderr)
 
 
 def require_writable(folder: Path) -> None:
-    """Make a folder, and refuse it before any long work if it cannot be written to."""
+    """Make a folder if it is missing, and raise an error if no file can be written in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -70,7 +70,66 @@ def require_writable(folder: Path) -> None:
         ) from error
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def check_model_path(out: Path) -> None:
+    """Raise an error if no model could be saved at this path."""
+    if out.suffix != ".keras" or out.is_dir():
+        raise ValueError(f"--out must be a file that ends in .keras, but is {out}.")
+    require_writable(out.parent)
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with atomic_write(path) as draft:
+        figure.savefig(draft)
+
+
+def save_page(page: str, path: Path) -> None:
+    """Write an HTML page. Bytes of file names that are not UTF-8 become question marks."""
+    with atomic_write(path) as draft:
+        draft.write_text(page, "utf-8", "replace")
+
+
+class InputFiles:
+    """The files that a command reads. `in` recognises them under any other path or link too."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._identities = set(map(_file_identity, paths)) - {None}
+
+    def __contains__(self, path: Path) -> bool:
+        return _file_identity(path) in self._identities
+
+    def refuse_as_output(self, path: Path, flag: str) -> None:
+        """Raise an error if `path`, which the user chose with `flag`, is one of these files."""
+        if path in self:
+            raise ValueError(f"{flag} would write over {path}, which is an input. Choose another.")
+
+
+class PictureFolder:
+    """Saves figures in a folder, so that none replaces an input or another figure of this run."""
+
+    def __init__(self, folder: Path, inputs: InputFiles) -> None:
+        require_writable(folder)
+        self.folder, self._inputs = folder, inputs
+        # For each file name that is taken, the number to try next. Names are compared without
+        # letter case, as the file systems of macOS and Windows compare them.
+        self._next_number: dict[str, int] = {}
+
+    def save(self, figure: Figure, stem: str, kind: str = "") -> Path:
+        """Write `stem_kind.png`, or `stem_2_kind.png` and so on if that name is taken."""
+        while len(os.fsencode(stem)) > _MAX_STEM_BYTES:
+            stem = stem[:-1]
+        ending = f"_{kind}.png" if kind else ".png"
+        unnumbered = folded_name(stem + ending)
+        for number in itertools.count(self._next_number.get(unnumbered, 1)):
+            path = self.folder / ((f"{stem}_{number}" if number > 1 else stem) + ending)
+            if folded_name(path.name) not in self._next_number and path not in self._inputs:
+                break
+        self._next_number |= {folded_name(path.name): 2, unnumbered: number + 1}
+        save_figure(figure, path)
+        return path
+
+
+def _file_identity(path: Path) -> tuple[int, int] | None:
+    """Return a file's device and inode, or None if it does not exist."""
     try:
         status = path.stat()
     except (OSError, ValueError):

@@ -1,112 +1,258 @@
-"""Classifying image files, one record for each.
+"""`comp-keras predict`: classify image files, or the boxes in photos.
 
-Explaining photos with boxes, one record for each object.
-
-Printing prediction records as CSV.
-
-`comp-keras predict`
+`predict_files` and `predict_photos` run the model, and yield one `ImageResult` per image. One loop
+turns those into a record per object, which is printed as text, JSON or CSV. A file that cannot be
+read is yielded as its error, so that it is reported in its turn and the other files still run.
 """
 
 import argparse
 import csv
-import itertools
+import json
 import math
+import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from comp_keras.cli.coco_output import CocoOutput
-from comp_keras.cli.console import note, print_json
-from comp_keras.cli.loading import files_of, load_classifier, note_if_rough, read_photos
-from comp_keras.cli.outputs import Inputs, Pictures, require_writable
+from pycocotools import mask as mask_tools
+
+from comp_keras.cli.loading import (
+    files_of,
+    load_runner,
+    note_if_trained_on_crops,
+    read_boxes_quietly,
+)
+from comp_keras.cli.outputs import InputFiles, PictureFolder, note, print_json, require_writable
 from comp_keras.compnet.amodal.explain import PhotoRunner
+from comp_keras.compnet.amodal.grid import paste_mask
 from comp_keras.compnet.amodal.overlaps import hidden_by
 from comp_keras.compnet.inference import CALIBRATED_OUTPUTS
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array, Tensor
-from comp_keras.core.sequences import read_ahead
+from comp_keras.core.class_names import match_classes
+from comp_keras.core.files import atomic_write
+from comp_keras.core.sequences import batched, read_ahead
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.formats.finding import MISSING, ImageFinder
 from comp_keras.data.images import list_files, read_image
-from comp_keras.data.photos import Photos
+from comp_keras.data.photos import Photo, Photos
 from comp_keras.evaluation.photo_plot import plot_photo
 from comp_keras.evaluation.plots import plot_hidden
 from comp_keras.models.image_runner import ImageRunner
 
-PRESENT = 0.5  # A multi-label model's classes are listed from this probability up.
+# A multi-label model's class is listed from this probability up: it is likelier there than not.
+_PRESENT = 0.5
+_FORMULA_STARTS = ("=", "+", "-", "@")  # A spreadsheet runs a cell that starts with one of these.
 
-Record = dict[str, Any]  # As `predict --json` prints it.
+Record = dict[str, Any]  # One object, as `--json` prints it.
+Listing = Sequence[tuple[Path, list[Path]]]  # Each file or folder of the user's, with its images.
 
 
-class _Loaded(NamedTuple):
+class ImageResult(NamedTuple):
+    """The model's outputs for one image. An image without boxes counts as one object."""
+
     path: Path
+    image: Any  # At its full size. It may be None if no map is to be drawn.
+    outputs: Mapping[str, Array]  # Each has one row per object.
+    photo: Photo | None = None  # These two are set for a photo with boxes.
+    label_names: Sequence[str] = ()  # The class that the label file gives each box.
+
+
+class _LoadedFile(NamedTuple):
+    path: Path
+    image: Array | None
     resized: Tensor
-    image: Any  # The whole one, if a map is to be drawn on it.
 
 
-def list_inputs(inputs: Sequence[Path]) -> list[tuple[Path, list[Path]]]:
-    """Return each file or folder with its images, before any map is written among them."""
-    return [(given, list_files(given)[0] if given.is_dir() else [given]) for given in inputs]
+def run(args: argparse.Namespace) -> int:
+    """Return the exit status, which is 1 if any file could not be read."""
+    if not args.boxes and (args.coco or args.format or args.split):
+        raise ValueError("--coco, --format and --split belong to --boxes. Add it.")
+    runner = load_runner(args)
+    _check_model(args, runner)
+
+    # All inputs are listed first, because the maps may be written into one of their folders.
+    coco = None
+    if args.boxes:
+        photos, inputs = _load_photos(args)
+        results = predict_photos(runner, photos)
+        if args.coco:
+            _check_coco_path(args.coco, inputs)
+            coco = CocoOutput(photos, runner.class_names)
+    else:
+        listing = [(path, list_files(path)[0] if path.is_dir() else [path]) for path in args.inputs]
+        inputs = InputFiles([args.model, *(file for _, files in listing for file in files)])
+        results = predict_files(runner, listing, keep_images=bool(args.maps))
+    maps = PictureFolder(args.maps, inputs) if args.maps else None
+
+    print_record = CsvPrinter() if args.csv else print_json if args.json else _print_line
+    status = 0
+    for result in results:
+        if isinstance(result, Exception):
+            note(f"comp-keras: {result}")
+            status = 1
+            continue
+        records = list(_records(result, runner, args.top))
+        map_field = {"map": str(_save_map(maps, result, records[0]))} if maps else {}
+        for record in records:
+            print_record(record | map_field)
+        if coco and result.photo:
+            coco.add(result.photo, result.outputs)
+    if coco:
+        coco.write(args.coco)
+        note(f"Saved {args.coco}.")
+    return status
+
+
+def _check_model(args: argparse.Namespace, runner: ImageRunner) -> None:
+    """Refuse flags that the model cannot serve, and tell the user which outputs it lacks."""
+    if not isinstance(runner.model, CompositionalNet):
+        if flag := (args.maps and "--maps") or (args.coco and "--coco"):
+            raise ValueError(
+                f"{flag} needs a model from `comp-keras train`; {args.model} has no maps."
+            )
+    elif not runner.model.calibrated:
+        lacking = "no familiarity" if args.boxes else "no hidden share and no familiarity"
+        note(
+            f"{args.model} is not calibrated, so it gives {lacking}. To get them, train it again "
+            "with the default recipe."
+        )
+    if args.boxes:
+        note_if_trained_on_crops(args, runner)
+
+
+def _load_photos(args: argparse.Namespace) -> tuple[Photos, InputFiles]:
+    """Return the given images with their boxes from --boxes, and all files that this run reads."""
+    photos = read_boxes_quietly(
+        args.boxes, images=args.inputs, format=args.format, split=args.split
+    )
+    if not any(path.is_dir() for path in args.inputs):
+        # The user picked single files, so the label file's other photos are not missed.
+        photos.skipped.pop(MISSING, None)
+    note(photos.summary())
+    images = ImageFinder([path for path in args.inputs if path.suffix.lower() != ".json"]).files
+    with_boxes = InputFiles(photo.path for photo in photos if len(photo.boxes))
+    if without_boxes := [path for path in images if path not in with_boxes]:
+        note(f"  {len(without_boxes)} images have no box, such as {without_boxes[0]}")
+    return photos, InputFiles([args.model, *images, *files_of(photos)])
+
+
+def _check_coco_path(path: Path, inputs: InputFiles) -> None:
+    inputs.refuse_as_output(path, "--coco")
+    if path.is_dir():
+        raise ValueError(f"--coco must name a file, but {path} is a folder.")
+    require_writable(path.parent)
 
 
 def predict_files(
-    classifier: ImageRunner,
-    listed: Sequence[tuple[Path, list[Path]]],
-    maps: Pictures | None = None,
-    top: int | None = None,
-) -> Iterator[Record | Exception]:
-    """Yield a record for each image from `list_inputs`, or the error that it gave.
+    runner: ImageRunner, listing: Listing, keep_images: bool = False
+) -> Iterator[ImageResult | Exception]:
+    """Classify image files in batches, while another thread decodes the next batch.
 
-    With `maps`, each image's occlusion map is drawn into that folder. With `top`, a record
-    lists that many of the likeliest classes.
+    With `keep_images`, each result holds its image at full size. Those take much memory, so a
+    batch then has only one.
     """
-    batches = read_ahead(_batches(classifier, listed, keep_images=bool(maps)))
-    for batch in batches:
-        resized = [entry.resized for entry in batch if isinstance(entry, _Loaded)]
-        outputs = classifier.classify_resized(resized) if resized else {}
-        rows = (dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True))
-        for entry in batch:
-            if isinstance(entry, Exception):
-                yield entry
+    files = _load_files(runner, listing, keep_images)
+    for batch in read_ahead(batched(files, 1 if keep_images else BATCH_SIZE)):
+        resized = [file.resized for file in batch if isinstance(file, _LoadedFile)]
+        outputs, row = runner.classify_resized(resized), 0
+        for file in batch:
+            if isinstance(file, Exception):
+                yield file
                 continue
-            row = next(rows)
-            record = describe(entry.path, row, classifier, top)
-            if maps:
-                title = "\n".join(verdict({**record, "top": None}))
-                picture = plot_hidden(entry.image, row["occlusion"], title)
-                record["map"] = str(maps.save(picture, entry.path.stem, "occlusion"))
-            yield record
+            own_outputs = {key: values[row : row + 1] for key, values in outputs.items()}
+            yield ImageResult(file.path, file.image, own_outputs)
+            row += 1
 
 
-def _batches(
-    classifier: ImageRunner, listed: Sequence[tuple[Path, list[Path]]], keep_images: bool
-) -> Iterator[list[_Loaded | Exception]]:
-    """Read and resize the files. Whole images are large, so those that are kept come singly."""
-
-    def entries() -> Iterator[_Loaded | Exception]:
-        for given, paths in listed:
-            if not paths:
-                yield ValueError(f"{given} holds no images. Check the path.")
-            for path in paths:
-                try:
-                    image = read_image(path)
-                except (ValueError, OSError) as error:
-                    yield error
-                    continue
-                yield _Loaded(path, classifier.resize(image), image if keep_images else None)
-
-    remaining = entries()
-    while batch := list(itertools.islice(remaining, 1 if keep_images else BATCH_SIZE)):
-        yield batch
+def _load_files(
+    runner: ImageRunner, listing: Listing, keep_images: bool
+) -> Iterator[_LoadedFile | Exception]:
+    for given, paths in listing:
+        if not paths:
+            yield ValueError(f"{given} holds no images. Check the path.")
+        for path in paths:
+            try:
+                image = read_image(path)
+            except (ValueError, OSError) as error:
+                yield error
+                continue
+            yield _LoadedFile(path, image if keep_images else None, runner.resize(image))
 
 
-def verdict(record: Record) -> list[str]:
-    """Say in a few words what a record holds: its classes, and then its gauges if it has any."""
-    shown = [(entry["class_name"], entry["probability"]) for entry in record.get("top") or [record]]
-    if record.get("classes") and not record.get("top"):
-        shown = list(record["classes"].items())
-    phrases = [", ".join(f"{name} {share:.1%}" for name, share in shown)]
+def predict_photos(runner: ImageRunner, photos: Photos) -> Iterator[ImageResult | Exception]:
+    """Run the model on the boxes of each photo that has any."""
+    photo_runner = PhotoRunner(runner)
+    for photo in photos:
+        if not len(photo.boxes):
+            continue
+        try:
+            image = photo.read()
+        except (ValueError, OSError) as error:
+            yield error
+            continue
+        label_names = [photos.class_names[label] for label in photo.labels]
+        yield ImageResult(photo.path, image, photo_runner(image, photo.boxes), photo, label_names)
+
+
+def _records(result: ImageResult, runner: ImageRunner, top: int | None) -> Iterator[Record]:
+    """Yield one record per object. The order of its keys is the order of the CSV's columns."""
+    outputs = result.outputs
+    for row, probabilities in enumerate(outputs["probabilities"]):
+        record: Record = {"file": str(result.path)}
+        if result.photo:
+            box = [round(edge, 2) for edge in result.photo.boxes[row].tolist()]
+            record |= {"object": row, "box": box, "label": result.label_names[row]}
+        record |= _class_fields(probabilities, runner, top)
+        if "occlusion" in outputs:  # A model that is not calibrated has these keys too, as NaN.
+            record |= dict.fromkeys(CALIBRATED_OUTPUTS, math.nan)
+        for key, values in outputs.items():
+            if values[row].ndim == 0 and key != "class_id":
+                record[key] = float(values[row])
+        if "in_front" in outputs:
+            record["behind"] = hidden_by(outputs, row)
+        yield record
+
+
+def _class_fields(probabilities: Array, runner: ImageRunner, top: int | None) -> Record:
+    """Return the likeliest class, a multi-label model's `classes`, and the `top` ones if asked."""
+    order = (-probabilities).argsort(kind="stable")
+    ranked = [(runner.class_names[number], float(probabilities[number])) for number in order]
+    fields: Record = {"class_name": ranked[0][0], "probability": ranked[0][1]}
+    if runner.multi_label:
+        fields["classes"] = {name: p for name, p in ranked if p >= _PRESENT}
+    if top:
+        fields["top"] = [{"class_name": name, "probability": p} for name, p in ranked[:top]]
+    return fields
+
+
+def _save_map(maps: PictureFolder, result: ImageResult, first_record: Record) -> Path:
+    """Draw what is hidden in an image, and return the picture's path."""
+    if result.photo:
+        figure = plot_photo(result.image, result.photo.boxes, result.outputs)
+        return maps.save(figure, result.path.stem, "boxes")
+    title = "\n".join(_phrases({**first_record, "top": None}))
+    figure = plot_hidden(result.image, result.outputs["occlusion"][0], title)
+    return maps.save(figure, result.path.stem, "occlusion")
+
+
+def _print_line(record: Record) -> None:
+    where = record["file"]
+    if "box" in record:
+        where += f" #{record['object']} ({', '.join(f'{edge:.0f}' for edge in record['box'])})"
+    print(f"{where}: {'; '.join(_phrases(record))}", flush=True)
+
+
+def _phrases(record: Record) -> list[str]:
+    """Put a record into words, such as ["bus 97.0%", "40% hidden", "behind #2"]."""
+    if record.get("top"):
+        classes = [(entry["class_name"], entry["probability"]) for entry in record["top"]]
+    elif record.get("classes"):
+        classes = list(record["classes"].items())
+    else:
+        classes = [(record["class_name"], record["probability"])]
+    phrases = [", ".join(f"{name} {probability:.1%}" for name, probability in classes)]
     if not math.isnan(record.get("hidden_share", math.nan)):
         phrases.append(f"{record['hidden_share']:.0%} hidden")
         if not math.isnan(record["familiarity"]):
@@ -116,164 +262,104 @@ def verdict(record: Record) -> list[str]:
     return phrases
 
 
-def describe(
-    path: Path, outputs: dict[str, Array], classifier: ImageRunner, top: int | None
-) -> Record:
-    """Return the record of one image's or one object's outputs."""
-    probabilities = outputs["probabilities"]
-    order = (-probabilities).argsort(kind="stable")
-    ranked = [(classifier.class_names[number], float(probabilities[number])) for number in order]
-    record: Record = {"file": str(path), "class_name": ranked[0][0], "probability": ranked[0][1]}
-    if classifier.multi_label:
-        record["classes"] = {name: share for name, share in ranked if share >= PRESENT}
-    if top:
-        record["top"] = [{"class_name": name, "probability": p} for name, p in ranked[:top]]
-    if "occlusion" in outputs:  # Every CompositionalNet's records have the same keys.
-        record |= dict.fromkeys(CALIBRATED_OUTPUTS, math.nan)
-    return record | {key: float(value) for key, value in outputs.items() if value.ndim == 0}
-
-
-def predict_photos(
-    classifier: ImageRunner,
-    photos: Photos,
-    maps: Pictures | None = None,
-    top: int | None = None,
-    coco: CocoOutput | None = None,
-) -> Iterator[Record | Exception]:
-    """Yield a record for each object, or the error that its photo gave.
-
-    `maps` gets a picture of each photo that has boxes, and `coco` all masks.
-    """
-    run = PhotoRunner(classifier)
-    for number, photo in enumerate(photos):
-        if not len(photo.boxes):
-            continue
-        try:
-            image = photo.read()
-        except (ValueError, OSError) as error:
-            yield error
-            continue
-        scene, shared = run(image, photo.boxes), {}
-        if maps:
-            picture = plot_photo(image, photo.boxes, scene)
-            shared["map"] = str(maps.save(picture, photo.path.stem, "boxes"))
-        if coco:
-            coco.add(number, scene)
-        for row, box in enumerate(photo.boxes.tolist()):
-            outputs = {key: values[row] for key, values in scene.items() if key != "class_id"}
-            yield {
-                "file": str(photo.path),
-                "object": row,
-                "box": [round(edge, 2) for edge in box],
-                "label": photos.class_names[photo.labels[row]],
-                **describe(photo.path, outputs, classifier, top),
-                **({"behind": hidden_by(scene, row)} if "in_front" in scene else {}),
-                **shared,
-            }
-
-
-_FORMULA_STARTS = ("=", "+", "-", "@")
-
-
 class CsvPrinter:
-    """Prints one row per record, under a header from the first. Text is always quoted."""
+    """Prints one row per record, with text in quotes. The first record's keys give the header."""
 
     def __init__(self) -> None:
         self._writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         self._has_header = False
 
     def __call__(self, record: Record) -> None:
-        row = _flattened(record)
+        row = _csv_columns(record)
         if not self._has_header:
             print(",".join(row))
             self._has_header = True
-        self._writer.writerow(map(_cell, row.values()))
+        self._writer.writerow(map(_csv_cell, row.values()))
         sys.stdout.flush()
 
 
-def _flattened(record: Record) -> dict[str, Any]:
+def _csv_columns(record: Record) -> dict[str, Any]:
+    """Turn a record's lists and dicts into text or into columns of their own."""
     row: dict[str, Any] = {}
     for key, value in record.items():
         if key == "box":
             row |= zip(("xmin", "ymin", "xmax", "ymax"), value, strict=True)
+        elif key == "behind":
+            row[key] = " ".join(map(str, value))
+        elif key == "classes":
+            row[key] = "; ".join(value)
         elif key != "top":
-            row[key] = " ".join(map(str, value)) if key == "behind" else value
-    if "classes" in row:
-        row["classes"] = "; ".join(row["classes"])
+            row[key] = value
     for rank, entry in enumerate(record.get("top", [])[1:], start=2):
         row |= {f"{key}_{rank}": value for key, value in entry.items()}
     return row
 
 
-def _cell(value: str | float) -> str | float:
-    """Leave a missing figure blank, and keep a spreadsheet from taking text for a formula."""
+def _csv_cell(value: str | float) -> str | float:
+    """Leave NaN blank, and put an apostrophe before text that a spreadsheet would run."""
     if isinstance(value, str):
         return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value
     return "" if math.isnan(value) else round(value, 6)
 
 
-def run(args: argparse.Namespace) -> int:
-    if not args.boxes and (args.coco or args.format or args.split):
-        raise ValueError("--coco, --format and --split belong to --boxes. Add it.")
-    classifier = load_classifier(args)
-    if not isinstance(classifier.model, CompositionalNet):
-        if flag := (args.maps and "--maps") or (args.coco and "--coco"):
-            raise ValueError(
-                f"{flag} needs a model from `comp-keras train`; {args.model} has no maps."
-            )
-    elif not classifier.model.calibrated:
-        lacking = "no familiarity" if args.boxes else "no hidden share and no familiarity"
-        note(
-            f"{args.model} is not calibrated, so it gives {lacking}. To get them, train it again "
-            "with the default recipe."
-        )
-    if args.boxes:
-        return _predict_boxes(args, classifier)
-    listed = list_inputs(args.inputs)
-    inputs = Inputs([args.model, *(path for _, paths in listed for path in paths)])
-    maps = args.maps and Pictures(args.maps, inputs)
-    return _show(args, predict_files(classifier, listed, maps, args.top))
+class CocoOutput:
+    """Collects the file of `--coco`: one scored annotation per object, with its visible mask.
 
+    If the photos come from a COCO file, its image ids and category ids are kept, so that `COCOeval`
+    can score the result against that file. A class that the file lacks gets an id above all of the
+    file's. For other formats, ids count from 1.
+    """
 
-def _predict_boxes(args: argparse.Namespace, classifier: ImageRunner) -> int:
-    note_if_rough(args, classifier)
-    photos = read_photos(args.boxes, images=args.inputs, format=args.format, split=args.split)
-    if not any(path.is_dir() for path in args.inputs):  # The other photos were not asked for.
-        photos.skipped.pop(MISSING, None)
-    note(photos.summary())
-    images = ImageFinder([path for path in args.inputs if path.suffix.lower() != ".json"]).files
-    boxed = Inputs(photo.path for photo in photos if len(photo.boxes))
-    if bare := [path for path in images if path not in boxed]:
-        note(f"  {len(bare)} images have no box, such as {bare[0]}")
-    inputs = Inputs([args.model, *images, *files_of(photos)])
-    if args.coco:
-        inputs.refuse(args.coco, "--coco")
-        if args.coco.is_dir():
-            raise ValueError(f"--coco must name a file, but {args.coco} is a folder.")
-        require_writable(args.coco.parent)
-    maps = args.maps and Pictures(args.maps, inputs)
-    coco = args.coco and CocoOutput(photos, classifier.class_names)
-    status = _show(args, predict_photos(classifier, photos, maps, args.top, coco))
-    if coco:
-        coco.write(args.coco)
-        note(f"Saved {args.coco}.")
-    return status
+    def __init__(self, photos: Photos, class_names: Sequence[str]) -> None:
+        self._annotations: list[dict[str, Any]] = []
+        self._image_ids = {
+            photo: number if photo.image_id is None else photo.image_id
+            for number, photo in enumerate(photos, start=1)
+        }
+        file_ids = list(photos.category_ids.values())
+        highest = max((key for key in file_ids if isinstance(key, int)), default=0)
+        matches = match_classes(class_names, list(photos.category_ids))
+        self._categories = [
+            {"id": file_ids[match] if match >= 0 else highest + number, "name": name}
+            for number, (name, match) in enumerate(zip(class_names, matches, strict=True), start=1)
+        ]
 
+    def add(self, photo: Photo, explanation: Mapping[str, Array]) -> None:
+        """Add the objects of one photo, given what `explain_photo` returns for it."""
+        first_id = len(self._annotations) + 1
+        for row, (left, top, right, bottom) in enumerate(photo.boxes.tolist()):
+            mask = paste_mask(explanation["visible"][row], photo.boxes[row], photo.size)
+            encoded = mask_tools.encode(mask.view("uint8"))
+            detector_score = 1.0 if photo.scores is None else float(photo.scores[row])
+            probability = float(explanation["probabilities"][row].max())
+            familiarity = float(explanation["familiarity"][row])
+            annotation = {
+                "id": first_id + row,
+                "image_id": self._image_ids[photo],
+                "category_id": self._categories[explanation["class_id"][row]]["id"],
+                "bbox": [round(x, 2) for x in (left, top, right - left, bottom - top)],
+                "segmentation": {"size": list(photo.size), "counts": encoded["counts"].decode()},
+                "area": int(mask_tools.area(encoded)),
+                "iscrowd": 0,
+                "score": probability * (detector_score if math.isfinite(detector_score) else 1),
+                "hidden_share": float(explanation["hidden_share"][row]),
+                "familiarity": None if math.isnan(familiarity) else familiarity,
+                "behind": [first_id + other for other in hidden_by(explanation, row)],
+            }
+            self._annotations.append(annotation)
 
-def _show(args: argparse.Namespace, records: Iterable[Record | Exception]) -> int:
-    show = CsvPrinter() if args.csv else print_json if args.json else _print_line
-    status = 0
-    for record in records:
-        if isinstance(record, Exception):
-            note(f"comp-keras: {record}")
-            status = 1
-        else:
-            show(record)
-    return status
-
-
-def _print_line(record: Record) -> None:
-    place = record["file"]
-    if "box" in record:
-        place += f" #{record['object']} ({', '.join(f'{edge:.0f}' for edge in record['box'])})"
-    print(f"{place}: {'; '.join(verdict(record))}", flush=True)
+    def write(self, path: Path) -> None:
+        """Write the file. Image names are relative to the deepest folder that holds all images."""
+        folder = os.path.commonpath([photo.path.absolute().parent for photo in self._image_ids])
+        images = [
+            {
+                "id": image_id,
+                "file_name": photo.path.absolute().relative_to(folder).as_posix(),
+                "height": photo.size[0],
+                "width": photo.size[1],
+            }
+            for photo, image_id in self._image_ids.items()
+        ]
+        content = {"info": {}, "images": images, "categories": self._categories}
+        with atomic_write(path) as draft, draft.open("w", encoding="ascii") as file:
+            json.dump({**content, "annotations": self._annotations}, file)

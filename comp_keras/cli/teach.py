@@ -1,32 +1,25 @@
-"""`comp-keras teach`
+"""`comp-keras teach`: fine-tune a backbone as a multi-label classifier, with object masks.
 
-What `comp-keras teach` does: find masks, fit a head, teach, and measure before and after.
+The command finds masks for boxes that have none, puts a head on the backbone, and teaches it. It
+measures the mAP in and out of context before and after. A killed run resumes from its workspace.
 """
 
 import argparse
 import dataclasses
 import functools
-from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.tokens import refuse_transformer
-from comp_keras.cli.console import note, progress_to_stderr
-from comp_keras.cli.loading import (
-    Backbone,
-    files_of,
-    load_backbone,
-    load_data,
-    open_workspace,
-    readable,
-)
-from comp_keras.cli.outputs import check_model_path
-from comp_keras.cli.workspace import Workspace
+from comp_keras.cli.loading import Backbone, files_of, load_backbone, load_data, readable_photos
+from comp_keras.cli.outputs import check_model_path, note, progress_to_stderr
+from comp_keras.cli.workspace import Workspace, open_workspace
 from comp_keras.compnet.amodal.explain import add_masks
 from comp_keras.compnet.model import CompositionalNet
-from comp_keras.core.aliases import Note, Size
+from comp_keras.core.aliases import Size
 from comp_keras.core.progress import Progress
 from comp_keras.data.photos import Photo, Photos, count_without_mask
 from comp_keras.data.scenes import Scenes, photo_batches, read_scene, stacked_scenes
@@ -35,50 +28,55 @@ from comp_keras.models.base import load_model
 from comp_keras.teaching.classifier import multi_label_classifier
 from comp_keras.teaching.model import TaughtModel, teach_compositionality
 
+# Limits on the number of photos that are measured on. Both were set by hand.
+MIN_HELD_OUT = 20  # The mAP of fewer says too little to be worth taking them out of training.
+MAX_MEASURED = 300  # Measuring holds them all in memory, and classifies them many times.
+
 
 def run(args: argparse.Namespace) -> None:
     check_model_path(args.out)
     if not args.learning_rate > 0:
         raise ValueError(f"--learning-rate must be positive, but is {args.learning_rate}.")
-    data = load_data(args, None)
+    photos = _load_photos(args)
+    mask_model = _load_mask_model(args, photos)
+    backbone = load_backbone(args)
+    refuse_transformer(Graph(backbone.model))
+    input_files = [*files_of(photos), *filter(None, [args.masks_from])]
+    photos = readable_photos(photos)
+
+    with open_workspace(args, input_files) as workspace, progress_to_stderr():
+        photos = _with_masks(photos, backbone, mask_model, workspace)
+        training, held_out = _hold_out(photos, args.hold_out, args.seed)
+        measured = held_out or photos[:: 1 + len(photos) // (MAX_MEASURED + 1)]
+
+        checkpoint, epochs_done = workspace.load_checkpoint()
+        # The seed moves on with the epochs, or a resumed run would repeat its first batches.
+        batches = _training_batches(args, training, backbone.image_size, args.seed + epochs_done)
+        model = checkpoint or _new_model(args, backbone, batches, training.class_names)
+
+        before = workspace.cached("before", lambda: _measure(model, measured, backbone.image_size))
+        _fit(model, batches, args.epochs, epochs_done, workspace)
+        after = _measure(model, measured, backbone.image_size)
+        workspace.finish(_plain_classifier(model) if args.plain else model)
+
+    if args.plain:
+        family = getattr(model.preprocess, "family", "raw")
+        note(f"It takes the preprocessing {family!r}, and its outputs are {model.class_names}.")
+    which = "held-out photos" if held_out else "training photos, as none were held out"
+    _print_comparison(f"mAP on {len(measured)} {which}", before, after)
+
+
+def _load_photos(args: argparse.Namespace) -> Photos:
+    data = load_data(args)
     if not isinstance(data, Photos):
         raise ValueError(
             f"{args.data} holds class folders, but teaching needs boxes or masks. Use "
             "`comp-keras train`."
         )
-    mask_model, backbone = _mask_model(args, data), load_backbone(args)
-    refuse_transformer(Graph(backbone.model))
-    photos = readable(data)
-    files = [*files_of(data), *filter(None, [args.masks_from])]
-    with open_workspace(args, files) as workspace, progress_to_stderr():
-        photos = with_masks(photos, backbone, mask_model, workspace)
-        training, held_out = hold_out(photos, args.hold_out, args.seed)
-        measured = held_out or photos[:: 1 + len(photos) // (MOST_MEASURED + 1)]
-        model, figures = teach(
-            backbone,
-            training,
-            measured,
-            workspace,
-            Schedule(args.epochs, args.batch_size, args.learning_rate, args.seed),
-            layers=args.layers,
-            variant=args.variant,
-            mask_shrink=args.mask_shrink,
-            swap_share=args.swap_share,
-        )
-        workspace.finish(plain_classifier(model) if args.plain else model)
-    if args.plain:
-        family = getattr(model.preprocess, "family", "raw")
-        note(f"It takes the preprocessing {family!r}, and its outputs are {model.class_names}.")
-    if figures["after"]:
-        which = "held-out photos" if held_out else "training photos, as none were held out"
-        print(f"mAP on {len(measured)} {which}\n{'':<18}{'before':>8}{'after':>8}")
-        for key, after in figures["after"].items():
-            print(f"  {key.replace('_', ' '):<16}{figures['before'][key]:>8.1%}{after:>8.1%}")
-    else:
-        note("Nothing was measured, since all photos show the same classes.")
+    return data
 
 
-def _mask_model(args: argparse.Namespace, photos: Photos) -> keras.Model | None:
+def _load_mask_model(args: argparse.Namespace, photos: Photos) -> CompositionalNet | None:
     if not args.masks_from:
         return None
     if not count_without_mask(photos):
@@ -88,115 +86,117 @@ def _mask_model(args: argparse.Namespace, photos: Photos) -> keras.Model | None:
     return model
 
 
-FEWEST_HELD_OUT, MOST_MEASURED = 20, 300  # Photos.
-
-
-class Schedule(NamedTuple):
-    epochs: int
-    batch_size: int
-    learning_rate: float
-    seed: int
-
-
-def with_masks(
-    photos: Photos, backbone: Backbone, mask_model: keras.Model | None, workspace: Workspace
+def _with_masks(
+    photos: Photos, backbone: Backbone, mask_model: CompositionalNet | None, workspace: Workspace
 ) -> Photos:
-    """Give every box a mask. They are found once, and kept for a run that resumes."""
+    """Give every box a mask. The workspace keeps the masks, as COCO's run-length strings."""
     if not (missing := count_without_mask(photos)):
         return photos
 
-    def find() -> list[list[str]]:
-        workspace.note(f"Finding masks for {missing:,} boxes.")
-        model, preprocess = backbone[:2] if mask_model is None else (mask_model, None)
-        found = add_masks(photos, model, preprocess=preprocess)
-        masks = (() if photo.run_lengths is None else photo.run_lengths for photo in found)
-        return [[mask["counts"].decode() for mask in own] for own in masks]
+    def find_masks() -> list[list[str]]:
+        note(f"Finding masks for {missing:,} boxes.")
+        if mask_model is None:
+            masked = add_masks(photos, backbone.model, preprocess=backbone.preprocess)
+        else:
+            masked = add_masks(photos, mask_model)
+        per_photo = (() if photo.run_lengths is None else photo.run_lengths for photo in masked)
+        return [[mask["counts"].decode() for mask in masks] for masks in per_photo]
 
-    def restored(photo: Photo, counts: list[str]) -> Photo:
+    def attach(photo: Photo, counts: list[str]) -> Photo:
         masks = [{"size": list(photo.size), "counts": text.encode()} for text in counts]
         return dataclasses.replace(photo, run_lengths=np.array(masks, object))
 
-    return photos.replace(map(restored, photos, workspace.cached("masks", find)))
+    return photos.replace(map(attach, photos, workspace.cached("masks", find_masks)))
 
 
-def hold_out(photos: Photos, share: float, seed: int) -> tuple[Photos, Photos | None]:
-    """Split off photos to measure on, unless those would be too few to tell anything."""
-    count = min(round(share * len(photos)), MOST_MEASURED)
-    if count < FEWEST_HELD_OUT:
+def _hold_out(photos: Photos, fraction: float, seed: int) -> tuple[Photos, Photos | None]:
+    """Return the photos to train on, and those to measure on, or None if they would be too few."""
+    count = min(round(fraction * len(photos)), MAX_MEASURED)
+    if count < MIN_HELD_OUT:
         return photos, None
     order = np.random.default_rng(seed).permutation(len(photos))
-    rest, held_out = (
-        photos.replace(photos[row] for row in rows) for rows in (order[count:], order[:count])
-    )
-    return rest, held_out
+    training = photos.replace(photos[row] for row in order[count:])
+    return training, photos.replace(photos[row] for row in order[:count])
 
 
-def teach(
-    backbone: Backbone,
-    training: Photos,
-    measured: Photos,
-    workspace: Workspace,
-    schedule: Schedule,
-    **teaching: Any,
-) -> tuple[TaughtModel, dict[str, dict[str, float]]]:
-    """Fine-tune a backbone on photos with masks. `teaching` goes to `teach_compositionality`.
-
-    Also returns the mAP on the `measured` photos, in and out of context, before and after.
-    """
-    base, preprocess, size = backbone
-    model, epochs_done = workspace.resume()
-    seed = schedule.seed + epochs_done  # A resumed run must not repeat its batches.
+def _training_batches(
+    args: argparse.Namespace, photos: Photos, size: Size, seed: int
+) -> tf.data.Dataset:
     keras.utils.set_random_seed(seed)
-    batches = photo_batches(training, size, schedule.batch_size, shuffle=True, flip=True, seed=seed)
-    steps, names = len(batches), training.class_names
-    if model is None:
-        model = teach_compositionality(
-            multi_label_classifier(base, len(names), size, batches, preprocess, Progress(True)),
-            multi_label=True,
-            preprocess=preprocess,
-            class_names=names,
-            seed=seed,
-            **teaching,
-        )
-        total = schedule.epochs * steps
-        rate = keras.optimizers.schedules.CosineDecay(schedule.learning_rate, total)
-        model.compile(keras.optimizers.Adam(rate))
-    measure = functools.partial(_measure, model, measured, size, workspace.note)
-    before = workspace.cached("before", measure)
-    workspace.note("Teaching. The first step also builds the graph, and takes far longer.")
-    counts = {"total": schedule.epochs * steps, "initial": epochs_done * steps}
-    with Progress(True)(None, "Teaching", unit="step", **counts) as bar:
-
-        def advance(_: int, logs: dict[str, float]) -> None:
-            bar.set_postfix(epoch=bar.n // steps + 1, loss=f"{logs['loss']:.3f}", refresh=False)
-            if bar.n == counts["initial"]:
-                bar.unpause()  # Keeps the first step out of the estimate.
-            bar.update()
-
-        model.fit(
-            batches,
-            epochs=schedule.epochs,
-            initial_epoch=epochs_done,
-            callbacks=[
-                workspace.callback(model),
-                keras.callbacks.LambdaCallback(on_train_batch_end=advance),
-            ],
-            verbose=0,
-        )
-    return model, {"before": before, "after": measure()}
+    return photo_batches(photos, size, args.batch_size, shuffle=True, flip=True, seed=seed)
 
 
-def plain_classifier(model: TaughtModel) -> keras.Model:
-    """Return the taught network with its sigmoid, uncompiled, and without any of our layers."""
-    network = model.base_model
-    probabilities = keras.layers.Activation("sigmoid", name="probabilities")(network.outputs[0])
-    return keras.Model(network.inputs[0], probabilities, name=network.name)
+def _new_model(
+    args: argparse.Namespace, backbone: Backbone, batches: tf.data.Dataset, class_names: list[str]
+) -> TaughtModel:
+    """Fit a multi-label head to the backbone, wrap both for teaching, and compile them."""
+    network, preprocess, size = backbone
+    model = teach_compositionality(
+        multi_label_classifier(
+            network, len(class_names), size, batches, preprocess, Progress(True)
+        ),
+        layers=args.layers,
+        variant=args.variant,
+        multi_label=True,
+        preprocess=preprocess,
+        class_names=class_names,
+        seed=args.seed,
+        mask_shrink=args.mask_shrink,
+        swap_share=args.swap_share,
+    )
+    rate = keras.optimizers.schedules.CosineDecay(args.learning_rate, args.epochs * len(batches))
+    model.compile(keras.optimizers.Adam(rate))
+    return model
 
 
-def _measure(model: TaughtModel, photos: Photos, size: Size, note: Note) -> dict[str, float]:
+def _fit(
+    model: TaughtModel,
+    batches: tf.data.Dataset,
+    epochs: int,
+    epochs_done: int,
+    workspace: Workspace,
+) -> None:
+    """Train the remaining epochs under one progress bar, with a checkpoint after each."""
+    note("Teaching. The first step also builds the graph, and takes far longer.")
+    steps = len(batches)
+    steps_done = epochs_done * steps
+    bar = Progress(True)(None, "Teaching", unit="step", total=epochs * steps, initial=steps_done)
+
+    def advance(batch: int, logs: dict[str, float]) -> None:
+        bar.set_postfix(epoch=bar.n // steps + 1, loss=f"{logs['loss']:.3f}", refresh=False)
+        if bar.n == steps_done:
+            bar.unpause()  # This keeps the slow first step out of the estimate of the time left.
+        bar.update()
+
+    callbacks = [
+        workspace.checkpoint_callback(model),
+        keras.callbacks.LambdaCallback(on_train_batch_end=advance),
+    ]
+    with bar:
+        model.fit(batches, epochs=epochs, initial_epoch=epochs_done, callbacks=callbacks, verbose=0)
+
+
+def _measure(model: TaughtModel, photos: Photos, size: Size) -> dict[str, float]:
+    """Return the mAP in and out of context, or nothing if all photos show the same classes."""
     read = functools.partial(read_scene, photos, size)
     scenes = Scenes(*stacked_scenes(read, len(photos)), photos.class_names)
     if not np.ptp(scenes.labels, axis=0).any():
         return {}
     note(f"Measuring on {len(photos)} photos, in and out of context.")
     return context_precision(model, scenes)
+
+
+def _plain_classifier(model: TaughtModel) -> keras.Model:
+    """Return the taught network with a sigmoid on top. It loads without this package."""
+    network = model.base_model
+    probabilities = keras.layers.Activation("sigmoid", name="probabilities")(network.outputs[0])
+    return keras.Model(network.inputs[0], probabilities, name=network.name)
+
+
+def _print_comparison(title: str, before: dict[str, float], after: dict[str, float]) -> None:
+    if not after:
+        note("Nothing was measured, since all photos show the same classes.")
+        return
+    print(f"{title}\n{'':<18}{'before':>8}{'after':>8}")
+    for key in after:
+        print(f"  {key.replace('_', ' '):<16}{before[key]:>8.1%}{after[key]:>8.1%}")

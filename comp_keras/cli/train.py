@@ -1,128 +1,136 @@
-"""`comp-keras train`
+"""`comp-keras train`: adapt a CompositionalNet to labelled images, and train it if asked to.
 
-Training a CompositionalNet so that a killed run goes on where it was.
+The backbone's features and the checkpoints are kept in a workspace, so a killed run resumes.
 """
 
 import argparse
 import contextlib
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import keras
+import tensorflow as tf
 
-from comp_keras.cli.console import note, progress_mode, progress_to_stderr
-from comp_keras.cli.loading import files_of, load_backbone, load_data, open_workspace, readable
-from comp_keras.cli.outputs import check_model_path
-from comp_keras.cli.workspace import Workspace
+from comp_keras.cli.loading import files_of, load_backbone, load_data, readable_photos
+from comp_keras.cli.outputs import check_model_path, note, progress_to_stderr
+from comp_keras.cli.workspace import Workspace, open_workspace
 from comp_keras.compnet.batches import MAX_BACKGROUNDS
 from comp_keras.compnet.model import CompositionalNet, compositional_net
 from comp_keras.core.aliases import Array
-from comp_keras.core.files import named_write_errors
+from comp_keras.core.files import exclusive_lock, named_write_errors
 from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import at_most
-from comp_keras.data.folders import ImageFolder, LabelledImages
+from comp_keras.core.tensors import BATCH_SIZE
+from comp_keras.data.folders import ImageFolder
 from comp_keras.data.images import image_files, read_small
 from comp_keras.data.photos import Photos
+
+# The files in a --cache folder. That folder may lie among the user's images, so the names are
+# hidden ones, which the readers of data pass over.
+_CACHE_FEATURES, _CACHE_LOCK = ".comp_keras-features", ".comp_keras-lock"
 
 
 def run(args: argparse.Namespace) -> None:
     check_model_path(args.out)
     progress = Progress(verbose=True)
-    with claimed_cache(args.cache) as cache:
+    with locked_cache(args.cache):
         with progress.timed("reading"):
-            model, data, backgrounds, files = _read(args)
-        with open_workspace(args, files) as workspace, progress_to_stderr():
+            data = _load_training_data(args)
+            background_files = image_files(args.backgrounds)
+            backgrounds = _read_backgrounds(background_files)
+            model = _new_model(args, data.class_names)
+            if isinstance(data, ImageFolder):
+                data.check_images()
+        input_files = [*files_of(data), *background_files]
+        with open_workspace(args, input_files) as workspace, progress_to_stderr():
             with progress.timed("training"):
-                options = {"epochs": args.epochs, "verbose": progress_mode(), "cache": cache}
-                model = train(model, data, backgrounds, workspace, **options)
+                model = _train(args, model, data, backgrounds, workspace)
             with progress.timed("saving"):
                 workspace.finish(model)
-    for layer, settings in model.fitted_settings.items():
-        values = (
-            f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in settings.items()
-        )
-        note(f"{layer}: {', '.join(values)}")
+    _note_fitted_settings(model)
     progress.show_seconds("The run")
 
 
-def _read(
-    args: argparse.Namespace,
-) -> tuple[CompositionalNet, ImageFolder | Photos, list[Array], list[Path]]:
-    """Return a new model, its data and backgrounds, and the files that those are in."""
-    data = load_data(args, None)
+@contextlib.contextmanager
+def locked_cache(folder: Path | None) -> Iterator[None]:
+    """Keep other runs out of the --cache folder during a block, if there is such a folder."""
+    if folder is None:
+        yield
+        return
+    if folder.is_file():
+        raise ValueError(f"--cache must name a folder, but {folder} is a file.")
+    with named_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    busy = f"Another run uses {folder}. Wait, or choose another --cache."
+    with exclusive_lock(folder / _CACHE_LOCK, busy):
+        yield
+
+
+def _load_training_data(args: argparse.Namespace) -> ImageFolder | Photos:
+    data = load_data(args)
     if isinstance(data, Photos):
-        data = _with_used_classes(readable(data))
+        data = _without_empty_classes(readable_photos(data))
     if len(data.class_names) < 2:
         raise ValueError(f"{args.data} has only the class {data.class_names[0]!r}. Add another.")
-    all_backgrounds = image_files(args.backgrounds)
-    backgrounds = [read_small(path) for path in at_most(MAX_BACKGROUNDS, all_backgrounds)]
-    if len(backgrounds) < len(all_backgrounds):
-        note(f"Using {len(backgrounds):,} of the {len(all_backgrounds):,} backgrounds.")
-    base, preprocess, size = load_backbone(args)
-    model = compositional_net(
-        base,
-        len(data.class_names),
-        layers=args.layers,
-        recipe=args.recipe,
-        preprocess=preprocess,
-        image_size=size,
-        class_names=data.class_names,
-        seed=args.seed,
-    )
-    if not isinstance(data, Photos):
-        data.check_images()
-    return model, data, backgrounds, [*files_of(data), *all_backgrounds]
+    return data
 
 
-def _with_used_classes(photos: Photos) -> Photos:
-    """Leave out the classes without a box."""
+def _without_empty_classes(photos: Photos) -> Photos:
     counts = photos.counts()
     if empty := [name for name, count in counts.items() if not count]:
         note(f"  left out {len(empty)} classes without a box, such as {empty[0]!r}")
-    return photos.with_classes([name for name in counts if counts[name]])
+    return photos.with_classes([name for name, count in counts.items() if count])
 
 
-_BATCH_SIZE = 16
+def _read_backgrounds(files: list[Path]) -> list[Array]:
+    backgrounds = [read_small(path) for path in at_most(MAX_BACKGROUNDS, files)]
+    if len(backgrounds) < len(files):
+        note(f"Using {len(backgrounds):,} of the {len(files):,} backgrounds.")
+    return backgrounds
 
 
-def train(
+def _new_model(args: argparse.Namespace, class_names: list[str]) -> CompositionalNet:
+    backbone = load_backbone(args)
+    return compositional_net(
+        backbone.model,
+        len(class_names),
+        layers=args.layers,
+        recipe=args.recipe,
+        preprocess=backbone.preprocess,
+        image_size=backbone.image_size,
+        class_names=class_names,
+        seed=args.seed,
+    )
+
+
+def _train(
+    args: argparse.Namespace,
     new_model: CompositionalNet,
-    data: LabelledImages | Photos,
-    backgrounds: Sequence[Array],
+    data: ImageFolder | Photos,
+    backgrounds: list[Array],
     workspace: Workspace,
-    *,
-    epochs: int | None,
-    verbose: int,
-    cache: Path | None = None,
 ) -> CompositionalNet:
-    """Adapt and train a model of a known image size, or go on with the workspace's checkpoint.
-
-    The features are kept in the file `cache`, or else in the workspace.
-    """
-    resumed, epochs_done = workspace.resume()
-    model = resumed or new_model
-    assert model.image_size is not None
-    epochs = model.recipe.epochs if epochs is None else epochs
-    callbacks = [workspace.callback(model)]
-    if epochs and not resumed:  # Adapting is worth a checkpoint of its own.
+    """Adapt and train the new model, or go on from the workspace's checkpoint if it has one."""
+    checkpoint, epochs_done = workspace.load_checkpoint()
+    model = checkpoint or new_model
+    x = data if isinstance(data, Photos) else _shuffled_batches(data, model)
+    features = args.cache / _CACHE_FEATURES if args.cache else workspace.folder / "features"
+    verbose = 1 if sys.stderr.isatty() else 2  # A bar on a terminal, or a line per epoch in a log.
+    epochs = model.recipe.epochs if args.epochs is None else args.epochs
+    callbacks = [workspace.checkpoint_callback(model)]
+    if epochs and not checkpoint:
+        # `fit` adapts before its first epoch. A checkpoint there keeps that work from being lost.
         callbacks.append(
-            keras.callbacks.LambdaCallback(on_train_begin=lambda _: workspace.checkpoint(model, 0))
-        )
-    batches = data
-    if isinstance(data, LabelledImages):
-        batches = data.dataset(
-            model.image_size,
-            _BATCH_SIZE,
-            shuffle=True,
-            keep_aspect_ratio=model.keep_aspect_ratio,
-            seed=model.seed,
+            keras.callbacks.LambdaCallback(
+                on_train_begin=lambda logs: workspace.save_checkpoint(model, 0)
+            )
         )
     model.fit(
-        batches,
-        backgrounds=None if resumed else backgrounds,
+        x,
+        backgrounds=None if checkpoint else backgrounds,
         batch_size=model.recipe.batch_size,
-        cache_features=cache or workspace.folder / "features",
+        cache_features=features,
         epochs=epochs,
         initial_epoch=epochs_done,
         callbacks=callbacks,
@@ -131,25 +139,22 @@ def train(
     return model
 
 
-@contextlib.contextmanager
-def claimed_cache(folder: Path | None) -> Iterator[Path | None]:
-    """Yield the file for the features in a folder, which no other run uses meanwhile."""
-    if folder is None:
-        yield None
-        return
-    # The names are hidden, so that they count as neither images nor strays among the data.
-    lock = filelock.FileLock(folder / ".comp_keras-lock", timeout=0)
-    if folder.is_file():
-        raise ValueError(f"--cache must name a folder, but {folder} is a file.")
-    with named_write_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise ValueError(
-                f"Another run uses {folder}. Wait, or choose another --cache."
-            ) from error
-    try:
-        yield folder / ".comp_keras-features"
-    finally:
-        lock.release()
+def _shuffled_batches(folder: ImageFolder, model: CompositionalNet) -> tf.data.Dataset:
+    assert model.image_size is not None  # `_new_model` always sets one.
+    return folder.dataset(
+        model.image_size,
+        BATCH_SIZE,
+        shuffle=True,
+        keep_aspect_ratio=model.keep_aspect_ratio,
+        seed=model.seed,
+    )
+
+
+def _note_fitted_settings(model: CompositionalNet) -> None:
+    """Print the settings that adapting chose, one line per feature layer."""
+    for layer, settings in model.fitted_settings.items():
+        values = (
+            f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}"
+            for name, value in settings.items()
+        )
+        note(f"{layer}: {', '.join(values)}")

@@ -1,115 +1,132 @@
-"""Where a training command keeps its progress, so that it can resume."""
+"""The folder in which `train` and `teach` keep their progress, so that a killed run can resume.
 
+For `--out m.keras` the folder is `m.keras.progress`. It holds a lock file, a fingerprint of the
+run, the latest checkpoint, and whatever the command caches. It is deleted once the model is saved.
+"""
+
+import argparse
+import contextlib
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import keras
 
-from comp_keras.cli.outputs import Inputs
-from comp_keras.core.aliases import Note
-from comp_keras.core.files import atomic_write, named_write_errors
-from comp_keras.data.images import PROGRESS_SUFFIX
-from comp_keras.models.base import FORMAT_VERSION
+from comp_keras.cli.outputs import InputFiles, note
+from comp_keras.core.files import atomic_write, exclusive_lock, named_write_errors
+from comp_keras.data.images import PROGRESS_SUFFIX, walk_files
+from comp_keras.models.base import FORMAT_VERSION, Wrapper
 
-_STAMP, _LOCK = "fingerprint", "lock"
+_FINGERPRINT_FILE, _LOCK_FILE = "fingerprint", "lock"
 
 
 class Workspace:
-    """A folder beside the output. It is kept only for the same arguments and input files.
+    """The progress folder of one run. Get it from `open_workspace`."""
 
-    One run at a time holds it, until that leaves its `with` block or ends.
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.folder = out.with_name(out.stem + PROGRESS_SUFFIX)
+        self.finished = False
 
-    Args:
-        out: Where the finished model goes.
-        arguments: The command's, by name.
-        inputs: The files that it reads, which are told apart by size and time.
-        note: Says whether the run resumes.
-    """
-
-    def __init__(
-        self, out: Path, arguments: dict[str, Any], inputs: Iterable[Path], note: Note
-    ) -> None:
-        self.out, self.note = out, note
-        self.folder = self.out.with_name(self.out.stem + PROGRESS_SUFFIX)
-        inputs = [path for path in inputs if path.is_file()]
-        Inputs(inputs).refuse(out, "--out")
-        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
-        run = (FORMAT_VERSION, sorted(arguments.items()), stamps)
-        with named_write_errors(self.folder):
-            self._claim()
-            self._keep_or_clear(hashlib.sha256(ascii(run).encode()).hexdigest())
-
-    def __enter__(self) -> "Workspace":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def resume(self) -> tuple[keras.Model | None, int]:
-        """Return the last checkpoint, if any, and the number of epochs that it has seen."""
+    def load_checkpoint(self) -> tuple[keras.Model | None, int]:
+        """Return the latest checkpoint and the epochs that it has trained, or else None and 0."""
         saved = {int(path.stem.removeprefix("epoch-")): path for path in self._checkpoints()}
         return (keras.saving.load_model(saved[max(saved)]), max(saved)) if saved else (None, 0)
 
-    def checkpoint(self, model: keras.Model, epochs_done: int) -> None:
-        older = self._checkpoints()
+    def save_checkpoint(self, model: Wrapper, epochs_done: int) -> None:
+        """Save the model, and only then delete the earlier checkpoint."""
+        earlier = self._checkpoints()
         model.save(self.folder / f"epoch-{epochs_done}.keras")
-        for path in older:
+        for path in earlier:
             path.unlink()
 
-    def cached(self, name: str, work: Callable[[], Any]) -> Any:
-        """Return what some work gives as JSON data. A run that resumes does not do it again."""
+    def checkpoint_callback(self, model: Wrapper) -> keras.callbacks.Callback:
+        """Return a callback for `fit` that saves a checkpoint after each epoch."""
+        return keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda epoch, logs: self.save_checkpoint(model, epoch + 1)
+        )
+
+    def cached(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Return the result of `compute`, which must be JSON data. A resumed run reads it back."""
         path = self.folder / f"{name}.json"
         if not path.is_file():
-            text = json.dumps(work())
+            text = json.dumps(compute())
             with atomic_write(path) as draft:
                 draft.write_text(text, "ascii")
         return json.loads(path.read_bytes())
 
-    def callback(self, model: keras.Model) -> keras.callbacks.Callback:
-        return keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda epoch, logs: self.checkpoint(model, epoch + 1)
-        )
-
     def finish(self, model: keras.Model) -> None:
-        with atomic_write(self.out) as draft:  # A plain Keras model would write in place.
-            model.save(draft)
-        self._clear()
-        self._lock.release()
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.note(f"Saved {self.out}.")
+        """Save the trained model as the command's output, and discard the progress."""
+        if isinstance(model, Wrapper):  # Its `save` is atomic already, and Keras's own is not.
+            model.save(self.out)
+        else:
+            with atomic_write(self.out) as draft:
+                model.save(draft)
+        self.clear()
+        self.finished = True
+        note(f"Saved {self.out}.")
+
+    def clear(self) -> None:
+        """Delete everything in the folder except the lock file."""
+        for path in self.folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name != _LOCK_FILE:
+                path.unlink()
 
     def _checkpoints(self) -> list[Path]:
         return list(self.folder.glob("epoch-*.keras"))
 
-    def _claim(self) -> None:
-        names = {path.name for path in self.folder.glob("*")}
-        if self.folder.is_file() or (names and not names & {_STAMP, _LOCK}):
-            raise FileExistsError(f"{self.folder} is in the way. Move it, or choose another --out.")
-        self.folder.mkdir(exist_ok=True)
-        self._lock = filelock.FileLock(self.folder / _LOCK, timeout=0)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout as error:
-            raise FileExistsError(
-                f"Another run is training {self.out}. Wait for it, or choose another --out."
-            ) from error
 
-    def _keep_or_clear(self, fingerprint: str) -> None:
-        stamp = self.folder / _STAMP
-        if stamp.is_file() and stamp.read_text() == fingerprint:
-            self.note(f"Resuming from {self.folder}.")
+@contextlib.contextmanager
+def open_workspace(args: argparse.Namespace, input_files: Iterable[Path]) -> Iterator[Workspace]:
+    """Lock the workspace of `args.out` during a block, so that no second run can use it.
+
+    An earlier run's progress is kept only if that run had the same arguments and the same files.
+    Those are `input_files`, `args.data`, and the files of `args.backbone`.
+    """
+    backbone = Path(args.backbone)
+    weights = walk_files(backbone) if backbone.is_dir() else [backbone]
+    files = [path for path in (*input_files, args.data, *weights) if path.is_file()]
+    InputFiles(files).refuse_as_output(args.out, "--out")
+    fingerprint = _fingerprint(args, files)
+
+    workspace = Workspace(args.out)
+    _make_folder(workspace.folder)
+    busy = f"Another run is training {args.out}. Wait for it, or choose another --out."
+    with exclusive_lock(workspace.folder / _LOCK_FILE, busy):
+        _resume_or_clear(workspace, fingerprint)
+        yield workspace
+    if workspace.finished:  # Windows cannot delete the lock file while it is held.
+        shutil.rmtree(workspace.folder, ignore_errors=True)
+
+
+def _fingerprint(args: argparse.Namespace, files: Iterable[Path]) -> str:
+    """Hash the arguments, and each file's path, size and time of its last change."""
+    stats = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    run = (FORMAT_VERSION, sorted(vars(args).items()), stats)
+    return hashlib.sha256(ascii(run).encode()).hexdigest()
+
+
+def _make_folder(folder: Path) -> None:
+    """Make the progress folder. Refuse one that holds the user's files, since it gets cleared."""
+    with named_write_errors(folder):
+        names = {path.name for path in folder.glob("*")}
+        if folder.is_file() or (names and not names & {_FINGERPRINT_FILE, _LOCK_FILE}):
+            raise FileExistsError(f"{folder} is in the way. Move it, or choose another --out.")
+        folder.mkdir(exist_ok=True)
+
+
+def _resume_or_clear(workspace: Workspace, fingerprint: str) -> None:
+    folder, stored = workspace.folder, workspace.folder / _FINGERPRINT_FILE
+    with named_write_errors(folder):
+        if stored.is_file() and stored.read_text() == fingerprint:
+            note(f"Resuming from {folder}.")
             return
-        if stamp.is_file():
-            self.note(f"Starting anew: the arguments or files differ from those of {self.folder}.")
-        self._clear()
-        stamp.write_text(fingerprint)
-
-    def _clear(self) -> None:
-        for path in self.folder.iterdir():
-            if path.name != _LOCK:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if stored.is_file():
+            note(f"Starting anew: the arguments or files differ from those of {folder}.")
+        workspace.clear()
+        stored.write_text(fingerprint)

@@ -1,4 +1,8 @@
-"""The measures of both papers, for wrappers and plain Keras classifiers alike."""
+"""The measures of both papers, for this package's models and plain Keras classifiers alike.
+
+`occlusion.py` has the benchmark of the CompositionalNets paper. `context.py` has the measures of
+the teaching paper that run a model, and `metrics.py` those that need only scores and labels.
+"""
 
 from comp_keras.evaluation.context import (
     activation_shift,

@@ -1,6 +1,7 @@
-"""The layout of the `Explainer`'s pictures.
+"""`Explainer`: pictures of what a CompositionalNet has learned, made from its training images.
 
-Pictures of what a CompositionalNet has learned, drawn from its training images.
+A part is one vMF kernel, shown by the image patches whose features lie nearest to it. A viewpoint
+is one mixture of a class, shown by the images that it fits best.
 """
 
 import functools
@@ -20,85 +21,40 @@ from comp_keras.compnet.head import fit_to_grid, view_of_class
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.checks import check_choice
-from comp_keras.core.tensors import traced
+from comp_keras.core.tensors import BATCH_SIZE, traced
 from comp_keras.data.folders import LabelledImages, under_classes
 from comp_keras.data.resizing import resize_array
 from comp_keras.evaluation.plots import draw_image, draw_occlusion
 from comp_keras.models.image_runner import ImageRunner
 
-_PATCH_SHARE = 0.3  # Of the image's short side.
-STRIP_LENGTH, _GAP = 6, 0.04
-_COLOURS = ("#0072b2", "#009e73", "#cc33aa", "#7a4cd9")
-
-
-class SupportingPart(NamedTuple):
-    title: str
-    box: tuple[int, int, int]  # Top, left and side in the explained image.
-    patches: Sequence[Array]
-
-
-def patch_box(image: Array, place: Sequence[Any]) -> tuple[int, int, int]:
-    """Return the top, left and side of a square around a place, moved to lie inside the image."""
-    sides = np.array(image.shape[:2])
-    side = max(1, round(_PATCH_SHARE * sides.min()))
-    top, left = np.clip(np.round(sides * place - side / 2), 0, sides - side).astype(int).tolist()
-    return top, left, side
-
-
-def plot_strips(strips: Mapping[str, Sequence[Array]]) -> Figure:
-    """Draw titled rows of small images, in up to three columns."""
-    columns = min(3, 1 + len(strips) // 4)
-    rows = max(1, -(-len(strips) // columns))
-    figure = Figure(figsize=(4.2 * columns, 0.98 * rows), layout="constrained")
-    for number, (title, images) in enumerate(strips.items(), start=1):
-        _draw_strip(figure.add_subplot(rows, columns, number), title, images, "black")
-    return figure
-
-
-def plot_support(
-    image: Array, occlusion: Array, parts: Sequence[SupportingPart], verdict: str
-) -> Figure:
-    """Draw an image, its occlusion map with the parts' boxes, and each part's nearest patches."""
-    figure = Figure(figsize=(11.5, 3.9), layout="constrained")
-    grid = figure.add_gridspec(len(_COLOURS), 3, width_ratios=(1, 1, 1.2))
-    plain, covered = (figure.add_subplot(grid[:, column]) for column in (0, 1))
-    draw_image(plain, image)
-    draw_occlusion(covered, image, occlusion)
-    plain.set_title(verdict, parse_math=False)
-    covered.set_title(
-        "Occlusion and supporting parts" if parts else "Occlusion; no part supports it"
-    )
-    for row, (part, colour) in enumerate(zip(parts, _COLOURS, strict=False)):
-        top, left, side = part.box
-        for width, edge in ((4.5, "white"), (2.5, colour)):
-            covered.add_patch(Rectangle((left, top), side, side, fill=False, ec=edge, lw=width))
-        _draw_strip(figure.add_subplot(grid[row, 2]), part.title, part.patches, colour)
-    return figure
-
-
-def _draw_strip(axes: Axes, title: str, images: Sequence[Array], colour: str) -> None:
-    for number, image in enumerate(images):
-        pixels = np.clip(image, 0, 255).astype("uint8")
-        axes.imshow(pixels, extent=(number, number + 1 - _GAP, 1 - _GAP, 0))
-    axes.set(xlim=(0, STRIP_LENGTH), ylim=(1, 0), aspect="equal")
-    axes.set_title(title, fontsize=9, color=colour, loc="left", pad=2, parse_math=False)
-    axes.set_axis_off()
-
-
+# The layout of the pictures, all set by hand. A strip is a titled row of small images.
 KERNELS_PER_PICTURE, CLASSES_PER_PICTURE = 36, 6
-_SUPPORTING_PARTS, _THUMBNAIL = 4, (72, 72)
+_STRIP_LENGTH = 6
+_STRIP_GAP = 0.04  # The space between a strip's images, as a fraction of their side.
+_THUMBNAIL = (72, 72)
+_PATCH_SIDE = 0.3  # The side of a part's patch, as a fraction of the image's short side.
+_PART_COLOURS = ("#0072b2", "#009e73", "#cc33aa", "#7a4cd9")  # One per part that is shown.
+
+_CACHED_IMAGES = 512  # A limit on the resized training images that stay in memory.
+
+
+class _SupportingPart(NamedTuple):
+    title: str
+    box: tuple[int, int, int]  # Its top, left and side in the explained image.
+    patches: Sequence[Array]
 
 
 class Explainer:
     """Goes through labelled images once, to draw a model's parts, viewpoints and predictions.
 
-    Each `plot_` method returns a Matplotlib figure. `kernels` lists all kernels, the classes taking
-    turns, with the most telling ones first.
+    Each `plot_` method returns a Matplotlib figure. The attribute `kernels` lists the numbers of
+    all kernels: first the most characteristic one of each class, then each class's second, and so
+    on.
 
     Args:
         model: An adapted CompositionalNet.
         data: Its training images, or some of them, such as an `ImageFolder`.
-        layer: One of `model.layer_names`. Defaults to the finest.
+        layer: One of `model.layer_names`. It defaults to the one with the finest grid.
         preprocess: Needed unless the model was wrapped with it.
         verbose: Whether to show progress on standard error.
     """
@@ -118,79 +74,110 @@ class Explainer:
                 "`comp-keras train`."
             )
         data = under_classes(data, model.class_names)
-        self._classifier = ImageRunner(model, preprocess=preprocess)
-        self._model, self._data, self._layer = model, data, model.sublayers.finest_first[0]
+        self._runner = ImageRunner(model, preprocess=preprocess)
+        self._model, self._layer = model, model.sublayers.finest_first[0]
         if layer is not None:
             names = tuple(model.layer_names)
             self._layer = names.index(check_choice("layer", layer, names))
         self._head = model.heads[self._layer]
         self._inspect = traced(self._inspect_batch, reduce_retracing=True)
-        self._image = functools.lru_cache(512)(lambda row: self._resized(data.read(row)))
-        count = self._head.vmf.num_kernels
-        # Per kernel, the best images' (log L, row, top, left), with the place as a share of a side.
-        self._nearest = np.full((count, STRIP_LENGTH, 4), -np.inf)
-        self._uses = np.zeros((model.num_classes, count))
+        self._image = functools.lru_cache(_CACHED_IMAGES)(lambda row: self._resize(data.read(row)))
+
+        num_kernels = self._head.vmf.num_kernels
+        # For each kernel, its best position in each of the images that match it best. An entry is
+        # (log L, the image's row, y, x), with y and x as fractions of the height and the width.
+        self._nearest = np.full((num_kernels, _STRIP_LENGTH, 4), -np.inf)
+        # For each class and kernel, the number of unoccluded positions that the kernel explains.
+        self._uses = np.zeros((model.num_classes, num_kernels))
+        # For each class and mixture, the (score, row) of every image that the mixture wins.
         self._members: dict[tuple[int, int], list[tuple[float, int]]] = defaultdict(list)
-        self._scan(verbose)
-        self.kernels = _most_telling_first(self._uses)
+        self._scan(data, verbose)
+        self.kernels = _most_characteristic_first(self._uses)
 
     def plot_kernels(self, kernels: Sequence[int] | None = None) -> Figure:
-        """Draw the patches nearest to each of these kernels; by default the first 36 `kernels`."""
+        """Draw the patches nearest to each of these kernels, or to the first 36 of `kernels`."""
         chosen = self.kernels[:KERNELS_PER_PICTURE] if kernels is None else kernels
         _check_numbers("kernels", chosen, len(self._nearest))
-        return plot_strips({self._describe(k): self._patches(k) for k in chosen})
+        return _plot_strips({self._kernel_title(k): self._patches(k) for k in chosen})
 
     def plot_viewpoints(self, class_ids: Sequence[int] | None = None) -> Figure:
-        """Draw the images that each mixture of these classes fits best; by default of six."""
+        """Draw the images that each mixture fits best, for these classes or for the first six."""
         names = self._model.class_names
         chosen = range(len(names))[:CLASSES_PER_PICTURE] if class_ids is None else class_ids
         _check_numbers("class_ids", chosen, len(names))
         strips = {}
         for (label, mixture), members in sorted(self._members.items()):
             if label in chosen:
-                best = sorted(members, reverse=True)[:STRIP_LENGTH]
+                best = sorted(members, reverse=True)[:_STRIP_LENGTH]
                 title = f"{names[label]}, mixture {mixture}: {len(members)} images"
                 strips[title] = [resize_array(self._image(row), _THUMBNAIL) for _, row in best]
-        return plot_strips(strips)
+        return _plot_strips(strips)
 
     def plot_prediction(self, image: Array) -> Figure:
-        """Draw one RGB image's occlusion map, and the parts that most put its class ahead."""
+        """Draw one RGB image's occlusion map, and the parts that speak most for its class.
+
+        Those are the kernels that add most to the predicted class's lead over the runner-up.
+        """
         if np.ndim(image) != 3 or np.shape(image)[2] != 3:
             raise ValueError(
                 f"`image` must be one RGB image (height, width, 3), but is {np.shape(image)}."
             )
-        resized = self._resized(image)
-        found = {key: value[0].numpy() for key, value in self._inspect(resized[None]).items()}
-        support, kernel_at = found["lead"], found["kernel"]
-        totals, parts = np.bincount(kernel_at.ravel(), support.ravel()), []
-        for kernel in np.argsort(-totals)[: min(_SUPPORTING_PARTS, np.count_nonzero(totals))]:
-            place = _places(np.argmax(support * (kernel_at == kernel)), support.shape)
-            title = f"{self._describe(kernel)}; {totals[kernel] / totals.sum():.0%} of the lead"
-            parts.append(SupportingPart(title, patch_box(resized, place), self._patches(kernel)))
-        label = found["class_id"]
-        verdict = f"{self._model.class_names[label]} {found['probabilities'][label]:.0%}"
-        return plot_support(resized, found["occlusion"], parts, verdict)
+        resized = self._resize(image)
+        outputs = {key: value[0].numpy() for key, value in self._inspect(resized[None]).items()}
+        lead, kernel_at = outputs["lead"], outputs["kernel"]
+        lead_by_kernel = np.bincount(kernel_at.ravel(), lead.ravel())
+        count = min(len(_PART_COLOURS), np.count_nonzero(lead_by_kernel))
+        parts = []
+        for kernel in np.argsort(-lead_by_kernel)[:count]:
+            centre = _centres(np.argmax(lead * (kernel_at == kernel)), lead.shape)
+            fraction = lead_by_kernel[kernel] / lead_by_kernel.sum()
+            title = f"{self._kernel_title(kernel)}; {fraction:.0%} of the lead"
+            parts.append(_SupportingPart(title, patch_box(resized, centre), self._patches(kernel)))
+        label = outputs["class_id"]
+        title = f"{self._model.class_names[label]} {outputs['probabilities'][label]:.0%}"
+        return _plot_supporting_parts(resized, outputs["occlusion"], parts, title)
+
+    def _scan(self, data: LabelledImages, verbose: bool) -> None:
+        """Run the model on all images, and fill `_nearest`, `_uses` and `_members`."""
+        size, keep_aspect_ratio = self._runner.image_size, self._runner.keep_aspect_ratio
+        batches, row = data.dataset(size, BATCH_SIZE, keep_aspect_ratio=keep_aspect_ratio), 0
+        for images, labels in tqdm(batches, "Parts", unit=" batches", disable=not verbose):
+            outputs = {key: value.numpy() for key, value in self._inspect(images, labels).items()}
+            for index, label in enumerate(labels.numpy().tolist()):
+                occlusion = outputs["occlusion"][index]
+                self._update_nearest(row, outputs["log_l"][index])
+                np.add.at(self._uses[label], outputs["kernel"][index][occlusion < 0], 1)
+                score = float(np.maximum(-occlusion, 0).mean())
+                self._members[label, int(outputs["mixture"][index])].append((score, row))
+                row += 1
 
     def _inspect_batch(self, images: Tensor, labels: Tensor = None) -> dict[str, Tensor]:
-        """Return this layer's answers for resized images, and for each position three more.
+        """Look into the chosen layer's head, for the given classes or else the predicted ones.
 
-        Those are `log_l` (B, h, w, K), the class's `lead` over the runner-up (B, h, w), and the
-        `kernel` (B, h, w) that explains the position best for that class.
+        Returns:
+            `probabilities`, `class_id`, `occlusion` and `mixture`, as `explain` does. For each
+            position, `log_l` (B, h, w, K) is the log likelihood of every kernel, `lead` (B, h, w)
+            is what it adds to the class's lead over the runner-up, and `kernel` (B, h, w) is the
+            kernel that explains it best under the class's mixture.
         """
-        features = self._model.features(self._classifier.prepare(tf.cast(images, "float32")))
-        judgement, log_l = self._model.classify(features), self._head.vmf(features[self._layer])
-        class_id = tf.argmax(judgement.probabilities, -1) if labels is None else labels
-        own = view_of_class(judgement.contests[self._layer], class_id)
-        own_class = tf.one_hot(class_id, self._model.num_classes)
-        runner_up = tf.argmax(judgement.probabilities - 2 * own_class, -1)
-        rival = view_of_class(judgement.contests[self._layer], runner_up)
-        # A position adds to a class's score what the class explains there beyond the occluders.
-        lead = tf.nn.relu(-own.occlusion) - tf.nn.relu(-rival.occlusion)
+        features = self._model.features(self._runner.prepare(tf.cast(images, "float32")))
+        prediction = self._model.classify(features)
+        probabilities, head_scores = prediction.probabilities, prediction.contests[self._layer]
+        class_id = tf.argmax(probabilities, -1) if labels is None else labels
+        runner_up_id = tf.argmax(
+            probabilities - 2 * tf.one_hot(class_id, self._model.num_classes), -1
+        )
+        own, runner_up = (view_of_class(head_scores, ids) for ids in (class_id, runner_up_id))
+        # A position raises a class's score by as much as the class beats the occluder there. That
+        # is minus its occlusion score, or nothing where it is occluded.
+        lead = tf.nn.relu(-own.occlusion) - tf.nn.relu(-runner_up.occlusion)
+
+        log_l = self._head.vmf(features[self._layer])
         alpha = tf.gather(self._head.mixture.mixtures, class_id, axis=2)
         alpha = tf.gather(tf.transpose(alpha, (2, 0, 1, 3, 4)), own.mixture, axis=3, batch_dims=1)
         alpha = fit_to_grid(alpha, keras.ops.shape(log_l)[1:3], first_axis=1)
         return {
-            "probabilities": judgement.probabilities,
+            "probabilities": probabilities,
             "class_id": class_id,
             "occlusion": own.occlusion,
             "mixture": own.mixture,
@@ -199,52 +186,59 @@ class Explainer:
             "kernel": tf.argmax(log_l + tf.math.log(tf.maximum(alpha, 1e-30)), -1),
         }
 
-    def _scan(self, verbose: bool) -> None:
-        size, keep = self._classifier.image_size, self._classifier.keep_aspect_ratio
-        batches, row = self._data.dataset(size, 16, keep_aspect_ratio=keep), 0
-        for images, labels in tqdm(batches, "Parts", unit=" batches", disable=not verbose):
-            found = {key: value.numpy() for key, value in self._inspect(images, labels).items()}
-            for index, label in enumerate(labels.numpy().tolist()):
-                log_l, occlusion = found["log_l"][index], found["occlusion"][index]
-                self._keep_nearest(row, log_l)
-                np.add.at(self._uses[label], found["kernel"][index][occlusion < 0], 1)
-                fit = float(np.maximum(-occlusion, 0).mean())
-                self._members[label, int(found["mixture"][index])].append((fit, row))
-                row += 1
-
-    def _keep_nearest(self, row: int, log_l: Array) -> None:
+    def _update_nearest(self, row: int, log_l: Array) -> None:
+        """Let one image's best position replace each kernel's worst entry, where it is better."""
         flat, kernels = log_l.reshape(-1, log_l.shape[-1]), np.arange(log_l.shape[-1])
-        places = _places(flat.argmax(axis=0), log_l.shape[:2])
-        entries = np.column_stack([flat.max(axis=0), np.full(len(kernels), row), *places])
+        centres = _centres(flat.argmax(axis=0), log_l.shape[:2])
+        entries = np.column_stack([flat.max(axis=0), np.full(len(kernels), row), *centres])
         worst = self._nearest[..., 0].argmin(axis=1)
         better = entries[:, 0] > self._nearest[kernels, worst, 0]
         self._nearest[kernels[better], worst[better]] = entries[better]
 
     def _patches(self, kernel: int) -> list[Array]:
+        """Return the patches nearest to a kernel, the nearest first."""
         patches = []
-        for closeness, row, *place in sorted(self._nearest[kernel].tolist(), reverse=True):
-            if closeness > 0:
+        for log_l, row, *centre in sorted(self._nearest[kernel].tolist(), reverse=True):
+            if log_l > 0:  # Any other entry is unfilled, or has no likeness to the kernel.
                 image = self._image(int(row))
-                top, left, side = patch_box(image, place)
+                top, left, side = patch_box(image, centre)
                 patches.append(resize_array(image[top:, left:][:side, :side], _THUMBNAIL))
         return patches
 
-    def _describe(self, kernel: int) -> str:
+    def _kernel_title(self, kernel: int) -> str:
+        """Name a kernel and the class that uses it most, as in "kernel 7, 80% bus"."""
         uses = self._uses[:, kernel]
         owner = f"{uses.max() / max(uses.sum(), 1):.0%} {self._model.class_names[uses.argmax()]}"
         return f"kernel {kernel}, {owner if uses.any() else 'on no object'}"
 
-    def _resized(self, image: Array) -> Array:
-        return np.round(self._classifier.resize(image)).astype("uint8")
+    def _resize(self, image: Array) -> Array:
+        return np.round(self._runner.resize(image)).astype("uint8")
 
 
-def _places(cells: Array | np.integer, grid: tuple[int, ...]) -> list[Array]:
-    """Return the centres of numbered cells, as shares of the height and of the width."""
-    return [(i + 0.5) / side for i, side in zip(np.unravel_index(cells, grid), grid, strict=True)]
+def patch_box(image: Array, centre: Sequence[Any]) -> tuple[int, int, int]:
+    """Return the top, left and side of a square patch, moved if need be to lie inside the image.
+
+    Its `centre` is given as fractions of the image's height and width.
+    """
+    sides = np.array(image.shape[:2])
+    side = max(1, round(_PATCH_SIDE * sides.min()))
+    top, left = np.clip(np.round(sides * centre - side / 2), 0, sides - side).astype(int).tolist()
+    return top, left, side
 
 
-def _most_telling_first(uses: Array) -> list[int]:
-    """Order kernels by their rank within the class that uses them most."""
+def _centres(positions: Array | np.integer, grid: tuple[int, ...]) -> list[Array]:
+    """Turn flat indices of a grid into their centres' y and x, as fractions of the sides."""
+    indices = np.unravel_index(positions, grid)
+    return [(index + 0.5) / side for index, side in zip(indices, grid, strict=True)]
+
+
+def _most_characteristic_first(uses: Array) -> list[int]:
+    """Order the kernels, given how often each class uses each, as (classes, kernels).
+
+    A kernel belongs to the class that uses it most. Its weight is that count, times the class's
+    fraction of all its uses. The classes take turns, each with its heaviest kernel that is left,
+    and unused kernels come last.
+    """
     owner, weight = uses.argmax(axis=0), uses.max(axis=0) ** 2 / np.maximum(uses.sum(axis=0), 1)
     rank = ((owner[:, None] == owner) & (weight[:, None] < weight)).sum(axis=1)
     return np.lexsort((owner, rank, weight == 0)).tolist()
@@ -253,3 +247,43 @@ def _most_telling_first(uses: Array) -> list[int]:
 def _check_numbers(name: str, numbers: Sequence[int], count: int) -> None:
     if np.ndim(numbers) != 1 or not len(numbers) or not all(n in range(count) for n in numbers):
         raise ValueError(f"`{name}` must list numbers from 0 to {count - 1}, but got {numbers!r}.")
+
+
+def _plot_strips(strips: Mapping[str, Sequence[Array]]) -> Figure:
+    """Draw a strip of images under each title, in up to three columns."""
+    columns = min(3, 1 + len(strips) // 4)
+    rows = max(1, -(-len(strips) // columns))
+    figure = Figure(figsize=(4.2 * columns, 0.98 * rows), layout="constrained")
+    for number, (title, images) in enumerate(strips.items(), start=1):
+        _draw_strip(figure.add_subplot(rows, columns, number), title, images, "black")
+    return figure
+
+
+def _plot_supporting_parts(
+    image: Array, occlusion: Array, parts: Sequence[_SupportingPart], title: str
+) -> Figure:
+    """Draw an image, its occlusion map with the parts' boxes, and each part's nearest patches."""
+    figure = Figure(figsize=(11.5, 3.9), layout="constrained")
+    grid = figure.add_gridspec(len(_PART_COLOURS), 3, width_ratios=(1, 1, 1.2))
+    plain, overlaid = (figure.add_subplot(grid[:, column]) for column in (0, 1))
+    draw_image(plain, image)
+    draw_occlusion(overlaid, image, occlusion)
+    plain.set_title(title, parse_math=False)
+    overlaid.set_title(
+        "Occlusion and supporting parts" if parts else "Occlusion; no part supports it"
+    )
+    for row, (part, colour) in enumerate(zip(parts, _PART_COLOURS, strict=False)):
+        top, left, side = part.box
+        for width, edge in ((4.5, "white"), (2.5, colour)):
+            overlaid.add_patch(Rectangle((left, top), side, side, fill=False, ec=edge, lw=width))
+        _draw_strip(figure.add_subplot(grid[row, 2]), part.title, part.patches, colour)
+    return figure
+
+
+def _draw_strip(axes: Axes, title: str, images: Sequence[Array], colour: str) -> None:
+    for number, image in enumerate(images):
+        pixels = np.clip(image, 0, 255).astype("uint8")
+        axes.imshow(pixels, extent=(number, number + 1 - _STRIP_GAP, 1 - _STRIP_GAP, 0))
+    axes.set(xlim=(0, _STRIP_LENGTH), ylim=(1, 0), aspect="equal")
+    axes.set_title(title, fontsize=9, color=colour, loc="left", pad=2, parse_math=False)
+    axes.set_axis_off()

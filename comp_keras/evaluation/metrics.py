@@ -1,15 +1,16 @@
-"""Measures on scores and labels."""
+"""Measures that need only scores and labels. AP is average precision, and mAP its mean."""
 
 import numpy as np
 from sklearn.metrics import average_precision_score
 
 from comp_keras.core.aliases import Array
 
+# The ranges of area, in pixels, by which the COCO benchmark groups objects.
 COCO_SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
 
 
 def top_k_accuracy(labels: Array, scores: Array) -> float:
-    """Return the mean share of an image's k classes that are among its k highest scores.
+    """Return the mean fraction of an image's k classes that are among its k highest scores.
 
     Args:
         labels: (N, classes), 1 where the image shows the class. Images without any are left out.
@@ -41,12 +42,14 @@ def average_precision_by_size(
 ) -> dict[str, float]:
     """Return the mAP for COCO's small, medium and large objects, or NaN for a size not present.
 
-    A fixed ratio of negatives, drawn with replacement if need be, makes the sizes comparable.
+    AP depends on how rare the positives are. So each size gets the same number of negatives per
+    positive, drawn with replacement if there are too few.
 
     Args:
         areas: (N, classes) pixels of each class's largest object in the original image, or 0.
         scores: (N, classes).
-        negatives_per_positive: Images without the class for each one with it.
+        negatives_per_positive: How many images without the class are drawn for each one with it.
+            The default is that of Stone et al.
         seed: Seeds the drawing of negatives.
     """
     _check_shapes(areas, scores)
@@ -64,13 +67,16 @@ def average_precision_by_size(
 
 
 def ranking_precision(positives: Array, negatives: Array) -> float:
-    """Return the AP of the scores of positives against those of negatives."""
+    """Return the AP of one class, given the scores of its positives and of its negatives."""
     truth = np.repeat([1, 0], [len(positives), len(negatives)])
     return float(average_precision_score(truth, np.concatenate([positives, negatives])))
 
 
 def calibration_error(confidence: Array, correct: Array, bins: int = 15) -> float:
-    """Return the expected gap between confidence and accuracy, over bins of equal width."""
+    """Return the expected calibration error: the mean gap between confidence and accuracy.
+
+    The predictions are grouped by confidence into bins of equal width.
+    """
     index = np.minimum((confidence * bins).astype(int), bins - 1)
     return float(np.abs(np.bincount(index, confidence - correct)).sum() / len(correct))
 

@@ -1,8 +1,12 @@
-"""The occlusion benchmark of Kortylewski et al. (2020), for any classifier."""
+"""The occlusion benchmark of Kortylewski et al. (2020), for any classifier.
+
+Each image is classified clean, and then under each level and kind of synthetic occluder. One such
+condition is a cell of the paper's table, and has a name such as "L0" or "L2/noise".
+"""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +16,8 @@ from sklearn.metrics import auc, roc_curve
 from tqdm import tqdm
 
 from comp_keras.core.aliases import Array, Size
+from comp_keras.core.sequences import batched
+from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.folders import LabelledImages, under_classes
 from comp_keras.data.occluders import DIFFUSE, KINDS, LEVELS, Occluders
 from comp_keras.data.resizing import resize_array
@@ -21,9 +27,11 @@ from comp_keras.models.image_runner import ImageRunner
 
 CLEAN = "L0"
 CELLS = (CLEAN, *(f"{level}/{kind}" for level in LEVELS for kind in KINDS))  # The paper's 13.
-DIFFUSE_CELLS = tuple(f"{level}/{DIFFUSE}" for level in LEVELS)
-_BATCH_SIZE = 16
-_SCORE_BINS = 4000  # Pixel scores are counted in bins, so that memory does not grow with the data.
+DIFFUSE_CELLS = tuple(f"{level}/{DIFFUSE}" for level in LEVELS)  # Our addition: fences, foliage.
+# The pixels' occlusion scores are counted in a histogram, so that memory does not grow with the
+# data. The number of bins was set by hand. A test finds the AUC within 0.001 of the exact one.
+_SCORE_BINS = 4000
+_TEST_CLUTTER_SET = 2  # Adapting uses sets 0 and 1, so these generated textures are new to a model.
 
 
 def evaluate_occlusion(
@@ -37,43 +45,50 @@ def evaluate_occlusion(
     preprocess: str | keras.Layer | None = None,
     image_size: int | Size | None = None,
 ) -> "OcclusionReport":
-    """Measure accuracy under each level and kind of occluder, and how well maps find them.
+    """Measure accuracy under each level and kind of occluder, and how well the model locates it.
 
     Args:
-        model: Either wrapper, or any Keras classifier.
+        model: A CompositionalNet, a taught model, or any Keras classifier.
         data: An `ImageFolder`, `ImageArrays` or `CocoCrops`, numbered as the model's classes.
         occluders: RGB textures and RGBA cut-outs, as from `read_images`, that training did not
-            see. Generated ones stand in for whichever is missing.
+            see. If there are no textures or no cut-outs, generated ones are used.
         diffuse: Whether to add fences and foliage, which are reported apart from the 13 cells.
-        seed: Models of one input size see the same pictures under the same seed.
+        seed: Seeds the occluders. Models with the same seed and input size see the same images.
         verbose: Whether to show progress on standard error.
         preprocess: As in `export`.
         image_size: As in `export`.
     """
-    classifier = ImageRunner(model, preprocess=preprocess, image_size=image_size)
-    if classifier.multi_label:
+    runner = ImageRunner(model, preprocess=preprocess, image_size=image_size)
+    if runner.multi_label:
         raise ValueError(
             "The occlusion benchmark needs one class per image, but the model is multi-label."
         )
-    data = under_classes(data, classifier.class_names)
+    data = under_classes(data, runner.class_names)
     report = OcclusionReport()
     cells = (*CELLS, *DIFFUSE_CELLS) if diffuse else CELLS
-    batches = occluded_batches(data, classifier.resize, occluders, cells, seed)
+    batches = occluded_batches(data, runner.resize, occluders, cells, seed)
     with tqdm(total=len(cells) * len(data), desc="Occluding", disable=not verbose) as progress:
         for cell, images, masks, labels in batches:
-            outputs = classifier.classify(images)
+            outputs = runner.classify(images)
             report.add(cell, labels, outputs["probabilities"], outputs.get("occlusion"), masks)
             progress.update(len(labels))
     return report
 
 
 def occluded_batches(
-    data: LabelledImages, resize: Any, occluders: Sequence[Array], cells: Sequence[str], seed: int
+    data: LabelledImages,
+    resize: Callable[[Array], Any],
+    occluders: Sequence[Array],
+    cells: Sequence[str],
+    seed: int,
 ) -> Iterator[tuple[str, list[Array], list[Array], Array]]:
-    """Yield each cell's name with some resized images, their occluders' masks and their labels."""
-    painter = Occluders(occluders, clutter_set=2)
-    for start in range(0, len(data), _BATCH_SIZE):
-        rows = range(start, min(start + _BATCH_SIZE, len(data)))
+    """Yield (cell, resized and occluded images, their occluders' masks, labels), batch by batch.
+
+    An image's occluders depend only on the seed, the cell and the image's row. So they stay the
+    same if other cells are left out.
+    """
+    painter = Occluders(occluders, clutter_set=_TEST_CLUTTER_SET)
+    for rows in batched(range(len(data)), BATCH_SIZE):
         images = [np.asarray(resize(data.read(row))) for row in rows]
         objects = [_object_mask(data, row, image) for row, image in zip(rows, images, strict=True)]
         for cell in cells:
@@ -85,7 +100,17 @@ def occluded_batches(
                 painter.paint(image, kind, level, np.random.default_rng([seed, number, row]), mask)
                 for row, image, mask in zip(rows, images, objects, strict=True)
             ]
-            yield cell, [p[0] for p in painted], [p[1] for p in painted], data.labels[rows]
+            occluded, masks = map(list, zip(*painted, strict=True))
+            yield cell, occluded, masks, data.labels[rows]
+
+
+def _object_mask(data: LabelledImages, row: int, image: Array) -> Array | None:
+    """Return an object's mask at the size of its resized image, or None if it has no mask."""
+    mask = data.read_mask(row)
+    if mask is None or not mask.any():
+        return None
+    resized = resize_array(mask[..., None].astype("float32"), (image.shape[0], image.shape[1]))
+    return resized[..., 0] > resized.max() / 2
 
 
 @dataclasses.dataclass
@@ -93,13 +118,14 @@ class OcclusionReport:
     """The result of `evaluate_occlusion`. Print it for the table.
 
     Attributes:
-        correct: For each cell, such as `"L0"` or `"L2/noise"`, whether each image was right.
-        confidence: Likewise, the winning class's probability.
+        correct: For each cell, such as `"L0"` or `"L2/noise"`, whether each image was classified
+            correctly.
+        confidence: For each cell, the probability of each image's predicted class.
     """
 
     correct: dict[str, list[bool]] = dataclasses.field(default_factory=dict)
     confidence: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    # For each kind, pixel counts by (image correct, pixel occluded, score bin).
+    # For each kind of occluder, pixel counts by (image correct, pixel occluded, score bin).
     _histograms: dict[str, Array] = dataclasses.field(default_factory=dict, repr=False)
 
     def add(
@@ -110,7 +136,7 @@ class OcclusionReport:
         maps: Sequence[Array] | Array | None,
         masks: Sequence[Array],
     ) -> None:
-        """Count one batch of a cell."""
+        """Record one batch of a cell, with the model's occlusion `maps` and the true `masks`."""
         correct = probabilities.argmax(axis=1) == labels
         self.correct.setdefault(cell, []).extend(correct.tolist())
         self.confidence.setdefault(cell, []).extend(probabilities.max(axis=1).tolist())
@@ -118,11 +144,14 @@ class OcclusionReport:
             return
         bins = _SCORE_BINS
         counts = self._histograms.setdefault(cell.split("/")[1], np.zeros((2, 2, bins), "int64"))
-        for right, scores, mask in zip(correct, maps, masks, strict=True):
+        for is_correct, scores, mask in zip(correct, maps, masks, strict=True):
             pixels = resize_array(scores[..., None], mask.shape)[..., 0]
-            squashed = np.arcsinh(pixels) / 12 + 0.5  # Maps scores within +-200 to [0, 1].
+            # This maps scores from -200 to 200 onto [0, 1], with the finest bins around 0.
+            squashed = np.arcsinh(pixels) / 12 + 0.5
             index = np.clip(squashed * bins, 0, bins - 1).astype(int) + bins * mask
-            counts[int(right)] += np.bincount(index.ravel(), minlength=2 * bins).reshape(2, bins)
+            counts[int(is_correct)] += np.bincount(index.ravel(), minlength=2 * bins).reshape(
+                2, bins
+            )
 
     @property
     def accuracy(self) -> dict[str, float]:
@@ -130,7 +159,7 @@ class OcclusionReport:
 
     @property
     def image_means(self) -> Array:
-        """Each image's accuracy over the 13 cells: the unit to resample for intervals."""
+        """Each image's accuracy over the 13 cells. Resample these for a confidence interval."""
         return np.mean([self.correct[cell] for cell in CELLS], axis=0)
 
     @property
@@ -145,7 +174,11 @@ class OcclusionReport:
         return calibration_error(confidence, correct)
 
     def roc(self, kind: str, *, correct_only: bool = True) -> tuple[Array, Array] | None:
-        """Return false and true positive rates of the occlusion score per pixel, over L1 to L3."""
+        """Return the ROC curve of the occlusion score as a detector of occluded pixels.
+
+        It is the false and the true positive rates over L1 to L3 of one kind of occluder, or None
+        if no pixels were counted. `correct_only` leaves out the misclassified images.
+        """
         counts = self._histograms[kind]
         counts = counts[1] if correct_only else counts.sum(axis=0)
         if not counts.any(axis=1).all():
@@ -154,7 +187,7 @@ class OcclusionReport:
         return roc_curve(truth, score, sample_weight=counts[truth, score])[:2]
 
     def localization_auc(self, *, correct_only: bool = True) -> dict[str, float | None]:
-        """Return each kind's AUC. It is empty for a model without occlusion maps."""
+        """Return the area under each kind's `roc`, or nothing if the model gives no maps."""
         curves = {kind: self.roc(kind, correct_only=correct_only) for kind in self._histograms}
         return {kind: float(auc(*curve)) if curve else None for kind, curve in curves.items()}
 
@@ -213,11 +246,3 @@ class OcclusionReport:
 
     def _kinds(self) -> list[str]:
         return [kind for kind in (*KINDS, DIFFUSE) if f"L1/{kind}" in self.correct]
-
-
-def _object_mask(data: LabelledImages, row: int, image: Array) -> Array | None:
-    mask = data.read_mask(row)
-    if mask is None or not mask.any():
-        return None
-    resized = resize_array(mask[..., None].astype("float32"), (image.shape[0], image.shape[1]))
-    return resized[..., 0] > resized.max() / 2

@@ -1,4 +1,4 @@
-"""One HTML page about a model's outcomes. It has no script, and needs no network."""
+"""The HTML page of `comp-keras evaluate --report`. It has no script, and needs no network."""
 
 import base64
 import html
@@ -9,13 +9,13 @@ from typing import Any
 
 from comp_keras.evaluation.outcomes import Outcomes
 
-GROUP_HEADINGS = {
+GROUP_HEADINGS = {  # For the groups of `Outcomes.summary`.
     "classes": "By class",
     "marks": "By the label file's marks",
     "levels": "By estimated occlusion level",
     "hidden": "By the hidden share that the model sees",
 }
-_MOST_CLASSES = 40  # In the confusion matrix.
+_MAX_CLASSES = 40  # A limit on the confusion matrix, which keeps it readable.
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 72rem;
   margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -36,26 +36,31 @@ figure { margin: 0 } img { width: 100% } small { display: block; font-size: 11px
 
 
 def report_page(outcomes: Outcomes, title: str, notes: str = "") -> str:
-    """Return the page. Every name is escaped, also in `title` and in the lines of `notes`."""
+    """Return the page. Class names, file names, `title` and `notes` are escaped as plain text."""
     summary = outcomes.summary()
-    tables = [_bars(text, summary[key]) for key, text in GROUP_HEADINGS.items() if key in summary]
-    apart = len(outcomes.rows) - summary["images"]
-    aside = f" The {apart} that are marked difficult count only under their mark." if apart else ""
+    tables = [
+        _accuracy_table(heading, summary[key])
+        for key, heading in GROUP_HEADINGS.items()
+        if key in summary
+    ]
+    remark = ""
+    if difficult := len(outcomes.rows) - summary["images"]:
+        remark = f" The {difficult} that are marked difficult count only under their mark."
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>{html.escape(title)}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,"><style>{_STYLE}</style></head><body>
 <h1>{html.escape(title)}</h1>
-<p><b>Accuracy: {summary["accuracy"]:.1%}</b> of {summary["images"]} objects.{aside}</p>
+<p><b>Accuracy: {summary["accuracy"]:.1%}</b> of {summary["images"]} objects.{remark}</p>
 <p>{"<br>".join(map(html.escape, notes.splitlines()))}</p>
 <div class="groups"><div>{tables[0]}</div><div>{"".join(tables[1:])}</div></div>
-{_confusion(outcomes)}
-{_mistakes(outcomes)}
+{_confusion_matrix(outcomes)}
+{_worst_mistakes(outcomes)}
 </body></html>
 """
 
 
-def _bars(heading: str, groups: dict[str, Any]) -> str:
+def _accuracy_table(heading: str, groups: dict[str, Any]) -> str:
     rows = (
         f"<tr><th>{html.escape(name)}</th>"
         f'<td class="bar"><div style="width:{group["accuracy"]:.1%}"></div></td>'
@@ -65,13 +70,14 @@ def _bars(heading: str, groups: dict[str, Any]) -> str:
     return f"<h2>{heading}</h2><table>{''.join(rows)}</table>"
 
 
-def _confusion(outcomes: Outcomes) -> str:
+def _confusion_matrix(outcomes: Outcomes) -> str:
+    """Return the matrix of all classes, or of those that are in the most mistakes."""
     pairs = Counter((row.label, row.predicted) for row in outcomes.counted)
     totals = Counter(row.label for row in outcomes.counted)
     errors = Counter(dict.fromkeys((number for pair in pairs for number in pair), 0))
     for (label, predicted), count in pairs.items():
         errors.update(dict.fromkeys({label, predicted}, count * (label != predicted)))
-    shown = sorted(number for number, _ in errors.most_common(_MOST_CLASSES))
+    shown = sorted(number for number, _ in errors.most_common(_MAX_CLASSES))
     names = {number: html.escape(outcomes.class_names[number]) for number in shown}
 
     def cell(label: int, predicted: int) -> str:
@@ -86,16 +92,18 @@ def _confusion(outcomes: Outcomes) -> str:
         f"<tr><th>{names[label]}</th>{''.join(cell(label, other) for other in shown)}</tr>"
         for label in shown
     )
-    part = f" These are the {len(shown)} most confused classes." if len(errors) > len(shown) else ""
+    remark = ""
+    if len(errors) > len(shown):
+        remark = f" These are the {len(shown)} most confused classes."
     return (
-        f"<h2>Confusion matrix</h2><p>Rows are labels, and columns are predictions.{part}</p>"
+        f"<h2>Confusion matrix</h2><p>Rows are labels, and columns are predictions.{remark}</p>"
         f'<div class="matrix"><table><thead><tr><th></th>{head}</tr></thead>{body}</table></div>'
     )
 
 
-def _mistakes(outcomes: Outcomes) -> str:
+def _worst_mistakes(outcomes: Outcomes) -> str:
     figures = []
-    for outcome, draw in outcomes.mistakes():
+    for outcome, draw in outcomes.worst_mistakes():
         picture = io.BytesIO()
         draw().savefig(picture, format="jpeg", pil_kwargs={"quality": 85})
         label, predicted = (

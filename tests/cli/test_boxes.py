@@ -1,5 +1,6 @@
 """The commands on photos with boxes."""
 
+import copy
 import csv
 import html.parser
 import io
@@ -15,6 +16,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import comp_keras as ck
+from comp_keras.cli import evaluate, predict
+from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.data.formats.read import holds_boxes
 from comp_keras_main import main
 from tests import label_writers
@@ -23,10 +26,27 @@ from tests.helpers import NAMES, small_classifier, small_cnn, write_disc_photos,
 LABELS = "photos/boxes.json"
 
 
+@pytest.fixture(scope="module")
+def traced_once():
+    """Returns a stand-in for `PhotoRunner` that traces `m.keras` once, since that takes seconds."""
+    first = {}
+
+    def photo_runner(image_runner):
+        if not isinstance(image_runner.model, ck.CompositionalNet):
+            return PhotoRunner(image_runner)
+        runner = copy.copy(first.setdefault("runner", PhotoRunner(image_runner)))
+        runner.image_runner = image_runner  # It may have other class names.
+        return runner
+
+    return photo_runner
+
+
 @pytest.fixture
-def run(box_model, tmp_path, monkeypatch, capsys):
+def run(box_model, traced_once, tmp_path, monkeypatch, capsys):
     """Runs a command beside `m.keras` and four photos with masks, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
+    for command in (evaluate, predict):
+        monkeypatch.setattr(command, "PhotoRunner", traced_once)
     box_model.save("m.keras")
     write_disc_photos(Path("photos"), 4, seed=1, masks=lambda mask, _: mask)
 
@@ -39,14 +59,16 @@ def run(box_model, tmp_path, monkeypatch, capsys):
 
 def test_predict_gives_what_explain_photo_does_in_every_form(run, box_model):
     photo = ck.data.read_boxes(LABELS)[3]
-    scene = ck.explain_photo(box_model, photo.read(), photo.boxes)
+    explanation = ck.explain_photo(box_model, photo.read(), photo.boxes)
     command = ("predict", "m.keras", photo.path, "--boxes", LABELS)
     output = run(*command, "--json", "--maps", "photos")
     records = list(map(json.loads, output.out.splitlines()))
     assert "missing" not in output.err
     assert [record["box"] for record in records] == photo.boxes.tolist()
-    assert [record["class_name"] for record in records] == [NAMES[i] for i in scene["class_id"]]
-    assert_allclose([r["hidden_share"] for r in records], scene["hidden_share"], atol=1e-4)
+    assert [record["class_name"] for record in records] == [
+        NAMES[i] for i in explanation["class_id"]
+    ]
+    assert_allclose([r["hidden_share"] for r in records], explanation["hidden_share"], atol=1e-4)
     assert records[0]["behind"] == [1]
     assert Image.open(records[0]["map"]).width > 400
     rows = list(csv.DictReader(io.StringIO(run(*command, "--csv", "--top", 2).out)))
@@ -128,6 +150,7 @@ def test_a_plain_classifier_takes_boxes_and_class_folders_get_a_report(run):
     assert "Confusion matrix" in Page("out/index.html").text
 
 
+@pytest.mark.slow
 def test_train_takes_boxes_and_leaves_out_a_broken_photo(run):
     small_cnn().save("base.keras")
     write_disc_photos(Path("train"), 6)

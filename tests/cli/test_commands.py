@@ -1,3 +1,6 @@
+"""Each command from its arguments to its output, and the messages for mistakes."""
+
+import inspect
 import json
 import os
 import resource
@@ -8,12 +11,15 @@ import time
 import zipfile
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from comp_keras_main import main
+import comp_keras as ck
+from comp_keras.cli import explain, teach
+from comp_keras_main import build_parser, main
 from tests.helpers import NAMES, run_python, save_coco, small_classifier, write_coco, write_folder
 from tests.label_writers import CLASSES, voc
 
@@ -26,22 +32,19 @@ def run(*arguments):
 
 
 @pytest.fixture(scope="module")
-def work(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("work")
-    write_folder(folder / "train", 3)
-    write_folder(folder / "test", 2, seed=1)
-    save_coco(folder / "coco", write_coco(folder / "coco"))
-    small_classifier().save(folder / "cnn.keras")
-    arguments = [
-        "--backbone",
-        folder / "cnn.keras",
-        "--layers",
-        "pool2",
-        "--out",
-        folder / "m.keras",
-    ]
-    assert run("train", folder / "train", *arguments) == 0
-    return folder
+def work(made_once):
+    """A folder with data, a plain `cnn.keras`, and `m.keras` from `train`. Leave it as it is."""
+
+    def write(folder):
+        write_folder(folder / "train", 3)
+        write_folder(folder / "test", 2, seed=1)
+        save_coco(folder / "coco", write_coco(folder / "coco"))
+        small_classifier().save(folder / "cnn.keras")
+        options = ["--backbone", folder / "cnn.keras", "--layers", "pool2"]
+        assert run("train", folder / "train", *options, "--out", folder / "m.keras") == 0
+        assert not (folder / "m.keras.progress").exists()
+
+    return made_once("commands", write)
 
 
 def test_help_does_not_load_tensorflow():
@@ -54,26 +57,26 @@ def test_help_does_not_load_tensorflow():
     assert "'numpy'" not in output
 
 
-def test_evaluate_and_export(work, tmp_path, capsys):
-    assert run("evaluate", work / "m.keras", work / "test") == 0
+def test_teach_has_the_defaults_of_the_library():
+    args = build_parser().parse_args(["teach", "photos", "--out", "m.keras"])
+    parameters = inspect.signature(ck.teach_compositionality).parameters
+    for name in ("layers", "variant", "mask_shrink", "swap_share"):
+        assert getattr(args, name) == parameters[name].default
+
+
+def test_evaluate_gives_the_accuracy_and_the_occlusion_benchmark(work, tmp_path, capsys):
+    command = ("evaluate", work / "m.keras", work / "test")
+    assert run(*command) == 0
     assert "Accuracy: 100.0% of 6 images" in capsys.readouterr().out
-    assert (
-        run(
-            "evaluate",
-            work / "m.keras",
-            work / "test",
-            "--occlusion",
-            "--json",
-            "--plots",
-            tmp_path,
-        )
-        == 0
-    )
+    assert run(*command, "--occlusion", "--json", "--plots", tmp_path) == 0
     assert len(json.loads(capsys.readouterr().out)["occlusion"]["cells"]) == 13
     assert (tmp_path / "localization.png").is_file()
-    assert run("export", work / "m.keras", tmp_path / "served") == 0
+
+
+def test_export_prints_the_version_that_it_wrote(work, tmp_path, capsys):
+    assert run("export", work / "cnn.keras", tmp_path / "served", "--preprocess", "raw") == 0
     assert capsys.readouterr().out.strip() == str(tmp_path / "served" / "1")
-    assert not (work / "m.keras.progress").exists()
+    assert (tmp_path / "served" / "1" / "saved_model.pb").is_file()
 
 
 def test_evaluate_a_users_own_model(work, capsys):
@@ -97,11 +100,14 @@ def test_predict_carries_on_after_a_bad_file_and_keeps_maps_apart(work, tmp_path
     assert "gone.png does not exist" in output.err
 
 
-def test_explain_draws_every_kernel_the_viewpoints_and_predictions(work, tmp_path, capsys):
+def test_explain_draws_every_kernel_the_viewpoints_and_predictions(
+    work, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(explain, "KERNELS_PER_PICTURE", 8)
     image = work / "test" / "grün" / "1.png"
     arguments = [work / "train", "--out", tmp_path]
     assert run("explain", work / "m.keras", *arguments, "--predict", image, image) == 0
-    kernels = [f"kernels_{page:02}.png" for page in range(1, 12)]  # 384 kernels, 36 to a page.
+    kernels = [f"kernels_{page:02}.png" for page in (1, 2, 3)]  # There are 20 kernels.
     names = [*kernels, "viewpoints_01.png", "1_parts.png", "1_2_parts.png"]
     assert capsys.readouterr().out.splitlines() == [str(tmp_path / name) for name in names]
     assert {path.name for path in tmp_path.iterdir()} == set(names)
@@ -109,6 +115,7 @@ def test_explain_draws_every_kernel_the_viewpoints_and_predictions(work, tmp_pat
     assert "cnn.keras has no parts to draw" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_train_and_evaluate_on_coco_crops(work, tmp_path, capsys):
     coco, out = work / "coco" / "coco.json", tmp_path / "m.keras"
     options = ["--backbone", work / "cnn.keras", "--recipe", "reference", "--epochs", 1]
@@ -131,6 +138,7 @@ def kill_then_resume(arguments, progress, capsys):
     return log
 
 
+@pytest.mark.slow
 def test_a_killed_teach_resumes_and_gives_a_multi_label_model(work, tmp_path, capsys):
     coco, out = work / "coco" / "coco.json", tmp_path / "m.keras"
     out.write_text("older model")
@@ -145,27 +153,56 @@ def test_a_killed_teach_resumes_and_gives_a_multi_label_model(work, tmp_path, ca
 
 
 def test_teach_takes_boxes_measures_before_and_after_and_writes_a_plain_model(
-    work, tmp_path, capsys
+    work, tmp_path, capsys, monkeypatch
 ):
     objects = {f"{n}": [(CLASSES[n % 3], [10, 5, 40, 35])] for n in range(40)}
     photos, out = voc(tmp_path / "voc", objects), tmp_path / "m.keras"
+    rng = np.random.default_rng(0)
     for number, path in enumerate(sorted(photos.rglob("*.jpg"), key=lambda p: int(p.stem))):
         image = Image.open(path)
-        image.paste(("red", "lime", "blue")[number % 3], (10, 5, 40, 35))
-        image.save(path)
-    options = ["--backbone", work / "cnn.keras", "--epochs", 1, "--hold-out", 0.5, "--plain"]
-    assert run("teach", photos, *options, "--out", out) == 0
+        colour = rng.integers(150, 256) * np.eye(3, dtype=int)[number % 3]
+        image.paste(tuple(colour), (10, 5, 40, 35))
+        image.save(path, quality=100, subsampling=0)
+    # The classes differ only in colour. This backbone sees little of it, so its mAP can move.
+    backbone = small_classifier()
+    kernel = backbone.get_weights()[0]
+    kernel = 0.1 * kernel + 0.9 * kernel.mean(axis=2, keepdims=True)
+    backbone.weights[0].assign(kernel)
+    backbone.save(tmp_path / "base.keras")
+    measured_kernels, results = [], []
+
+    def measure(model, scenes):
+        measured_kernels.append(model.base_model.get_weights()[0])
+        results.append(ck.evaluation.context_precision(model, scenes))
+        return results[-1]
+
+    monkeypatch.setattr(teach, "context_precision", measure)
+    options = ["--backbone", tmp_path / "base.keras", "--hold-out", 0.5, "--plain"]
+    assert (
+        run("teach", photos, *options, "--epochs", 1, "--learning-rate", 0.005, "--out", out) == 0
+    )
     output = capsys.readouterr()
     assert "Finding masks for 40 boxes" in output.err and "2/2" in output.err
-    assert output.out.split("\n")[0] == "mAP on 20 held-out photos"
-    assert output.out.split()[-5:] == ["out", "of", "context", "100.0%", "100.0%"]
+
+    taught_kernel = keras.saving.load_model(out).get_weights()[0]
+    assert np.abs(taught_kernel - kernel).max() > 0.001
+    assert_array_equal(measured_kernels, [kernel, taught_kernel])
+    before, after = results
+    assert before != after
+    title, _, *rows = output.out.splitlines()
+    assert title == "mAP on 20 held-out photos"
+    assert [row.split() for row in rows] == [
+        [*key.split("_"), f"{before[key]:.1%}", f"{after[key]:.1%}"]
+        for key in ("in_context", "out_of_context")
+    ]
     with zipfile.ZipFile(out) as file:
         config = file.read("config.json")
     assert b"comp_keras" not in config and b"Adam" not in config
     assert run("evaluate", out, photos, "--preprocess", "raw", "--json") == 0
-    assert json.loads(capsys.readouterr().out)["mean_average_precision"] == 1
+    assert json.loads(capsys.readouterr().out)["mean_average_precision"] > 0.45  # Chance is 1/3.
 
 
+@pytest.mark.slow
 def test_a_killed_train_resumes_to_the_same_model(work, tmp_path, capsys):
     out, features = tmp_path / "m.keras", tmp_path / "m.keras.progress" / "features"
     out.write_text("older model")
@@ -206,6 +243,7 @@ def test_mistakes_get_a_message(work, monkeypatch, capsys, arguments, message):
     assert not list(work.glob("x*"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_leaves_no_half_export(work, tmp_path, capsys):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     options = ["--backbone", work / "cnn.keras", "--out", tmp_path / "m.keras"]
@@ -235,7 +273,10 @@ def test_a_keras_application_gets_its_familys_preprocessing(work, tmp_path, monk
     assert keras.saving.load_model(tmp_path / "m.keras").preprocess.family == "vgg16"
 
 
-@pytest.mark.parametrize(("backend", "message"), [("tensorflow", "gone"), ("jax", "KERAS_BACKEND")])
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [pytest.param("tensorflow", "gone", marks=pytest.mark.slow), ("jax", "KERAS_BACKEND")],
+)
 def test_an_error_is_the_only_line(backend, message):
     environment = {**os.environ, "KERAS_BACKEND": backend}
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)

@@ -1,9 +1,12 @@
+"""`comp-keras predict` on image files."""
+
 import csv
 import io
 import json
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,14 +16,14 @@ from comp_keras.evaluation.plots import plot_hidden
 from comp_keras_main import main
 from tests.helpers import FIXTURES, NAMES, stripes
 
-OLD = FIXTURES / "format_1"
+MODEL, OLD = FIXTURES / "format_3" / "compositional_net.keras", FIXTURES / "format_1"
 
 
 @pytest.fixture
-def predict(adapted, tmp_path, monkeypatch, capsys):
+def predict(tmp_path, monkeypatch, capsys):
     """Runs the command beside `m.keras` and a half-hidden `a.png`, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
-    adapted.save("m.keras")
+    shutil.copy(MODEL, "m.keras")
     image = stripes(1, seed=1)[0][1]
     image[:, :16] = 255
     Image.fromarray(image).save("a.png")
@@ -32,8 +35,8 @@ def predict(adapted, tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_every_form_gives_the_same_classes_and_gauges(predict, adapted):
-    expected = adapted.explain(np.asarray(Image.open("a.png"))[None])
+def test_every_form_gives_the_same_classes_hidden_share_and_familiarity(predict):
+    expected = keras.saving.load_model(MODEL).explain(np.asarray(Image.open("a.png"))[None])
     hidden, familiarity = expected["hidden_share"][0], expected["familiarity"][0]
     record = json.loads(predict("m.keras", "a.png", "--json", "--top", 9).out)
     assert [record["hidden_share"], record["familiarity"]] == pytest.approx(
@@ -70,7 +73,7 @@ def test_names_stay_text_in_a_spreadsheet(predict):
     assert {rows[0][f"class_name{rank}"] for rank in ("", "_2", "_3")} == {"'=A1", "'@B", "'+C"}
 
 
-def test_an_older_model_says_that_it_has_no_gauges_and_how_to_get_them(predict):
+def test_an_older_model_says_that_it_is_not_calibrated_and_what_to_do(predict):
     output = predict(OLD / "compositional_net.keras", "a.png", "--json")
     assert "no hidden share and no familiarity" in output.err and "train it again" in output.err
     assert json.loads(output.out)["hidden_share"] is None
@@ -81,7 +84,7 @@ def test_an_older_model_says_that_it_has_no_gauges_and_how_to_get_them(predict):
 
 
 @pytest.mark.parametrize("size", [(300, 100), (90, 150)])
-def test_a_map_keeps_the_photos_proportions_under_its_verdict(predict, monkeypatch, size):
+def test_a_map_keeps_the_photos_proportions_under_its_title(predict, monkeypatch, size):
     figures = []
     monkeypatch.setattr(
         prediction, "plot_hidden", lambda *a: figures.append(plot_hidden(*a)) or figures[0]

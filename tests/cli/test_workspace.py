@@ -1,12 +1,20 @@
+"""Resuming, locks, the feature cache, and the names of written files."""
+
+import argparse
+
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from comp_keras.cli.outputs import Inputs, Pictures
-from comp_keras.cli.train import claimed_cache
-from comp_keras.cli.workspace import Workspace
+from comp_keras.cli.outputs import InputFiles, PictureFolder
+from comp_keras.cli.train import locked_cache
+from comp_keras.cli.workspace import open_workspace
 from comp_keras_main import main
 from tests.helpers import small_cnn, write_folder
+
+
+def arguments(out, seed=0):
+    return argparse.Namespace(out=out, data=out.parent, backbone="VGG16", seed=seed)
 
 
 def test_progress_is_kept_only_for_the_same_arguments_and_files(tmp_path):
@@ -15,7 +23,7 @@ def test_progress_is_kept_only_for_the_same_arguments_and_files(tmp_path):
     for seed, change in ((0, False), (0, False), (1, False), (1, True), (1, False)):
         if change:
             photo.write_text("ab")
-        with Workspace(tmp_path / "m.keras", {"seed": seed}, [photo], print) as workspace:
+        with open_workspace(arguments(tmp_path / "m.keras", seed), [photo]) as workspace:
             mark = workspace.folder / "mark"
         kept.append(mark.exists())
         mark.touch()
@@ -24,19 +32,28 @@ def test_progress_is_kept_only_for_the_same_arguments_and_files(tmp_path):
 
 def test_a_second_run_and_an_output_that_is_an_input_are_refused(tmp_path):
     out = tmp_path / "m.keras"
-    with Workspace(out, {"seed": 0}, [], print) as first:
-        with pytest.raises(FileExistsError, match="Another run"):
-            Workspace(out, {"seed": 1}, [], print)
+    with open_workspace(arguments(out), []) as first:
+        with (
+            pytest.raises(FileExistsError, match="Another run"),
+            open_workspace(arguments(out, seed=1), []),
+        ):
+            pass
         assert (first.folder / "fingerprint").is_file()
     out.touch()
     (tmp_path / "link.keras").symlink_to(out)
-    with pytest.raises(ValueError, match="is an input"):
-        Workspace(out, {}, [tmp_path / "link.keras"], print)
+    with (
+        pytest.raises(ValueError, match="is an input"),
+        open_workspace(arguments(out), [tmp_path / "link.keras"]),
+    ):
+        pass
 
 
 def test_pictures_get_legal_names_of_their_own_and_spare_the_inputs(tmp_path):
     (tmp_path / "b_map.png").write_text("input")
-    pictures, figure = Pictures(tmp_path, Inputs([tmp_path / "b_map.png"])), Figure((0.1, 0.1))
+    pictures, figure = (
+        PictureFolder(tmp_path, InputFiles([tmp_path / "b_map.png"])),
+        Figure((0.1, 0.1)),
+    )
     stems = ("a", "A", "a_2", "b", "ü" * 120, "ü" * 121)
     names = [pictures.save(figure, stem, "map").name for stem in stems]
     assert names[:4] == ["a_map.png", "A_2_map.png", "a_2_2_map.png", "b_2_map.png"]
@@ -57,6 +74,6 @@ def test_a_second_run_with_more_images_reuses_the_features_of_the_others(tmp_pat
     second = capsys.readouterr().err
     assert "10 images in 3 classes\n" in second
     assert int(second.split("Took the features of ")[1].split()[0]) >= 9
-    with claimed_cache(cache):
+    with locked_cache(cache):
         assert main(list(map(str, command))) == 1
     assert "Another run uses" in capsys.readouterr().err

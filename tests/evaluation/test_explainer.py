@@ -58,6 +58,7 @@ def test_supporting_parts_are_the_classs_own_and_lie_beside_the_occluder(explain
     assert min(box.get_center()[0] for box in figure.axes[1].patches) > 16
 
 
+@pytest.mark.slow
 def test_images_of_differing_shapes_and_a_model_without_preprocessing():
     images = [*stripes(1, (32, 48))[0], *stripes(1, (56, 32))[0]]
     data = ck.data.ImageArrays(images, [0, 1, 2] * 2, NAMES)

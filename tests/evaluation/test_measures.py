@@ -2,19 +2,18 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import comp_keras as ck
-from benchmarks.teaching_methods import METHODS, prepare_method, with_objects_on_black
 from comp_keras import evaluation
 from comp_keras.evaluation.metrics import calibration_error
-from tests.helpers import NAMES, small_classifier, two_object_scenes
+from tests.helpers import NAMES, small_classifier, stripes, two_object_scenes
 
 SCENES = ck.data.Scenes(*two_object_scenes(12)[0].values(), NAMES)
 
 
 def colour_detector(kernel_size=1):
-    """Says class c where channel c is brighter than any background."""
+    """Returns a model that finds class c where channel c is brighter than any background."""
     conv = layers.Conv2D(3, kernel_size, padding="same", activation="relu", name="conv")
     model = keras.Sequential([keras.Input((32, 32, 3)), conv, layers.GlobalAveragePooling2D()])
     kernel = np.ones((kernel_size, kernel_size, 1, 1)) * np.eye(3) / kernel_size**2
@@ -76,19 +75,9 @@ def test_guided_backpropagation_follows_its_definition():
     assert evaluation.localization_mass(colour_detector(), SCENES) == pytest.approx(1)
 
 
-def test_augmented_batches_are_half_scenes_and_half_their_objects():
-    images, labels = next(iter(with_objects_on_black(SCENES.dataset(12))))
-    assert_array_equal(images[:12], SCENES.images)
-    for row, label in enumerate(np.argmax(labels[12:], axis=1)):
-        assert_array_equal(
-            images[12 + row], SCENES.images[row] * SCENES.class_mask(row, label)[..., None]
-        )
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_each_method_learns(name):
-    model, batches = prepare_method(name, lambda: small_classifier(None), SCENES.dataset(12))
-    losses = model.fit(batches, epochs=5, shuffle=False, verbose=0).history["loss"]
-    assert losses[-1] < losses[0]
-    assert isinstance(model, ck.TaughtModel) != name.startswith("BASELINE")
-    assert bool(getattr(model, "swap_share", 0)) == (name == "DEFAULT")
+def test_one_sigmoid_is_traced_as_two_classes():
+    one, two = small_classifier("sigmoid", 1), small_classifier("softmax", 2)
+    two.layers[-1].kernel.assign(one.layers[-1].kernel.numpy() * [-0.5, 0.5])
+    images = stripes(1)[0][:2]
+    traces = [evaluation.guided_backpropagation(model, images, [0, 1]) for model in (one, two)]
+    assert_allclose(*traces, atol=1e-7)
