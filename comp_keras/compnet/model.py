@@ -546,8 +546,7 @@ class CompositionalNet(Wrapper):
             return
         cached.weigh_classes(call.options.pop("class_weight", None) or {})
         rng = self._rng() if training.shuffles else None
-        size = None if isinstance(training.x, Photos) else training.batch_size
-        call.training = training.served_as(cached.dataset(size, rng))
+        call.training = training.served_as(cached.dataset(training.batch_size, rng))
         if validation is not None:
             cached = CachedData(unit_feature_store(self.features, self.layer_names, (), None))
             cached.add_all(one_pass(validation, None))

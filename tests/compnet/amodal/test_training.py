@@ -64,3 +64,10 @@ def test_backgrounds_touch_no_box_and_no_ignored_region(disc_photos):
     patches = background_patches(photos, np.random.default_rng(0))
     assert len(patches) >= 5
     assert max(patch.max() for patch in patches) < 130
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_photos_train_at_the_batch_size_that_was_asked_for(disc_photos, cache):
+    model = small_net(layers="pool2")
+    model.fit(disc_photos[:8], batch_size=4, cache_features=cache, verbose=0)
+    assert int(model.optimizer.iterations) == 8 * 3 // 4
