@@ -531,7 +531,8 @@ class CompositionalNet(Wrapper):
             rng = self._rng() if data.shuffles else None
             return data.served_as(self._crops(data.x, with_margin).dataset(data.batch_size, rng))
 
-        caches = bool(cache)
+        # Only epochs need the features of all images. Adapting takes at most 1,000 of each class.
+        caches = cache and call.options.get("epochs", 1) > call.options.get("initial_epoch", 0)
         if adapts or caches:
             store, batches = self._feature_store(cache), one_pass(training, self._rng())
             cached = CachedData(store)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
-from comp_keras.compnet import initialize
+from comp_keras.compnet import examples, initialize
 from comp_keras.compnet.adapt import Adaptation
 from tests.helpers import NAMES, small_cnn, small_net, stripes, two_object_scenes
 
@@ -411,3 +411,16 @@ def test_with_all_additions_off_their_steps_equal_the_published_ones(recipe, mon
     published = ready(recipe)
     monkeypatch.setattr(Adaptation, "run_as_published", Adaptation.run_with_additions)
     assert_same_weights(ready(recipe), published, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Adapting leaves out")
+def test_the_cache_holds_only_the_features_that_are_used(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(examples, "MAX_IMAGES_PER_CLASS", 2)
+    small_net().adapt(IMAGES, LABELS, cache_features=tmp_path / "adapt", verbose=0)
+    for epochs in (0, 1):
+        path = tmp_path / f"fit_{epochs}"
+        small_net().fit(IMAGES, LABELS, epochs=epochs, cache_features=path, verbose=0)
+    sizes = {path.name: path.stat().st_size for path in tmp_path.iterdir()}
+    assert sizes["adapt"] == sizes["fit_0"] < 0.7 * sizes["fit_1"]
+    small_net().adapt(IMAGES, LABELS, cache_features=tmp_path / "adapt")
+    assert "Took the features of 27 pictures" in capsys.readouterr().err  # With 21 backgrounds.
