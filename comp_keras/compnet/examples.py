@@ -201,6 +201,7 @@ class ExampleBatch(NamedTuple):
     features: Array  # (B, h, w, D) float16
     labels: Array  # (B,) int32
     covered: Array  # (B, h, w) float32: the fraction of each cell that an occluder covers.
+    is_known: Array  # (B,) float32: 0 for a difficult object, whose occluder has no mask.
 
 
 def example_batches(
@@ -213,7 +214,8 @@ def example_batches(
         clear = np.zeros(features.shape[1:3], "float32")
         covered = np.stack([example.masks[layer] if example.masks else clear for example in batch])
         labels = np.array([example.label for example in batch], "int32")
-        yield ExampleBatch(features, labels, covered)
+        is_known = np.array([example.kind != DIFFICULT for example in batch], "float32")
+        yield ExampleBatch(features, labels, covered, is_known)
 
 
 def _background_images(

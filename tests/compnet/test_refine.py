@@ -3,7 +3,7 @@ import scipy.special
 from numpy.testing import assert_allclose
 
 from comp_keras.compnet.auto.refine import refine, refinement_loss
-from comp_keras.compnet.examples import Example
+from comp_keras.compnet.examples import CLEAN, DIFFICULT, Example
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.progress import Progress
 from comp_keras.layers import CompositionalHead
@@ -13,14 +13,16 @@ def test_the_refining_loss_follows_its_equations():
     rng = np.random.default_rng(0)
     margins, hidden = rng.normal(0, 2, (2, 3, 3, 4, 2)), rng.random((2, 3, 3))
     expected = []
-    for image, shares, label in zip(margins, hidden, (3, 1), strict=True):
+    for image, shares, label, known in zip(margins, hidden, (3, 1), (1, 0), strict=True):
         scores = np.maximum(image, 0).mean(axis=(0, 1))
         logits = np.dstack([np.zeros((3, 3)), image[:, :, range(4), scores.argmax(axis=1)]])
         logs = scipy.special.log_softmax(logits, axis=-1)
         per_position = -shares * logs[..., 0] - (1 - shares) * logs[..., 1 + label]
         per_image = -scipy.special.log_softmax(5 * scores.max(axis=1))[label]
-        expected.append(per_image + 6 * per_position.mean())
-    loss = refinement_loss(np.float32(margins), np.array([3, 1]), np.float32(hidden), 5.0)
+        expected.append(per_image + 6 * known * per_position.mean())
+    loss = refinement_loss(
+        np.float32(margins), np.array([3, 1]), np.float32(hidden), np.float32([1, 0]), 5.0
+    )
     assert_allclose(loss, np.mean(expected), rtol=1e-5)
 
 
@@ -33,3 +35,29 @@ def test_refining_moves_alpha_and_the_prior_toward_the_masks():
     alpha = head.mixture.mixtures.numpy()[0, 0, :, 0]
     assert alpha[0, 1] < 0.45 and alpha[1, 0] < 0.45
     assert float(head.competition.occlusion_prior) > 0.62
+
+
+def test_a_difficult_object_does_not_teach_that_its_occluder_is_part_of_the_class():
+    def weight_of_the_occluders_kernel(kind):
+        store, kernels = (
+            FeatureStore(lambda x: [x], 1),
+            np.eye(12, dtype="float32").reshape(3, 4, 12),
+        )
+        kernels = kernels.mean(axis=1)  # One for each class, and one for the occluder.
+        maps = np.tile(kernels[[0, 1, 0], None, None], (1, 2, 2, 1))
+        maps[2, 0] = kernels[2]  # The third image is of class 0, and half hidden.
+        rows = store.extend(maps)
+        examples = list(map(Example, rows, [0, 1, 0], [False] * 3, [CLEAN, CLEAN, kind]))
+        alpha = np.tile(
+            np.float32([[1, 0, 0.01], [0, 1, 0.01]])[:, None, None, None], (1, 1, 2, 2, 1)
+        )
+        head = CompositionalHead.from_arrays(kernels, alpha, np.float32([[0.01, 0.01, 1]]))
+        refine(head, store, 0, examples, 20, False, np.random.default_rng(0), Progress())
+        return head.mixture.mixtures.numpy()[0, 0, 0, 0, 2]
+
+    assert (
+        weight_of_the_occluders_kernel(CLEAN)
+        > 0.02
+        > 0.011
+        > weight_of_the_occluders_kernel(DIFFICULT)
+    )

@@ -195,7 +195,7 @@ def calibrate(
         everything = run_heads(heads, dataset.store, dataset.examples)
         _fit_calibrator(calibrator, everything, everything)
         return None
-    examples = [example for example in dataset.examples if not example.occluded_fraction]
+    examples = [e for e in dataset.examples if not e.occluded_fraction and e.kind != DIFFICULT]
     per_class = max(_FEWEST_PER_CLASS, _MOST_EXAMPLES // heads[0].mixture.num_classes)
     unoccluded = run_heads(heads, dataset.store, first_of_each_class(examples, per_class))
     held_out = run_heads(validation_heads, dataset.store, split.validation)

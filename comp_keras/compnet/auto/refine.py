@@ -45,7 +45,7 @@ def refine(
     trainer = _Trainer(head, steps, fit_prior, int(rng.integers(2**31)))
     features = store.spec(layer)
     labels, covered = tf.TensorSpec((None,), "int32"), tf.TensorSpec(features.shape[:3])
-    step = traced(trainer.step, input_signature=[features, labels, covered])
+    step = traced(trainer.step, input_signature=[features, labels, covered, tf.TensorSpec((None,))])
     with progress(None, "Refining", total=steps, leave=False) as bar:
         for _ in range(epochs):
             shuffled = [examples[index] for index in rng.permutation(len(examples))]
@@ -56,7 +56,7 @@ def refine(
 
 
 def refinement_loss(
-    log_odds: Tensor, labels: Tensor, covered: Tensor, temperature: Tensor
+    log_odds: Tensor, labels: Tensor, covered: Tensor, is_known: Tensor, temperature: Tensor
 ) -> Tensor:
     """Return the cross-entropy per image, plus the weighted cross-entropy per position.
 
@@ -65,6 +65,8 @@ def refinement_loss(
         labels: (B,) class numbers.
         covered: (B, h, w) fractions. A position's target is "occluder" by that fraction, and the
             image's class by the rest.
+        is_known: (B,) 0 or 1. Where it is 0, nobody knows which positions are covered, so the image
+            counts only in the loss per image.
         temperature: Multiplies the scores of the images.
     """
     # These are the head's scores, less a term that is the same for all classes.
@@ -77,7 +79,7 @@ def refinement_loss(
     own = ops.sum(by_class * ops.one_hot(labels, by_class.shape[-1])[:, None, None], axis=-1)
     # The occluder's own logit is 0, so softplus gives the log of the softmax's denominator.
     per_position = ops.softplus(ops.logsumexp(by_class, axis=-1)) - (1 - covered) * own
-    return ops.mean(per_image) + POSITION_WEIGHT * ops.mean(per_position)
+    return ops.mean(per_image) + POSITION_WEIGHT * ops.mean(is_known[:, None, None] * per_position)
 
 
 class _Trainer:
@@ -104,7 +106,7 @@ class _Trainer:
             optimizer.build(variables)
         self.seed = keras.random.SeedGenerator(seed)
 
-    def step(self, features: Tensor, labels: Tensor, covered: Tensor) -> None:
+    def step(self, features: Tensor, labels: Tensor, covered: Tensor, is_known: Tensor) -> None:
         """Train on one `ExampleBatch`."""
         # Dropping whole channels regularises as well as dropping single values, and is quicker.
         batch, depth = ops.shape(features)[0], features.shape[-1]
@@ -116,7 +118,7 @@ class _Trainer:
             self.head.mixture.stand_in = None
             occluder = ops.max(head_scores.occluders, axis=-1)[..., None, None] + self.odds_shift
             log_odds, temperature = head_scores.objects - occluder, ops.exp(self.log_temperature)
-            loss = refinement_loss(log_odds, labels, covered, temperature)
+            loss = refinement_loss(log_odds, labels, covered, is_known, temperature)
         gradients = tape.gradient(loss, self.groups)
         for optimizer, own, variables in zip(self.optimizers, gradients, self.groups, strict=True):
             without_all_reduce(optimizer.apply, own, variables)
