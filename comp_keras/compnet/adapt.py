@@ -142,8 +142,8 @@ class Adaptation:
         temperatures = [settings["temperature"] for settings in chosen]
         if split.validation and recipe.temperature is None:
             temperatures = list(fit_temperatures(validation_scores, split.held_out_images)[0])
-        for heads in (self.sublayers.heads, validation_heads if recipe.occluded_copies else []):
-            for head, temperature in zip(heads, temperatures, strict=False):
+        for heads in filter(None, (self.sublayers.heads, validation_heads)):
+            for head, temperature in zip(heads, temperatures, strict=True):
                 head.temperature.assign(temperature)
         return chosen, validation_heads
 

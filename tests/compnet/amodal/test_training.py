@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import comp_keras as ck
+from comp_keras.compnet import adapt
 from comp_keras.compnet.amodal.training_crops import CropStream, background_patches
 from tests.helpers import FIXTURES, NAMES, disc_photo, small_cnn, small_net, write_disc_photos
 
@@ -71,3 +72,13 @@ def test_photos_train_at_the_batch_size_that_was_asked_for(disc_photos, cache):
     model = small_net(layers="pool2")
     model.fit(disc_photos[:8], batch_size=4, cache_features=cache, verbose=0)
     assert int(model.optimizer.iterations) == 8 * 3 // 4
+
+
+def test_the_blend_is_fitted_at_the_final_temperature_without_augmented_images(
+    disc_photos, monkeypatch
+):
+    seen = []
+    monkeypatch.setattr(adapt, "fit_box_classifier", lambda _, heads, *__: seen.extend(heads))
+    model = small_net("quick", layers="pool2", occluded_copies=0, refinement_epochs=0)
+    model.adapt(disc_photos[:5], verbose=0)
+    assert [float(head.temperature) for head in seen] == [float(model.heads[0].temperature)]
