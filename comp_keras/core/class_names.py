@@ -1,4 +1,4 @@
-"""Matching the classes of data to those of a model, by name."""
+"""Class names: checking them, and matching those of some data to those of a model."""
 
 import unicodedata
 import warnings
@@ -10,32 +10,6 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, Tensor
-
-
-def printable(name: str) -> str:
-    """Spell out the bytes of a file name that are not UTF-8, so that it can be saved and shown."""
-    return name.encode("utf-8", "backslashreplace").decode().replace("\\udc", "\\x")
-
-
-def canonical_name(name: str) -> str:
-    """macOS writes accents as separate characters, and other systems do not."""
-    return unicodedata.normalize("NFC", printable(name))
-
-
-def folded_name(name: str) -> str:
-    """Return a name without letter case, wide letters and special spaces, to compare it by."""
-    return unicodedata.normalize("NFKC", printable(name)).casefold()
-
-
-def checked_class_names(class_names: Sequence[str] | None, num_classes: int) -> list[str]:
-    """Return one name per class. Without names, classes are called by their number."""
-    if class_names is None:
-        return [str(index) for index in range(num_classes)]
-    if isinstance(class_names, str) or len(class_names) != num_classes:
-        raise ValueError(
-            f"`class_names` must list {num_classes} names, one per class, but got {class_names!r}."
-        )
-    return [printable(str(name)) for name in class_names]
 
 
 def match_classes(names: Sequence[str], known: Sequence[str]) -> Array:
@@ -60,21 +34,24 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> Array:
 
 
 def renumbering(data_names: Sequence[str], model_names: Sequence[str]) -> Array | None:
-    """Return the model's number for each class of the data, or None to keep the numbers.
+    """Return the model's number for each class of some numbered data, or None to keep the numbers.
 
-    Numbers are kept where names cannot help, with a warning if they may be wrong.
+    If the names do not match but do not contradict the numbers either, the numbers are kept. A
+    warning says so, unless one side simply has no names.
     """
     data, model = ([canonical_name(str(name)) for name in n] for n in (data_names, model_names))
     if data == model:
         return None
-    if set(data) <= set(model):
-        return np.array([model.index(name) for name in data], "int32")
-    if any(name in model and model.index(name) != place for place, name in enumerate(data)):
+    numbers = match_classes(data, model)
+    if (numbers >= 0).all():
+        return numbers
+    if ((numbers >= 0) & (numbers != np.arange(len(data)))).any():
+        unknown = sorted(name for name, number in zip(data, numbers, strict=True) if number < 0)
         raise ValueError(
-            f"The data has the classes {sorted(set(data) - set(model))}, which are not among the "
-            f"model's {model}. Rename them, or leave them out."
+            f"The data has the classes {unknown}, which are not among the model's {model}. Rename "
+            "them, or leave them out."
         )
-    unnamed = any(names == list(map(str, range(len(names)))) for names in (data, model))
+    unnamed = any(names == checked_class_names(None, len(names)) for names in (data, model))
     if not unnamed or len(data) != len(model):
         warnings.warn(
             f"The data's classes {data} cannot be matched by name to the model's {model}, so they "
@@ -84,24 +61,15 @@ def renumbering(data_names: Sequence[str], model_names: Sequence[str]) -> Array 
     return None
 
 
-def with_class_names(
-    dataset: tf.data.Dataset, class_names: Sequence[str] | None
-) -> tf.data.Dataset:
-    """Note the class names on a dataset, as Keras's `image_dataset_from_directory` does."""
-    if class_names is not None:
-        dataset.class_names = list(class_names)
-    return dataset
-
-
 def renumber_dataset(data: Any, model_names: Sequence[str]) -> Any:
-    """Renumber the labels of a dataset that has `class_names`. Other data passes as it is."""
+    """Renumber the labels of a dataset that has `class_names`. Other data passes unchanged."""
     names = getattr(data, "class_names", None) if isinstance(data, tf.data.Dataset) else None
     has_labels = names is not None and isinstance(data.element_spec, tuple)
     if not has_labels or (numbers := renumbering(names or (), model_names)) is None:
         return data
 
-    def renumbered(labels: Tensor) -> Tensor:  # -1 stays -1.
-        table = tf.constant([-1, *numbers])
+    def renumbered(labels: Tensor) -> Tensor:
+        table = tf.constant([-1, *numbers])  # The padding label -1 stays -1.
         return tf.cast(tf.gather(table, tf.cast(labels, "int32") + 1), labels.dtype)
 
     def renumber(x: Any, y: Tensor, *weights: Tensor) -> Any:
@@ -112,3 +80,38 @@ def renumber_dataset(data: Any, model_names: Sequence[str]) -> Any:
         return x, renumbered(y), *weights
 
     return with_class_names(data.map(renumber), model_names)
+
+
+def with_class_names(
+    dataset: tf.data.Dataset, class_names: Sequence[str] | None
+) -> tf.data.Dataset:
+    """Set a dataset's `class_names`, as Keras's `image_dataset_from_directory` does."""
+    if class_names is not None:
+        dataset.class_names = list(class_names)
+    return dataset
+
+
+def checked_class_names(class_names: Sequence[str] | None, num_classes: int) -> list[str]:
+    """Return one name per class. Without names, each class is named by its number."""
+    if class_names is None:
+        return [str(index) for index in range(num_classes)]
+    if isinstance(class_names, str) or len(class_names) != num_classes:
+        raise ValueError(
+            f"`class_names` must list {num_classes} names, one per class, but got {class_names!r}."
+        )
+    return [printable(str(name)) for name in class_names]
+
+
+def printable(name: str) -> str:
+    """Spell out the bytes of a file name that are not UTF-8, so that it can be saved and shown."""
+    return name.encode("utf-8", "backslashreplace").decode().replace("\\udc", "\\x")
+
+
+def canonical_name(name: str) -> str:
+    """Join each accent with its letter. macOS writes them apart, and other systems do not."""
+    return unicodedata.normalize("NFC", printable(name))
+
+
+def folded_name(name: str) -> str:
+    """Return a name without letter case, wide letters and special spaces, for comparisons."""
+    return unicodedata.normalize("NFKC", printable(name)).casefold()

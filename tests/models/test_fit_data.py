@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import comp_keras as ck
-from comp_keras.models.fit_data import FitCall
+from comp_keras.models.fit_data import FitCall, read_labelled
 from tests.helpers import NAMES, small_net, stripes, write_folder
 
 
@@ -51,3 +51,10 @@ def test_photos_give_their_class_names_and_are_split_whole(disc_photos):
         4,
         7,
     )
+
+
+def test_a_datasets_classes_are_matched_in_any_letter_case():
+    images, labels = stripes(1)
+    data = ck.data.ImageArrays(images, labels, [name.upper() for name in NAMES[::-1]])
+    matched = read_labelled(small_net(), NAMES, data.dataset(32)).x
+    assert next(iter(matched))[1].numpy().tolist() == [2, 1, 0]
