@@ -80,7 +80,7 @@ def with_objects_on_black(batches: tf.data.Dataset, seed: int = 0) -> tf.data.Da
     def extend(x: dict[str, Tensor], y: Tensor) -> tuple[Tensor, Tensor]:
         scenes, classes = tf.cast(x["images"], "float32"), y.shape[-1]
         objects = choose_objects(x, y, classes, "random", generator)
-        found = objects.shares[:, 0] > 0
+        found = objects.weights[:, 0] > 0
         alone = (scenes * objects.masks[:, 0, :, :, None])[found]
         labels = tf.one_hot(objects.labels[:, 0], classes)[found]
         return tf.concat([scenes, alone], 0), tf.concat([y, labels], 0)

@@ -1,1 +1,1 @@
-"""What both methods share: the base model and its format, labels, checks and replicas."""
+"""Helpers that know nothing of our models or data: checks, labels, files and distribution."""

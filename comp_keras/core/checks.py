@@ -1,3 +1,5 @@
+"""Checks of arguments. Each returns a plain value, or raises an error that names the argument."""
+
 import numbers
 from typing import Any
 

@@ -1,17 +1,4 @@
-"""What training under `tf.distribute` needs beyond Keras's own `fit`.
-
-A stand-in for a `tf.distribute` strategy, with which Keras 3's `fit` works.
-
-Keras asks its strategy for two reductions that fail
-(https://github.com/keras-team/keras/issues/20585):
-
-- Only to learn its shapes, `fit` averages the first batch over the replicas. That fails for several
-  workers, for parts of uneven size and for booleans.
-- With several workers, it averages each logged number along an axis that a scalar lacks.
-
-`tests/distribution/test_strategies.py` fails once a stock model trains without this file. Then
-delete it, and `Wrapper.distribute_strategy` with it.
-"""
+"""What training under `tf.distribute` needs beyond Keras's own `fit`."""
 
 import contextlib
 import shutil
@@ -39,14 +26,15 @@ def replica_count() -> int:
 def replica_loss(mean: Tensor, rows: Tensor) -> Tensor:
     """Turn the mean loss of this replica's rows into what Keras's steps expect.
 
-    Keras logs it times the number of replicas, and adds up the replicas' gradients. Here each
-    gradient counts by its share of the rows, so an uneven batch trains as on one device.
+    Keras logs the result times the number of replicas, and adds up the replicas' gradients. So the
+    value is the mean divided by that number, while the gradient is weighted by this replica's
+    fraction of the rows. An uneven batch then trains as it would on one device.
     """
     if replica_count() == 1:
         return mean
     rows = ops.cast(rows, "float32")
-    share = rows / _sum_over_replicas(rows)
-    return share * mean + ops.stop_gradient((1 / replica_count() - share) * mean)
+    fraction = rows / _sum_over_replicas(rows)
+    return fraction * mean + ops.stop_gradient((1 / replica_count() - fraction) * mean)
 
 
 def replica_mean(values: Tensor) -> Tensor:
@@ -73,7 +61,7 @@ def batch_uniform(shape: Shape, seed: keras.random.SeedGenerator) -> Tensor:
 
 
 def next_rows(rows: Tensor) -> Tensor:
-    """Return for each row the next one of the whole batch, and for the last one the first."""
+    """Roll the whole batch by one, across the replicas: each row is replaced by the next."""
     first = rows[:1]
     if replica_count() > 1:  # Keras fills the replicas in order, so only the last ones are empty.
         context = tf.distribute.get_replica_context()
@@ -83,7 +71,7 @@ def next_rows(rows: Tensor) -> Tensor:
 
 
 def call_on_some_rows(function: Callable[[Any], Any], inputs: Any) -> Any:
-    """Call a function of batches. A replica without rows borrows one, and drops the result.
+    """Call a function on a batch. A replica with no rows borrows one, and discards its result.
 
     An empty batch would make BatchNormalization's statistics NaN, and breaks oneDNN's kernels.
     """
@@ -121,8 +109,8 @@ def on_one_device(work: Callable[[], Any]) -> Any:
 def without_all_reduce(step: Callable[..., Any], *args: Any) -> Any:
     """Call a function that applies gradients, and keep Keras from summing them over one replica.
 
-    That sum has a custom gradient, with which TensorFlow would keep the graph and its weights for
-    good. Under a strategy this is a plain call.
+    That sum has a custom gradient, and TensorFlow never frees a graph that holds one, nor its
+    weights. Under a strategy the sum is needed, so this is then a plain call.
     """
     context = tf.distribute.get_replica_context()
     if tf.distribute.has_strategy() or context is None:
@@ -167,9 +155,9 @@ def _finds_backup(strategy: Any, backup: keras.callbacks.BackupAndRestore) -> bo
 
 @contextlib.contextmanager
 def path_for_worker(strategy: Any, path: Any) -> Iterator[Any]:
-    """Yield the chief its path, and other workers a passing one.
+    """Yield the given path on the chief, and a temporary one on the other workers.
 
-    All workers must go through saving, since reading a metric asks each of them for its part.
+    All workers must save, because reading a metric's value needs each of them to take part.
     """
     if is_chief(strategy):
         yield path
@@ -180,7 +168,7 @@ def path_for_worker(strategy: Any, path: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def callbacks_for_worker(strategy: Any, callbacks: list[Any]) -> Iterator[list[Any]]:
-    """Leave logs and backups to the chief. The others restore from a copy of its backup."""
+    """Let only the chief write logs and backups. The others restore from a copy of its backup."""
     with tempfile.TemporaryDirectory() as folder:
         own = []
         for callback in callbacks:
@@ -212,12 +200,22 @@ def _backup_for_worker(strategy: Any, backup: Any, spare: Path) -> Any:
 
 
 def patched_strategy(strategy: Any) -> Any:
-    """Return the strategy to show Keras. With one replica nothing needs mending."""
+    """Return the strategy that Keras is to see. With one replica it needs no patch."""
     return PatchedStrategy(strategy) if strategy.num_replicas_in_sync > 1 else strategy
 
 
 class PatchedStrategy:
-    """Passes everything on to a strategy, but for the two reductions."""
+    """Passes everything on to a strategy, except two reductions at which Keras 3's `fit` fails.
+
+    See https://github.com/keras-team/keras/issues/20585.
+
+    - Only to learn its shapes, `fit` averages the first batch over the replicas. That fails for
+      several workers, for parts of uneven size and for booleans.
+    - With several workers, it averages each logged number along an axis that a scalar lacks.
+
+    `tests/distribution/test_strategies.py` reports when a stock model trains without this class.
+    Then delete it, and `Wrapper.distribute_strategy` with it.
+    """
 
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy

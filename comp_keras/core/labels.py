@@ -11,7 +11,7 @@ from comp_keras.core.aliases import Array, Shape, Tensor
 
 
 def has_class_columns(labels: Tensor, num_outputs: int) -> bool:
-    """Tell one-hot or multi-hot labels from class numbers."""
+    """Return whether labels are one-hot or multi-hot rows, as opposed to class numbers."""
     return len(labels.shape) == 2 and labels.shape[-1] == num_outputs
 
 
@@ -22,7 +22,7 @@ def class_numbers(labels: Array, num_outputs: int) -> Array:
 
 
 def has_one_class(labels: Array, num_outputs: int) -> Array:
-    """Tell which of some checked labels name one class, unlike a row of zeros or of several."""
+    """Return which labels name exactly one class. A row of zeros, or of several ones, does not."""
     if not has_class_columns(labels, num_outputs):
         return np.ones(len(labels), bool)
     return np.sum(labels == labels.max(axis=1, keepdims=True), axis=1) == 1
@@ -98,11 +98,11 @@ class Crossentropy(keras.losses.Loss):
         columns = label_columns(y_true, y_pred.shape[-1])
         if self.sigmoid:
             return ops.mean(ops.binary_crossentropy(columns, y_pred, self.from_logits), axis=-1)
-        # TensorFlow's gradient is only right for rows that sum to 1; others make training diverge.
+        # TensorFlow's gradient is right only for rows that sum to 1. Others make training diverge.
         counts = ops.sum(columns, axis=-1)
-        shares = ops.divide_no_nan(columns, counts[:, None])
+        targets = ops.divide_no_nan(columns, counts[:, None])
         return ops.minimum(counts, 1) * ops.categorical_crossentropy(
-            shares, y_pred, self.from_logits
+            targets, y_pred, self.from_logits
         )
 
     def get_config(self) -> dict[str, Any]:

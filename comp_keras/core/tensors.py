@@ -1,4 +1,4 @@
-"""Turning our own functions into graphs."""
+"""Tensor helpers that the whole package uses. They all convert to LiteRT and ONNX."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ BATCH_SIZE = 16  # Images that go through a backbone at once, where the user giv
 
 
 def traced(function: Any = None, **options: Any) -> Any:
-    """As `tf.function`, without AutoGraph: no code of ours needs it, and it takes seconds."""
+    """As `tf.function`, but without AutoGraph, which takes seconds and which we never need."""
     if function is None:
         return functools.partial(traced, **options)
     # This also keeps `tf.map_fn` and the like from converting the functions that they are given.
@@ -28,29 +28,32 @@ def unit_length(vectors: Tensor) -> Tensor:
 
 
 def argmax(values: Tensor) -> Tensor:
-    """As int32, over the last axis. Keras's own uses bitwise operations that LiteRT lacks."""
+    """Return the last axis's argmax as int32. Keras's own uses operations that LiteRT lacks."""
     return tf.argmax(values, axis=len(values.shape) - 1, output_type="int32")
 
 
 def never_zero(factors: Tensor) -> Tensor:
-    """Nudge fitted factors. LiteRT's converter folds a product with 0 to a batch of no rows."""
+    """Add a negligible amount to factors that may be exactly 0.
+
+    LiteRT's converter replaces a product with a constant 0 by a constant whose batch has no rows.
+    """
     return ops.convert_to_tensor(factors) + 1e-20
 
 
 def shrink_mask(mask: Tensor, features: Tensor, shrink: str = "area") -> Tensor:
-    """Bring a (B, H, W) mask to the (B, h, w, 1) grid of the features, in float32."""
+    """Shrink a (B, H, W) mask to the (B, h, w, 1) grid of the features, as `MaskReapply` does."""
     mask = ops.cast(mask, "float32")
     for axis in (2, 1):  # Each round shrinks the last axis, and swaps the two.
-        shares = _overlaps(ops.shape(mask)[2], ops.shape(features)[axis])
-        mask = ops.transpose(ops.matmul(mask, ops.transpose(shares)), (0, 2, 1))
+        fractions = _overlaps(ops.shape(mask)[2], ops.shape(features)[axis])
+        mask = ops.transpose(ops.matmul(mask, ops.transpose(fractions)), (0, 2, 1))
     shrunk = mask[..., None]
     return ops.cast(shrunk > 0, "float32") if shrink == "any" else shrunk
 
 
 def _overlaps(pixels: Any, cells: Any) -> Tensor:
-    """Return the (cells, pixels) share that each pixel has in each cell.
+    """Return (cells, pixels): the fraction of each cell that each pixel fills, along one axis.
 
-    Edges are whole numbers here, so that no rounding makes a cell touch its neighbour's pixel.
+    The edges are computed in whole numbers, so rounding never adds a neighbour's pixel to a cell.
     """
     starts = ops.arange(cells, dtype="int32")[:, None] * pixels
     edges = ops.arange(pixels, dtype="int32")[None, :] * cells

@@ -1,7 +1,4 @@
-"""Making a classifier of what the user wraps.
-
-A pretrained backbone as a multi-label classifier that is ready to be fine-tuned.
-"""
+"""Turning a backbone into the classifier that teaching trains."""
 
 from typing import Any
 
@@ -17,6 +14,10 @@ from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.backbones.tokens import refuse_transformer
 from comp_keras.core.aliases import Size
 from comp_keras.core.progress import Progress
+
+# Both were set by hand.
+_PROBE_BATCHES = 200  # A new dense layer is fitted on at most this many batches.
+_CERTAIN = 6.0  # The bias of a class that all of those images have. If none has it, minus that.
 
 
 def with_head(
@@ -60,10 +61,6 @@ def with_head(
         name="head",
     )
     return keras.Model(images, head(x), name=f"{base.name}_classifier")
-
-
-_PROBE_BATCHES = 200
-_CERTAIN = 6.0  # The logit of a class that all probed images have, or minus it if none does.
 
 
 def multi_label_classifier(

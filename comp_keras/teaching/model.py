@@ -1,4 +1,4 @@
-"""Training with object masks, after Stone et al. (2017)."""
+"""`teach_compositionality`, and the Keras model that it returns. `streams.py` has the equations."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -63,23 +63,24 @@ def teach_compositionality(
 
     Args:
         base: A classifier, or a backbone if `num_classes` is given.
-        layers: Where masks are reapplied and Lc is taken. Defaults to the topmost two
-            convolution, block or pooling outputs.
-        variant: `"full"`, `"object_only"` or `"no_mask"`.
-        gamma: The masked stream's share of Ld.
-        compositional_weight: Lambda on the mean squared difference of a map: one number, or one
-            per layer as a list or by name. `"auto"` suits any scale of activations.
+        layers: The layers after which the mask is reapplied and the compositional loss Lc is taken.
+            Defaults to the topmost two convolution, block or pooling outputs.
+        variant: `"full"` also asks for no activations on the background. `"object_only"` compares
+            only the object's own cells. `"no_mask"` does not reapply the mask.
+        gamma: The weight of the masked stream in the classification loss Ld.
+        compositional_weight: Lambda, the weight of a layer's term in Lc. It is one number, or one
+            per layer as a list or by name. `"auto"` suits activations of any scale.
         objects: `"random"` draws one object per image and step, `"all"` averages over them.
         num_classes: Puts pooling and a dense layer on a base that has no head.
         multi_label: Whether classes are independent, with sigmoid cross-entropy.
-        preprocess: A `keras.applications` family, a layer or `"raw"`. With it the wrapper takes
-            RGB pixels from 0 to 255, and without it whatever `base` takes.
+        preprocess: The name of a `keras.applications` family, a layer or `"raw"`. If it is given,
+            the model takes RGB pixels from 0 to 255. Otherwise it takes whatever `base` takes.
         class_names: Saved and exported with the model.
         seed: Seeds the drawing of objects, and a new head.
-        mask_shrink: How a mask comes to a map's size: `"any"` is 1 wherever a cell touches the
+        mask_shrink: How a mask is shrunk to a map: `"any"` is 1 wherever a cell touches the
             object, and `"area"` averages.
-        swap_share: The share of training images whose objects get the background of another
-            image of their batch. 0 is the paper's method.
+        swap_share: The fraction of training images whose objects get the background of another
+            image in their batch. 0 is the paper's method.
 
     >>> base = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(4, 3)])
     >>> taught = teach_compositionality(base, num_classes=2)
@@ -110,7 +111,7 @@ def teach_compositionality(
 
 @keras.saving.register_keras_serializable("comp_keras")
 class TaughtModel(Wrapper):
-    """What `teach_compositionality` returns. On plain images it is just `base_model`."""
+    """What `teach_compositionality` returns. On plain images it equals `base_model`."""
 
     def __init__(
         self,
@@ -190,8 +191,8 @@ class TaughtModel(Wrapper):
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. `x` holds `images`, `masks` and, for several objects, `object_labels`.
 
-        Or it is photos from `read_boxes`. Their boxes without a mask get one from `add_masks`, on
-        this model's own network.
+        `x` may also be photos from `read_boxes`. A box without a mask then gets one from
+        `add_masks`, which uses this model's own network.
         """
         call = FitCall(self, (x, y, *args), kwargs, batch_size=_BATCH_SIZE, takes_names=True)
         data = call.training
@@ -256,7 +257,8 @@ class TaughtModel(Wrapper):
     def get_metrics_result(self) -> dict[str, Any]:
         """Leave out the losses that plain images do not have, as `test_step` does.
 
-        Unless both name the same figures, Keras reports the plain mean of the replicas' logs.
+        If the two methods returned different names, Keras would report an unweighted mean of the
+        replicas' logs.
         """
         results = super().get_metrics_result()
         if tf.executing_eagerly() and not float(self.loss_trackers[0].count.numpy()):
@@ -275,14 +277,14 @@ class TaughtModel(Wrapper):
             loss = self.compiled_loss_mean(y, y_pred, sample_weight)
             return distribution.replica_loss(loss, ops.shape(y_pred)[0])
         objects = Objects(*x["objects"])
-        batch_size, per_image = ops.shape(objects.shares)
-        weights = objects.shares * ops.cast(per_image, "float32")
+        batch_size, per_image = ops.shape(objects.weights)
+        weights = objects.weights * ops.cast(per_image, "float32")
         if sample_weight is not None:
             weights *= ops.reshape(ops.cast(sample_weight, "float32"), (-1, 1))
         weights = ops.reshape(weights, (-1,))
         targets = self._object_targets(ops.reshape(objects.labels, (-1,)), y)
 
-        # The stock loss includes the regularisers, which belong to neither stream.
+        # Keras's loss includes the layers' regularisers, which must count only once.
         penalty = sum(ops.sum(ops.cast(loss, "float32")) for loss in self.losses)
         masked = self.compiled_loss_mean(targets, y_pred["masked"], weights) - penalty
         unmasked = self.compiled_loss_mean(y, y_pred["unmasked"], sample_weight) - penalty
@@ -318,6 +320,7 @@ class TaughtModel(Wrapper):
         }
 
     def _with_objects(self, data: Any, how: str, swap_share: float = 0) -> Any:
+        """Choose a batch's objects, and swap some of its backgrounds."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if y is None:
             raise ValueError("Teaching needs image labels: pass `y`, or yield `(x, y)` batches.")
@@ -328,13 +331,14 @@ class TaughtModel(Wrapper):
         return {"images": images, "objects": list(objects)}, y, sample_weight
 
     def _run_streams(self, images: Tensor, objects: Objects, training: bool) -> dict[str, Tensor]:
+        """Return the outputs of both streams, and Lc for each object."""
         taps, output = find_slots(self.graph, self.layer_names), self.graph.outputs[0]
         images = ops.cast(images, "float32")
         scenes = self.graph.run(self.prepare(images, training), [output, *taps])
 
         def per_object(per_image: Tensor) -> Tensor:
-            count = ops.shape(objects.shares)[1]
-            return per_image if objects.shares.shape[1] == 1 else ops.repeat(per_image, count, 0)
+            count = ops.shape(objects.weights)[1]
+            return per_image if objects.weights.shape[1] == 1 else ops.repeat(per_image, count, 0)
 
         masks, others = (
             ops.reshape(planes, (-1, *ops.shape(planes)[2:]))

@@ -1,4 +1,4 @@
-"""Choosing the objects that the masked stream sees."""
+"""Checking a batch's masks, and choosing the objects that the masked stream sees."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from comp_keras.core.distribution import batch_uniform
 from comp_keras.core.labels import assert_in_range, has_class_columns, label_columns
 
 KEYS = ("images", "masks", "object_labels")
-_WIDTHS = tuple(4**power for power in range(2, 10))
+_WIDTHS = tuple(4**power for power in range(2, 10))  # What XLA's `object_labels` are padded to.
 
 
 class Objects(NamedTuple):
@@ -21,7 +21,7 @@ class Objects(NamedTuple):
     masks: Tensor  # (B, J, H, W): 1 on the object.
     others: Tensor  # (B, J, H, W): 1 on every other object.
     labels: Tensor  # (B, J)
-    shares: Tensor  # (B, J): sums to 1 over an image's objects, or is 0 if it has none.
+    weights: Tensor  # (B, J): they sum to 1 over an image's objects, or are 0 if it has none.
 
 
 def numbered_objects(
@@ -50,7 +50,7 @@ def numbered_objects(
 def choose_objects(
     x: dict[str, Tensor], y: Tensor, num_outputs: int, how: str, seed: keras.random.SeedGenerator
 ) -> Objects:
-    """Take `"all"` of each image's labelled, visible objects, a `"random"` or the `"largest"`."""
+    """Choose among each image's labelled, visible objects: `"all"`, `"random"` or `"largest"`."""
     masks, labels, areas = numbered_objects(x, y, num_outputs)
     masks = masks[:, None]
     numbers = ops.ones_like(labels) + ops.arange(ops.shape(labels)[1], dtype="int32")
@@ -66,14 +66,14 @@ def choose_objects(
         masks=own,
         others=ops.cast(masks > 0, "float32") - own,
         labels=ops.maximum(labels, 0),
-        shares=usable / ops.maximum(ops.sum(usable, axis=1, keepdims=True), 1.0),
+        weights=usable / ops.maximum(ops.sum(usable, axis=1, keepdims=True), 1.0),
     )
 
 
 def fit_for_xla(batches: tf.data.Dataset, num_outputs: int, pads: bool) -> tf.data.Dataset:
-    """Check labels in the dataset, since XLA drops the step's checks.
+    """Check the labels within the dataset, because XLA drops the checks in the training step.
 
-    XLA also compiles once per shape, so with `pads`, `object_labels` get a width of 16, 64 or so.
+    XLA also compiles once per shape. With `pads`, `object_labels` are padded to one of few widths.
     """
 
     def prepare(x: Any, *rest: Tensor) -> Any:
@@ -98,7 +98,7 @@ def _assert_objects(labels: Tensor, masks: Tensor, num_outputs: int) -> None:
 
 
 def check_arrays(x: Any, num_classes: int) -> None:
-    """Check arrays before training starts; the same checks in the graph are lost under XLA."""
+    """Check arrays before training starts, because XLA drops the same checks in the graph."""
     if not isinstance(x, dict) or not all(isinstance(value, np.ndarray) for value in x.values()):
         return
     _check_shapes(x)

@@ -1,8 +1,16 @@
-"""Masking of feature maps, for Stone et al. (2017).
+"""Teaching compositionality to CNNs (Stone et al. 2017): the two streams and their losses.
 
-The unmasked and the masked pass through one set of weights.
+One set of weights runs twice. The unmasked stream sees a scene X. The masked stream sees one of its
+objects alone on black, m X, and the mask is multiplied in again after some layers. With phi_n for
+the activations of such a layer, and p(m) for the mask shrunk to that layer's size:
 
-The compositional loss Lc of Stone et al. (2017).
+    masked phi_n = phi_n(m X) p(m)                                   `MaskReapply`, `run_masked`
+    Lc   = sum_n lambda_n mean((masked phi_n - phi_n(X) m')^2)       `compositional_loss`
+    Ld   = gamma L(masked stream, object's label) + (1 - gamma) L(scene, scene's labels)
+    loss = Ld + Lc                                                   `TaughtModel.compute_loss`
+
+So an object must give the same activations in its scene as alone. m' says which of the scene's
+activations count, and `counted_cells` computes it for each of the paper's variants.
 """
 
 from collections.abc import Sequence
@@ -18,6 +26,25 @@ from comp_keras.core.distribution import batch_mean
 from comp_keras.core.tensors import shrink_mask
 
 SHRINKS = ("area", "any")
+AUTO = "auto"
+# The default lambda for each way of shrinking the mask, chosen on validation scenes. It is lower for
+# "area", whose averaged mask asks for activations that the scene cannot give.
+AUTO_WEIGHTS = {"any": 10.0, "area": 3.0}
+_GEOMETRIC_LAYERS = (
+    keras.layers.AugMix,
+    keras.layers.CenterCrop,
+    keras.layers.CutMix,
+    keras.layers.MixUp,
+    keras.layers.RandAugment,
+    keras.layers.RandomCrop,
+    keras.layers.RandomElasticTransform,
+    keras.layers.RandomFlip,
+    keras.layers.RandomPerspective,
+    keras.layers.RandomRotation,
+    keras.layers.RandomShear,
+    keras.layers.RandomTranslation,
+    keras.layers.RandomZoom,
+)
 
 
 @keras.saving.register_keras_serializable("comp_keras")
@@ -69,25 +96,8 @@ def _unpack(features: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     return features, mask
 
 
-_GEOMETRIC_LAYERS = (
-    keras.layers.AugMix,
-    keras.layers.CenterCrop,
-    keras.layers.CutMix,
-    keras.layers.MixUp,
-    keras.layers.RandAugment,
-    keras.layers.RandomCrop,
-    keras.layers.RandomElasticTransform,
-    keras.layers.RandomFlip,
-    keras.layers.RandomPerspective,
-    keras.layers.RandomRotation,
-    keras.layers.RandomShear,
-    keras.layers.RandomTranslation,
-    keras.layers.RandomZoom,
-)
-
-
 def refuse_geometric_layers(layer: Any) -> None:
-    """Refuse layers that would move the two streams and the masks apart."""
+    """Refuse layers that move the image, since the masks would no longer line up with it."""
     if isinstance(layer, _GEOMETRIC_LAYERS):
         raise ValueError(
             f"Layer {layer.name!r} ({type(layer).__name__}) moves the image but not its masks. "
@@ -106,10 +116,10 @@ def run_masked(
     reapply: MaskReapply | None,
     training: bool,
 ) -> Values:
-    """Run objects on black through the graph, with their masks multiplied in at the taps.
+    """Run the masked stream: objects on black, with their masks multiplied in at the `taps`.
 
-    No variable changes. BatchNormalization uses the statistics of the unmasked batch, so that
-    both streams compute one function, as they do at inference.
+    No variable changes. BatchNormalization uses the statistics of the `unmasked` stream, so that
+    both streams compute the same function, as they do at inference.
     """
 
     def call(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -134,23 +144,18 @@ def _batch_statistics(layer: keras.Layer, inputs: Tensor) -> list[tuple[Any, Ten
     return [(layer.moving_mean, mean), (layer.moving_variance, variance)]
 
 
-AUTO = "auto"
-# By how the mask is shrunk. An averaged one asks for activations that the scene cannot give.
-AUTO_WEIGHTS = {"any": 10.0, "area": 3.0}
-
-
 def counted_cells(own: Tensor, others: Tensor, maps: Tensor, variant: str, shrink: str) -> Tensor:
-    """Return m' on the grid of some maps, from the (N, H, W) masks of an object and of the others.
+    """Return m' on the grid of `maps`, from the (N, H, W) masks of an object and of the others.
 
-    Under `"any"`, a cell belongs to every object that it touches. It is left out only if the
-    object itself is not among those.
+    The variant `"object_only"` counts the object's own cells. The other two count every cell that
+    does not belong to another object. Under `"any"`, a cell that the object shares counts too.
     """
     own, others = (shrink_mask(mask, maps, shrink) for mask in (own, others))
     return own if variant == "object_only" else ops.maximum(own, 1 - others)
 
 
 def capped(terms: Tensor, discriminative: Tensor) -> Tensor:
-    """Scale the objects' Lc down to half of Ld, if it is more. The factor has no gradient.
+    """Scale the objects' Lc down to half of Ld, if it is larger. The factor has no gradient.
 
     A pretrained network cannot make its activations small, and a larger Lc would ruin its features.
     """
@@ -169,7 +174,7 @@ def compositional_loss(
         keep: (N, h, w, 1) m', where the scene's activations count.
         weight: Lambda. `"auto"` is `auto_weight`, divided by the scenes' mean squared activation
             where that is above 1, as it is in many pretrained networks.
-        auto_weight: One of `AUTO_WEIGHTS`, on the scale of Ld.
+        auto_weight: One of `AUTO_WEIGHTS`, scaled to suit Ld.
     """
     masked, unmasked = ops.cast(masked, "float32"), ops.cast(unmasked, "float32")
     difference = masked - unmasked * keep

@@ -1,4 +1,4 @@
-"""Putting the objects of some scenes on the background of another scene of their batch."""
+"""Background swapping, our addition: some objects get the background of another scene."""
 
 import keras
 import tensorflow as tf
@@ -9,35 +9,39 @@ from comp_keras.core.distribution import batch_uniform, next_rows
 from comp_keras.core.labels import label_columns
 from comp_keras.teaching.objects import numbered_objects
 
-_MOST_COVERED = 0.8  # The share of an image that objects may take, if it is to give its background.
+# If objects cover a larger fraction of an image, it has too little background to give. Set by hand.
+_MOST_COVERED = 0.8
 
 
 def swap_backgrounds(
     x: dict[str, Tensor],
     y: Tensor,
     num_outputs: int,
-    share: float,
+    probability: float,
     seed: keras.random.SeedGenerator,
 ) -> Tensor:
-    """Return float32 images, of which a random share has the next image's background.
+    """Return float32 images, each of which gets the next one's background with a `probability`.
 
-    An image that shows a class without a mask of it neither gives nor gets a background.
+    If one of an image's classes has no mask, swapping could move that object. Such an image neither
+    gives nor gets a background.
     """
     masks, labels, areas = numbered_objects(x, y, num_outputs)
     images, on_object = ops.cast(x["images"], "float32"), (masks > 0)[..., None]
-    outlined = ops.any((labels[..., None] == ops.arange(num_outputs)) & (areas[..., None] > 0), 1)
-    if num_outputs == 1:  # Its label 0 is a class too.
-        outlined |= ops.any((labels >= 0) & (areas > 0), axis=1, keepdims=True)
-    clean = ops.all(outlined | (label_columns(y, num_outputs) < 0.5), axis=1)
+    has_mask = ops.any((labels[..., None] == ops.arange(num_outputs)) & (areas[..., None] > 0), 1)
+    if num_outputs == 1:  # With one output, the label 0 is a class too.
+        has_mask |= ops.any((labels >= 0) & (areas > 0), axis=1, keepdims=True)
+    clean = ops.all(has_mask | (label_columns(y, num_outputs) < 0.5), axis=1)
     clean = ops.cast(clean, "float32")
-    has_ground = ops.cast(ops.mean(on_object, axis=(1, 2, 3)) < _MOST_COVERED, "float32")
-    drawn = batch_uniform(ops.shape(clean), seed) < share * clean * next_rows(clean * has_ground)
-    ground = next_rows(without_objects(images, ops.cast(on_object, "float32")))
-    return ops.where(drawn[:, None, None, None] & ~on_object, ground, images)
+    has_background = ops.cast(ops.mean(on_object, axis=(1, 2, 3)) < _MOST_COVERED, "float32")
+    drawn = batch_uniform(ops.shape(clean), seed) < probability * clean * next_rows(
+        clean * has_background
+    )
+    background = next_rows(without_objects(images, ops.cast(on_object, "float32")))
+    return ops.where(drawn[:, None, None, None] & ~on_object, background, images)
 
 
 def without_objects(images: Tensor, masks: Tensor) -> Tensor:
-    """Paint over (B, H, W, 1) masks with the image's other parts, and last with its mean colour."""
+    """Fill (B, H, W, 1) masks with other areas of the image, and what is left with its mean."""
     half_height, half_width = (side // 2 for side in ops.shape(images)[1:3])
     rim = 1 + (images.shape[1] or 0) // 64  # Pixels beside a mask often hold some of its object.
     known = 1 - ops.max_pool(masks, 2 * rim + 1, 1, "same", "channels_last")
