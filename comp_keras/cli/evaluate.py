@@ -9,7 +9,6 @@ import math
 from typing import Any
 
 from comp_keras.cli.loading import (
-    check_known_classes,
     files_of,
     load_data,
     load_runner,
@@ -35,6 +34,7 @@ from comp_keras.evaluation.occlusion import OcclusionReport, evaluate_occlusion
 from comp_keras.evaluation.outcomes import evaluate_boxes, evaluate_files, multi_label_summary
 from comp_keras.evaluation.report import GROUP_HEADINGS, report_page
 from comp_keras.models.base import Wrapper
+from comp_keras.models.fit_data import check_known_classes
 from comp_keras.models.image_runner import ImageRunner
 
 

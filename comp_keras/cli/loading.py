@@ -16,7 +16,6 @@ from comp_keras.cli.outputs import note, progress_to_stderr
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Size
 from comp_keras.core.checks import checked_size
-from comp_keras.core.class_names import match_classes
 from comp_keras.core.progress import Progress
 from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA
 from comp_keras.data.folders import ImageFolder, LabelledImages, PhotoCrops
@@ -180,22 +179,6 @@ def readable_photos(photos: Photos) -> Photos:
     if not any(len(photo.boxes) for photo in kept):
         raise ValueError(f"No photo of {photos.source} with a box can be read. Check the images.")
     return photos.replace(kept)
-
-
-def check_known_classes(photos: Photos, class_names: Sequence[str]) -> None:
-    """Say which of the photos' classes a model lacks, and refuse photos without any of its own."""
-    counts = zip(
-        photos.counts().items(), match_classes(photos.class_names, class_names), strict=True
-    )
-    unknown = {name: count for (name, count), number in counts if count and number < 0}
-    if sum(unknown.values()) == sum(photos.counts().values()):
-        raise ValueError(
-            f"{photos.source} has none of the model's classes {list(class_names)}, but "
-            f"{list(unknown)}. Classes are matched by name: rename them, or name numbered ones "
-            "with --classes."
-        )
-    if unknown:
-        note(f"Left out the boxes of classes that the model lacks: {unknown}.")
 
 
 def object_images(

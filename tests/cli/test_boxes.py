@@ -113,7 +113,7 @@ class Page(html.parser.HTMLParser):
         self.text += text
 
 
-def test_evaluate_matches_names_and_reports_on_one_page_that_keeps_them_as_text(run):
+def test_evaluate_matches_names_and_reports_on_one_page_that_keeps_them_as_text(run, recwarn):
     content = json.loads(Path(LABELS).read_text())
     name = '<script>alert("x")</script>'
     content["categories"][0]["name"] = name
@@ -137,7 +137,8 @@ def test_evaluate_matches_names_and_reports_on_one_page_that_keeps_them_as_text(
     assert "script" not in page.tags and name in page.text
     assert page.tags.count("img") == 2
     assert all(address.startswith("data:") for address in page.addresses)
-    assert "classes that the model lacks" in run("evaluate", "m.keras", LABELS).err
+    run("evaluate", "m.keras", LABELS)
+    assert any("classes that the model lacks" in str(warning.message) for warning in recwarn)
 
 
 def test_a_plain_classifier_takes_boxes_and_class_folders_get_a_report(run):
