@@ -118,8 +118,12 @@ def _train(
     features = args.cache / _CACHE_FEATURES if args.cache else workspace.folder / "features"
     verbose = 1 if sys.stderr.isatty() else 2  # A bar on a terminal, or a line per epoch in a log.
     epochs = model.recipe.epochs if args.epochs is None else args.epochs
+    if not epochs:
+        model.adapt(x, backgrounds=backgrounds, cache_features=features, verbose=verbose)
+        return model
+
     callbacks = [workspace.checkpoint_callback(model)]
-    if epochs and not checkpoint:
+    if not checkpoint:
         # `fit` adapts before its first epoch. A checkpoint there keeps that work from being lost.
         callbacks.append(
             keras.callbacks.LambdaCallback(
