@@ -1,4 +1,9 @@
-"""`python onnx_client.py model.onnx photo.jpg`, with onnxruntime and Pillow."""
+"""Classify an image with an export to ONNX.
+
+    python onnx_client.py model.onnx photo.jpg
+
+This needs only onnxruntime and Pillow.
+"""
 
 import json
 import sys
@@ -12,8 +17,9 @@ session = onnxruntime.InferenceSession(model)
 names = json.loads(session.get_modelmeta().custom_metadata_map["class_names"])
 _, height, width, _ = session.get_inputs()[0].shape
 
-planes = ImageOps.exif_transpose(Image.open(photo)).convert("RGB").split()
-pixels = np.dstack([p.convert("F").resize((width, height), Image.BILINEAR) for p in planes])
+# Each channel is resized as floats, as in comp_keras. Pillow would round an RGB image to integers.
+channels = ImageOps.exif_transpose(Image.open(photo)).convert("RGB").split()
+pixels = np.dstack([c.convert("F").resize((width, height), Image.BILINEAR) for c in channels])
 results = zip(session.get_outputs(), session.run(None, {"images": pixels[None]}), strict=True)
 outputs = {output.name: rows[0] for output, rows in results}
 

@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 
 
 def upright_png(path: str) -> bytes:
-    """Turn any image upright, and into a format that the server reads."""
+    """Return an image file as an upright PNG, which every version of the server can decode."""
     file = io.BytesIO()
     with Image.open(path) as image:
         ImageOps.exif_transpose(image).convert("RGB").save(file, "PNG", compress_level=1)

@@ -1,6 +1,7 @@
-"""Copying the layers of a model, and checking that the copies compute the same.
+"""Making a backbone: a copy of a user's model, up to the layers whose features we use.
 
-Making the backbone of a CompositionalNet: a copy of a model up to its maps or token grids.
+The user's model is never changed. A layer is copied through its config, which a custom layer may
+not fill in completely, so every copy is checked against its original.
 """
 
 import warnings
@@ -22,8 +23,46 @@ from comp_keras.backbones.tokens import (
 )
 from comp_keras.core.aliases import Array, Shape, Size
 
-_TOLERANCE = 0.02  # Of an output's largest value. It leaves room for 16-bit arithmetic.
+# A copy's output may differ from the original's by this fraction of its largest value. It was set
+# by hand, to leave room for 16-bit arithmetic.
+_TOLERANCE = 0.02
 _REMEDY = "Give it a `get_config` with all its arguments, and keep its state in weights."
+
+
+def tap(
+    base: keras.Model, layers: str | Sequence[str] | None, size: Size | None, token_grid: Any
+) -> tuple[keras.Model, list[str]]:
+    """Return a copy of `base` with one (B, h, w, D) output per layer, and the layers' names.
+
+    Args:
+        base: A CNN or a vision transformer.
+        layers: The names of the layers. The default is a CNN's last two stages, or a transformer's
+            last tokens.
+        size: The images' size, if it is known. A transformer needs it, because the size decides its
+            grid of tokens.
+        token_grid: As for `compositional_net`.
+    """
+    graph = Graph(base, size)
+    if layers is not None:
+        names = layer_list(layers)
+    elif token_steps(graph) and (token_grid is not None or is_transformer(graph)):
+        names = [last_tokens(graph).name]
+    else:
+        names = stage_outputs(graph)
+    grids = token_grids(graph, token_grid)
+    for step in token_steps(graph):
+        if (step.name in names or step.path in names) and step.outputs[0] not in grids:
+            raise unknown_grid(step, token_grid)
+    slots = find_slots(graph, names, grids)
+    to_maps = {
+        slot: TokensToMap(*grids[slot], name=f"token_map_{number}")
+        for number, slot in enumerate(slots)
+        if slot in grids
+    }
+    if to_maps and size is None:
+        raise ValueError("The transformer takes images of any size. Pass `image_size` to fix one.")
+    shape = graph.input.shape[1:] if to_maps else graph.input_shape
+    return copy_up_to(graph, slots, shape, to_maps), names
 
 
 def copy_up_to(
@@ -31,7 +70,8 @@ def copy_up_to(
 ) -> keras.Model:
     """Copy the layers and weights that lead to the slots into one flat model.
 
-    A slot that is in `after` goes through that layer on its way out.
+    The model takes images of `shape`, and has one output per slot. If `after` maps a slot to a
+    layer, that layer is applied to the slot's output.
     """
     copies: dict[int, Any] = {}
 
@@ -62,38 +102,43 @@ def copy_up_to(
 
 def copy_layer(layer: keras.Layer, name: str) -> keras.Layer:
     """Return an unbuilt, trainable layer with the same configuration."""
-    if isinstance(layer, keras.layers.Lambda):  # Its config would lose the function's globals.
+    if isinstance(layer, keras.layers.Lambda):
+        # A copy through the config would lose the global variables that the function uses.
         return keras.layers.Lambda(layer.function, arguments=layer.arguments, name=name)
     with warnings.catch_warnings(action="ignore"):  # Keras warns of lambdas that it cannot save.
         config = {**layer.get_config(), "name": name, "trainable": True}
-    # A config only names the author's own functions and classes, so hand over the things.
-    own = {key: value for key in config if callable(value := getattr(layer, key, None))}
-    foreign = {key: value for key, value in own.items() if not _is_from_keras(value)}
-    classes = {type(x).__name__: type(x) for x in foreign.values() if isinstance(x, keras.Layer)}
-    functions = {key: x for key, x in foreign.items() if not isinstance(x, keras.Layer)}
+    # A config holds only the names of custom functions and layers, which Keras cannot look up
+    # unless they are registered. So we pass the functions and classes themselves.
+    callables = {key: value for key in config if callable(value := getattr(layer, key, None))}
+    custom = {key: value for key, value in callables.items() if not _is_from_keras(value)}
+    classes = {type(x).__name__: type(x) for x in custom.values() if isinstance(x, keras.Layer)}
+    functions = {key: x for key, x in custom.items() if not isinstance(x, keras.Layer)}
     with keras.saving.custom_object_scope(classes):
         return type(layer).from_config(config | functions)
 
 
 def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
-    """Copy weights between built layers of one configuration."""
+    """Copy the weights of one layer to another that was built with the same configuration."""
     target.set_weights(source.get_weights())
     if isinstance(target, keras.layers.Normalization):
-        target.finalize_state()  # It computes with a copy of its weights.
+        target.finalize_state()  # This layer caches its weights, so the cache must be renewed.
 
 
 def restore_frozen_layers(model: keras.Model) -> None:
-    """Freeze the insides of frozen layers. Keras loads those of an attention layer as trainable."""
+    """Freeze the sublayers of frozen layers again, after a model was loaded.
+
+    Keras loads the sublayers of a frozen attention layer as trainable.
+    """
     for layer in model.layers:
         if not layer.trainable:
-            layer.trainable = True  # Assigning the value that it has would do nothing.
+            layer.trainable = True  # Keras passes the flag on only when it changes.
             layer.trainable = False
 
 
 def _check_copies(
     graph: Graph, slots: Sequence[Slot], copies: Mapping[int, Any], shape: Shape
 ) -> None:
-    """Run each layer and its copy on what one image of noise brings it."""
+    """Run the model on an image of noise, and compare each layer's output with its copy's."""
 
     def run(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "training" in kwargs:
@@ -103,8 +148,9 @@ def _check_copies(
     def compare(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outputs = run(step.operation, args, kwargs)
         copy = copies.get(id(step.operation))
-        differs = copy is not None and not _alike(outputs, run(copy, args, kwargs))
-        if differs and _alike(outputs, run(step.operation, args, kwargs)):  # Else it is random.
+        differs = copy is not None and not _close(outputs, run(copy, args, kwargs))
+        # A layer that does not even agree with itself is random, and its copy cannot be judged.
+        if differs and _close(outputs, run(step.operation, args, kwargs)):
             raise ValueError(f"A copy of layer {step.name!r} gives other outputs. {_REMEDY}")
         return outputs
 
@@ -116,51 +162,17 @@ def _check_copies(
     graph.run(keras.ops.convert_to_tensor(noise, "float32"), slots, compare)
 
 
-def _is_from_keras(thing: Any) -> bool:
-    return (getattr(thing, "__module__", None) or "").split(".")[0] == "keras"
+def _is_from_keras(value: Any) -> bool:
+    return (getattr(value, "__module__", None) or "").split(".")[0] == "keras"
 
 
-def _alike(first: Any, second: Any) -> bool:
+def _close(first: Any, second: Any) -> bool:
     return all(
         a.shape == b.shape and np.abs(a - b).max(initial=0) <= _TOLERANCE * np.abs(a).max(initial=0)
-        for a, b in zip(_finite(first), _finite(second), strict=True)
+        for a, b in zip(_finite_arrays(first), _finite_arrays(second), strict=True)
     )
 
 
-def _finite(outputs: Any) -> list[Array]:
+def _finite_arrays(outputs: Any) -> list[Array]:
     floats = (np.asarray(keras.ops.cast(x, "float32")) for x in keras.tree.flatten(outputs))
     return [np.nan_to_num(values, posinf=0, neginf=0) for values in floats]
-
-
-def tap(
-    base: keras.Model, layers: str | Sequence[str] | None, size: Size | None, token_grid: Any
-) -> tuple[keras.Model, list[str]]:
-    """Return a copy of `base` that puts out one (B, h, w, D) map per layer, and the layers' names.
-
-    Args:
-        base: A CNN or a vision transformer.
-        layers: Defaults to a CNN's last two stages, and to a transformer's last tokens.
-        size: The images' size, if that is known. A grid of tokens holds for one size only.
-        token_grid: As for `compositional_net`.
-    """
-    graph = Graph(base, size)
-    if layers is not None:
-        names = layer_list(layers)
-    elif token_steps(graph) and (token_grid is not None or is_transformer(graph)):
-        names = [last_tokens(graph).name]
-    else:
-        names = stage_outputs(graph)
-    grids = token_grids(graph, token_grid)
-    for step in token_steps(graph):
-        if (step.name in names or step.path in names) and step.outputs[0] not in grids:
-            raise unknown_grid(step, token_grid)
-    slots = find_slots(graph, names, grids)
-    to_maps = {
-        slot: TokensToMap(*grids[slot], name=f"token_map_{number}")
-        for number, slot in enumerate(slots)
-        if slot in grids
-    }
-    if to_maps and size is None:
-        raise ValueError("The transformer takes images of any size. Pass `image_size` to fix one.")
-    shape = graph.input.shape[1:] if to_maps else graph.input_shape
-    return copy_up_to(graph, slots, shape, to_maps), names

@@ -11,8 +11,10 @@ from comp_keras.backbones.tokens import TokenEmbedding
 from comp_keras.core.aliases import Array, Size, Tensor
 
 DINOV2_SMALL, DINOV2_BASE = "facebook/dinov2-small", "facebook/dinov2-base"
-DEFAULT_SIDE = 224
-_CUBIC = -0.75  # PyTorch's bicubic coefficient. TensorFlow's -0.5 would move the table by 2%.
+DEFAULT_SIDE = 224  # DINOv2's own image processor crops images to this side.
+# Position embeddings are resized with PyTorch's bicubic coefficient. TensorFlow's resizing uses
+# -0.5, which would change them by 2%.
+_CUBIC = -0.75
 
 
 def build_dinov2(config: dict[str, Any], state: dict[str, Array], size: Size) -> keras.Model:
@@ -21,7 +23,7 @@ def build_dinov2(config: dict[str, Any], state: dict[str, Array], size: Size) ->
     Args:
         config: The content of `config.json`.
         state: The tensors of `model.safetensors`.
-        size: Height and width. What is left over beyond whole patches is not seen.
+        size: The images' height and width. Pixels beyond the last whole patch are ignored.
     """
     state = {key.removeprefix("dinov2."): value.astype("float32") for key, value in state.items()}
     builder = _Builder(state, config["num_attention_heads"], config["layer_norm_eps"])
@@ -32,31 +34,12 @@ def build_dinov2(config: dict[str, Any], state: dict[str, Array], size: Size) ->
     return keras.Model(images, builder.normalize(x, "layernorm", "tokens"), name="dinov2")
 
 
-def resize_positions(table: Array, grid: Size) -> Array:
-    """Resize the (side x side, D) positions of a square grid to (height x width, D)."""
-    side = round(len(table) ** 0.5)
-    rows, columns = (_cubic_weights(side, length) for length in grid)
-    square = table.reshape(side, side, -1)
-    resized = np.einsum("hi,wj,ijd->hwd", rows, columns, square, optimize=True)
-    return resized.reshape(-1, table.shape[1])
-
-
-def _cubic_weights(old: int, new: int) -> Array:
-    """Return the (new, old) matrix of cubic resizing, with half-pixel centres and clamped edges."""
-    centres = (np.arange(new) + 0.5) * old / new - 0.5
-    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
-    d = np.abs(centres[:, None] - taps)
-    near = (_CUBIC + 2) * d**3 - (_CUBIC + 3) * d**2 + 1
-    far = _CUBIC * (d**3 - 5 * d**2 + 8 * d - 4)
-    weights = np.zeros((new, old))
-    np.add.at(
-        weights, (np.arange(new)[:, None], taps.clip(0, old - 1)), np.where(d <= 1, near, far)
-    )
-    return weights
-
-
 class _Builder:
-    """Builds layers with their weights. A LayerScale is folded into the product before it."""
+    """Builds the layers that a `transformers` state dictionary describes, with its weights.
+
+    DINOv2's LayerScale multiplies each channel by a constant, so it is folded into the weights of
+    the dense layer before it.
+    """
 
     def __init__(self, state: dict[str, Array], heads: int, epsilon: float) -> None:
         self.state, self.heads, self.epsilon = state, heads, epsilon
@@ -68,11 +51,11 @@ class _Builder:
         if min(images.shape[1:3]) < patch:
             raise ValueError(f"`image_size` must be at least one patch, which is {patch} px.")
         projection = layers.Conv2D(width, patch, patch, name="patches")
-        patches = _called(projection, [kernel, self.state[f"{key}.bias"]], images)
+        patches = _call_with_weights(projection, [kernel, self.state[f"{key}.bias"]], images)
         positions = self.state["embeddings.position_embeddings"][0]
         class_token = self.state["embeddings.cls_token"][0] + positions[:1]
-        table = np.concatenate([class_token, resize_positions(positions[1:], patches.shape[1:3])])
-        return _called(TokenEmbedding(name="embedding"), [table], patches)
+        table = np.concatenate([class_token, _resize_positions(positions[1:], patches.shape[1:3])])
+        return _call_with_weights(TokenEmbedding(name="embedding"), [table], patches)
 
     def block(self, x: Tensor, key: str, name: str) -> Tensor:
         update = self.attend(self.normalize(x, f"{key}.norm1", f"{name}_norm1"), key, name)
@@ -80,35 +63,62 @@ class _Builder:
         update = self.normalize(x, f"{key}.norm2", f"{name}_norm2")
         kernel, bias = self.linear(f"{key}.mlp.fc1")
         expand = layers.Dense(len(bias), "gelu", name=f"{name}_fc1")
-        update = _called(expand, [kernel, bias], update)
+        update = _call_with_weights(expand, [kernel, bias], update)
         weights = self.linear(f"{key}.mlp.fc2", f"{key}.layer_scale2")
-        update = _called(layers.Dense(x.shape[-1], name=f"{name}_fc2"), weights, update)
+        update = _call_with_weights(layers.Dense(x.shape[-1], name=f"{name}_fc2"), weights, update)
         return layers.Add(name=f"{name}_out")([x, update])
 
     def attend(self, x: Tensor, key: str, name: str) -> Tensor:
         width = x.shape[-1]
         by_head = (self.heads, width // self.heads)
         weights = []
-        for part in ("query", "key", "value"):
-            kernel, bias = self.linear(f"{key}.attention.attention.{part}")
+        for role in ("query", "key", "value"):
+            kernel, bias = self.linear(f"{key}.attention.attention.{role}")
             weights += [kernel.reshape(width, *by_head), bias.reshape(by_head)]
         kernel, bias = self.linear(f"{key}.attention.output.dense", f"{key}.layer_scale1")
         weights += [kernel.reshape(*by_head, width), bias]
-        return _called(layers.MultiHeadAttention(*by_head, name=f"{name}_attention"), weights, x, x)
+        return _call_with_weights(
+            layers.MultiHeadAttention(*by_head, name=f"{name}_attention"), weights, x, x
+        )
 
     def normalize(self, x: Tensor, key: str, name: str) -> Tensor:
         weights = [self.state[f"{key}.weight"], self.state[f"{key}.bias"]]
-        return _called(layers.LayerNormalization(epsilon=self.epsilon, name=name), weights, x)
+        return _call_with_weights(
+            layers.LayerNormalization(epsilon=self.epsilon, name=name), weights, x
+        )
 
     def linear(self, key: str, scale_key: str | None = None) -> list[Array]:
-        """Return a dense layer's (in, out) kernel and its bias."""
+        """Return a dense layer's (in, out) kernel and its bias, times the LayerScale if given."""
         kernel = self.state[f"{key}.weight"].T
         bias = self.state.get(f"{key}.bias", np.zeros(kernel.shape[1]))
         scale = self.state[f"{scale_key}.lambda1"] if scale_key else 1
         return [kernel * scale, bias * scale]
 
 
-def _called(layer: keras.Layer, weights: list[Array], *inputs: Tensor) -> Tensor:
+def _call_with_weights(layer: keras.Layer, weights: list[Array], *inputs: Tensor) -> Tensor:
     outputs = layer(*inputs)
     layer.set_weights(weights)
     return outputs
+
+
+def _resize_positions(table: Array, grid: Size) -> Array:
+    """Resize position embeddings from a square grid to `grid`. Both tables have a row per cell."""
+    side = round(len(table) ** 0.5)
+    rows, columns = (_cubic_weights(side, length) for length in grid)
+    square = table.reshape(side, side, -1)
+    resized = np.einsum("hi,wj,ijd->hwd", rows, columns, square, optimize=True)
+    return resized.reshape(-1, table.shape[1])
+
+
+def _cubic_weights(old: int, new: int) -> Array:
+    """Return the (new, old) matrix of cubic resizing, with half-pixel centres and clamped edges."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    neighbours = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+    d = np.abs(centres[:, None] - neighbours)
+    near = (_CUBIC + 2) * d**3 - (_CUBIC + 3) * d**2 + 1
+    far = _CUBIC * (d**3 - 5 * d**2 + 8 * d - 4)
+    weights = np.zeros((new, old))
+    np.add.at(
+        weights, (np.arange(new)[:, None], neighbours.clip(0, old - 1)), np.where(d <= 1, near, far)
+    )
+    return weights

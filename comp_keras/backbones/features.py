@@ -1,4 +1,8 @@
-"""Finding and choosing the feature maps of a model."""
+"""Listing a model's feature maps, finding them by name, and choosing the default ones.
+
+The defaults are taken from the trunk: the feature maps that all information passes through. In a
+ResNet those are the outputs of the blocks, but not the maps inside them, which a shortcut bypasses.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +18,11 @@ from comp_keras.backbones.tokens import (
     token_grids,
     unknown_grid,
 )
+
+# By default a CompositionalNet reads these strides, which are those of VGG16's pool4 and pool5.
+_DEFAULT_STRIDES = (16, 32)
+# The two default layers for teaching may differ in stride by this factor. It was set by hand.
+_MAX_STRIDE_RATIO = 8
 
 _POOLS = (keras.layers.MaxPooling2D, keras.layers.AveragePooling2D)
 _ACTIVATIONS = (
@@ -40,7 +49,7 @@ class FeatureLayer(NamedTuple):
 
 
 def feature_layers(model: keras.Model, *, token_grid: Any = None) -> list[FeatureLayer]:
-    """List the layers that can be named in `layers=`, nested ones too, in running order.
+    """List the layers that can be named in `layers=`, including nested ones, in running order.
 
     `token_grid` is as for `compositional_net`.
 
@@ -56,7 +65,7 @@ def feature_layers(model: keras.Model, *, token_grid: Any = None) -> list[Featur
 
 
 def layer_list(layers: Any) -> list[str]:
-    """Take one name or several."""
+    """Turn a `layers` argument, which is one name or several, into a list."""
     return (
         list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
     )
@@ -65,17 +74,18 @@ def layer_list(layers: Any) -> list[str]:
 def find_slots(
     graph: Graph, layers: str | Sequence[str], grids: Mapping[Slot, TokenGrid] = {}
 ) -> list[Slot]:
-    """Return the outputs of the named layers: feature maps, or tokens that have one of the `grids`.
+    """Return the outputs of the named layers.
 
-    A wrong name is refused with the good ones.
+    Each must be a feature map, or tokens that have an entry in `grids`. For any other name, the
+    error lists the layers that can be used.
     """
     known = {n: slot for n, slot in graph.nested_outputs.items() if slot.stride or slot in grids}
     for step in _map_steps(graph, grids):
         known[step.path] = known[step.name] = step.outputs[0]
     names = layer_list(layers)
-    wrong = [name for name in names if name not in known]
-    if wrong or not names or len(set(names)) < len(names):
-        problem = f"{wrong[0]!r} is not one" if wrong else f"got {names}"
+    unknown = [name for name in names if name not in known]
+    if unknown or not names or len(set(names)) < len(names):
+        problem = f"{unknown[0]!r} is not one" if unknown else f"got {names}"
         choices = "\n".join(
             f"  {layer.name}  (stride {layer.stride:g}, {layer.channels} channels)"
             for layer in _describe(graph, grids)
@@ -88,44 +98,55 @@ def find_slots(
 
 
 def stage_outputs(graph: Graph) -> list[str]:
-    """Name the last pooling or block output at strides 16 and 32.
+    """Name the default layers of a CompositionalNet: the last stages at strides 16 and 32.
 
-    A stride without one gives its last map. A shallow network gives its two deepest strides.
+    A stage ends in a pooling layer or a block's output, or else in the last map of its stride. If
+    the network lacks one of these strides, its two largest strides are used.
     """
     steps = _map_steps(graph)
     strides = sorted({step.outputs[0].stride or 0 for step in steps})
-    chosen = [16, 32] if {16, 32} <= set(strides) else strides[-2:]
+    chosen = _DEFAULT_STRIDES if set(_DEFAULT_STRIDES) <= set(strides) else strides[-2:]
     trunk = _trunk(graph)
     block_ends = [
-        after if isinstance(after.operation, _ACTIVATIONS) and _is_sum(step) else step
+        after if isinstance(after.operation, _ACTIVATIONS) and _is_residual_sum(step) else step
         for step, after in itertools.pairwise([*trunk, trunk[-1]])
-        if isinstance(step.operation, _POOLS) or _is_sum(step) or _is_join(step)
+        if isinstance(step.operation, _POOLS) or _is_residual_sum(step) or _is_concatenation(step)
     ]
-    joins = list(filter(_is_join, steps))
+    concatenations = list(filter(_is_concatenation, steps))
     names = []
     for stride in chosen:
-        # Later entries win: block ends, then other trunk maps, then joins, then side branches.
-        ranked = [step for step in (*steps, *joins, *trunk, *block_ends) if _is_stage(step, stride)]
+        # The last candidate is taken, so block ends are preferred to other maps of the trunk, those
+        # to concatenations, and those to the maps of side branches.
+        ranked = [
+            step
+            for step in (*steps, *concatenations, *trunk, *block_ends)
+            if _has_stride(step, stride)
+        ]
         names.append(ranked[-1].name)
     return names
 
 
 def topmost_outputs(graph: Graph) -> list[str]:
-    """Name the last two convolution, block or pooling outputs, each after its activation."""
+    """Name the default layers for teaching: the last two convolutions, blocks or pooling layers.
+
+    Each is taken after the normalization and activation that follow it.
+    """
     trunk = [step for step in _trunk(graph) if not isinstance(step.operation, _NOISE)]
-    finishers = _ACTIVATIONS + _NORMALIZATIONS
+    continuations = _ACTIVATIONS + _NORMALIZATIONS
     ends = [
         step
         for step, after in itertools.pairwise(trunk)
-        if not isinstance(after.operation, finishers)
+        if not isinstance(after.operation, continuations)
     ]
-    # Where every block reaches back over the one before, as in NASNet, the trunk is just the stem.
-    least = (trunk[-1].outputs[0].stride or 0) / 8
-    near = [step for step in ends[-1:] if (step.outputs[0].stride or 0) >= least]
-    return [step.name for step in (*near, trunk[-1])]
+    # In NASNet every block is bypassed by a shortcut, so the trunk jumps from the stem to the last
+    # map. A map as early as the stem is left out.
+    min_stride = (trunk[-1].outputs[0].stride or 0) / _MAX_STRIDE_RATIO
+    second_last = [step for step in ends[-1:] if (step.outputs[0].stride or 0) >= min_stride]
+    return [step.name for step in (*second_last, trunk[-1])]
 
 
 def _map_steps(graph: Graph, grids: Mapping[Slot, TokenGrid] = {}) -> list[Step]:
+    """Return the steps whose output is a feature map, or tokens with an entry in `grids`."""
     for step in graph.steps:
         if getattr(step.operation, "data_format", None) == "channels_first":
             raise ValueError(
@@ -153,29 +174,30 @@ def _describe(graph: Graph, grids: Mapping[Slot, TokenGrid]) -> list[FeatureLaye
 
 
 def _trunk(graph: Graph) -> list[Step]:
-    """Return the feature maps that no branch bypasses on the way to the last one."""
+    """Return the steps whose feature maps no branch bypasses on the way to the last map."""
     maps = _map_steps(graph)
     steps = graph.steps_for(maps[-1].outputs)
     last_use = {slot: index for index, step in enumerate(steps) for slot in step.inputs}
-    trunk, reach = [], last_use[graph.input]
+    trunk, needed_until = [], last_use[graph.input]
     for index, step in enumerate(steps):
-        if reach <= index and len(step.outputs) == 1 and step.outputs[0].stride:
+        if needed_until <= index and len(step.outputs) == 1 and step.outputs[0].stride:
             trunk.append(step)
-        reach = max(reach, *(last_use.get(slot, 0) for slot in step.outputs))
+        needed_until = max(needed_until, *(last_use.get(slot, 0) for slot in step.outputs))
     return trunk or maps[-1:]
 
 
-def _is_sum(step: Step) -> bool:
-    """Tell a block's residual sum, also where a layer of the author's own takes it."""
-    alike = [slot for slot in step.inputs if slot.shape == step.outputs[0].shape]
+def _is_residual_sum(step: Step) -> bool:
+    """Recognise an `Add`, and also a custom layer with two inputs of its output's shape."""
+    same_shape = [slot for slot in step.inputs if slot.shape == step.outputs[0].shape]
     kind = type(step.operation).__name__
-    return (kind == "Add" and len(step.inputs) > 1) or (len(alike) > 1 and kind != "Multiply")
+    return (kind == "Add" and len(step.inputs) > 1) or (len(same_shape) > 1 and kind != "Multiply")
 
 
-def _is_join(step: Step) -> bool:
+def _is_concatenation(step: Step) -> bool:
     return isinstance(step.operation, keras.layers.Concatenate)
 
 
-def _is_stage(step: Step, stride: float) -> bool:
+def _has_stride(step: Step, stride: float) -> bool:
+    """Tell whether a step's map has a stride. Padding does not count: it starts the next stage."""
     padded = isinstance(step.operation, keras.layers.ZeroPadding2D)
     return step.outputs[0].stride == stride and not padded

@@ -1,6 +1,7 @@
-"""A model as one flat list of steps that can be run again with changes.
+"""A Keras model as one flat list of steps, which can be inspected and run again with changes.
 
-Nested models are inlined, so any feature map can be read or replaced, however deep it lies.
+Nested models are inlined, so any feature map can be read or replaced, however deep it lies. A
+`Step` is one call of a layer, and a `Slot` stands for one tensor that flows between steps.
 """
 
 import dataclasses
@@ -14,23 +15,29 @@ import keras
 
 from comp_keras.core.aliases import Shape, Size, Tensor
 
-PROBE_SIDE = 256  # Stands in for a free height or width while tracing.
+# A model that takes images of any size is traced at this height and width. It was set by hand, as
+# a size that the usual networks accept and that their strides divide.
+PROBE_SIDE = 256
 _BORDER_LAYERS = (keras.layers.ZeroPadding2D, keras.layers.Cropping2D)
 _GLOBAL_POOLS = (keras.layers.GlobalAveragePooling2D, keras.layers.GlobalMaxPooling2D)
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """One tensor of the graph."""
+    """A placeholder for one tensor of the graph."""
 
     index: int
     shape: Shape
-    stride: float | None  # None unless the tensor is a feature map.
+    stride: float | None  # Image pixels per cell of a feature map. Any other tensor has None.
 
 
 @dataclasses.dataclass
 class Step:
-    """One call of a layer or operation. Slots stand where its tensors were."""
+    """One call of a layer or operation. Its arguments hold a slot in place of each tensor.
+
+    `name` is unique in the graph. `path` is the layer's name after those of the models it is
+    nested in, as in "vgg16/block4_pool".
+    """
 
     name: str
     path: str
@@ -50,15 +57,17 @@ StepCall = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
 class Graph:
     """The steps of a model that takes one batch of images, in running order.
 
-    A model of free size is traced at `size`, if that is given.
+    A model that takes images of any size is traced at `size`, or else at `PROBE_SIDE`.
     """
 
     def __init__(self, model: keras.Model, size: Size | None = None) -> None:
         self.steps: list[Step] = []
         self.nested_outputs: dict[str, Slot] = {}
         self.input_shape = image_shape(model)
-        self.stable_names = True  # A subclassed model names its layers anew when it is loaded.
-        self._slots: dict[int, tuple[Tensor, Slot]] = {}  # Holds tensors so that ids stay unique.
+        # This is False for a subclassed model, whose layers get new names each time it is loaded.
+        self.stable_names = True
+        # Slots are found by their tensor's `id`. The tensor is kept too, so that no id is reused.
+        self._slots: dict[int, tuple[Tensor, Slot]] = {}
 
         shape = size or tuple(side or PROBE_SIDE for side in self.input_shape[:2])
         images = keras.Input((*shape, self.input_shape[2]))
@@ -85,9 +94,9 @@ class Graph:
         return steps[::-1]
 
     def run(self, images: Tensor, targets: Sequence[Slot], call: StepCall | None = None) -> Values:
-        """Compute the targets, and return every tensor met on the way.
+        """Compute the targets, and return them with all tensors that were computed on the way.
 
-        `call(step, args, kwargs)` replaces the plain call of each step.
+        If `call` is given, `call(step, args, kwargs)` runs in place of each step's operation.
         """
         values = {self.input: images}
         for step in self.steps_for(targets):
@@ -107,16 +116,21 @@ class Graph:
         return slot
 
     def _alias(self, aliases: Any, originals: Any) -> None:
+        """Make some tensors stand for the slots of others, as at the border of a nested model."""
         for alias, original in zip(*map(keras.tree.flatten, (aliases, originals)), strict=True):
             self._slots[id(alias)] = (alias, self._slot(original))
 
     def _trace_model(self, model: keras.Model, inputs: Any, scope: str) -> Any:
-        """Record a model's steps on inputs of its own, since names are unique only within it."""
+        """Record the steps of a model, and return its outputs for `inputs`.
+
+        The model is traced on placeholders of its own. Keras needs the names in one model to be
+        unique, and those of a nested model may clash with the names around it.
+        """
         placeholders = keras.tree.map_structure(_placeholder, inputs)
         if not isinstance(model, keras.Sequential | keras.Function):
             self.stable_names = False
-            open_mode = {"training": None} if _takes_training(model) else {}
-            model = keras.Model(placeholders, model.call(placeholders, **open_mode))
+            mode = {"training": None} if _takes_training(model) else {}
+            model = keras.Model(placeholders, model.call(placeholders, **mode))
         self._alias(placeholders, inputs)
         if isinstance(model, keras.Sequential):
             outputs = placeholders
@@ -125,7 +139,8 @@ class Graph:
             clone = keras.Model(placeholders, outputs)
         else:
             clone = keras.models.clone_model(
-                keras.Model(model.input, model.output),  # Drops a subclass and a compiled state.
+                # A plain `Model` leaves the subclass and the compiled state behind.
+                keras.Model(model.input, model.output),
                 input_tensors=keras.tree.pack_sequence_as(
                     model.input, keras.tree.flatten(placeholders)
                 ),
@@ -139,6 +154,7 @@ class Graph:
     def _trace_call(
         self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], scope: str
     ) -> Any:
+        """Record one call as a step, or as many steps if it calls a nested model."""
         if kwargs.get("training") is None:
             kwargs.pop("training", None)
         if isinstance(operation, keras.Model) and len(args) == 1:
@@ -146,7 +162,7 @@ class Graph:
             try:
                 outputs = self._trace_model(operation, args[0], f"{scope}{operation.name}/")
             except (ValueError, TypeError, NotImplementedError, AttributeError):
-                del self.steps[first_step:]  # It still runs, as one closed step.
+                del self.steps[first_step:]  # The nested model then becomes a single step.
             else:
                 for step in self.steps[first_step:]:
                     if "training" in kwargs and isinstance(step.operation, keras.Layer):
@@ -162,7 +178,8 @@ class Graph:
         )
         name = operation.name
         if not isinstance(operation, keras.Layer) and self.steps:
-            # An operation such as `a + b` is numbered anew in each process; its layer is not.
+            # The name of an operation such as `a + b` changes from process to process, so we name
+            # it after the step before it.
             name = f"{self.steps[-1].name}_{type(operation).__name__.lower()}"
         step = Step(name, scope + name, operation, arguments, [])
         step.outputs = [self._add_slot(t, _stride(step, t)) for t in keras.tree.flatten(outputs)]
@@ -170,7 +187,11 @@ class Graph:
         return outputs
 
     def _make_names_unique(self) -> None:
-        """Give clashing names their path, and number all calls of a shared layer but the last."""
+        """Give every step a name of its own.
+
+        Layers that share a name are called by their paths. If one layer is called several times,
+        each call but the last gets a suffix: "#1", "#2" and so on.
+        """
         paths_per_name = Counter(name for name, _ in {(s.name, s.path) for s in self.steps})
         calls, seen = Counter(step.path for step in self.steps), Counter[str]()
         for step in self.steps:
@@ -181,7 +202,7 @@ class Graph:
 
 
 def image_shape(model: keras.Model) -> Shape:
-    """Return the (height, width, channels) that a model takes; None marks a free side."""
+    """Return the (height, width, channels) that a model takes. A side of any length is None."""
     if not isinstance(model, keras.Model):
         if type(model).__module__.startswith("tf_keras"):
             raise TypeError(
@@ -216,7 +237,7 @@ def _placeholder(tensor: Tensor) -> Tensor:
 
 
 def _stride(step: Step, output: Tensor) -> float | None:
-    """Return the pixels per cell of a step's output, or None if that is not a feature map."""
+    """Return the image pixels per cell of a step's output, or None if it is no feature map."""
     sources = [(slot.stride, slot.shape[1]) for slot in step.inputs if slot.stride]
     operation = step.operation
     if not sources or len(output.shape) != 4 or isinstance(operation, _GLOBAL_POOLS):

@@ -1,4 +1,4 @@
-"""What a classifier's output means: logits, or probabilities already."""
+"""Telling whether a classifier returns logits or probabilities, and converting the former."""
 
 from typing import Any
 
@@ -10,17 +10,20 @@ from keras import ops
 from comp_keras.backbones.graph import Graph, Slot, Step
 from comp_keras.core.aliases import Tensor
 
-_TRANSPARENT = (
+# At inference, these layers leave the values as they are.
+_PASS_THROUGH = (
     keras.layers.Flatten,
     keras.layers.Reshape,
     keras.layers.Identity,
     keras.layers.Dropout,
 )
-_WIDE = 1000.0  # Inputs of this size push any sigmoid to both of its ends.
+# The last layer is tried on noise of this size. It was set by hand, so large that logits fall far
+# outside the range from 0 to 1.
+_NOISE_DEVIATION = 1000.0
 
 
 def output_activation(graph: Graph) -> str | None:
-    """Return `"softmax"` or `"sigmoid"` if the model ends in one, else None for logits."""
+    """Return `"softmax"` or `"sigmoid"` if the model ends in one, or None if it returns logits."""
     return squash_of(last_step(graph))
 
 
@@ -31,19 +34,23 @@ def last_step(graph: Graph) -> Step:
         layer = step.operation
         is_linear = getattr(layer, "activation", None) is keras.activations.linear
         only_casts = isinstance(layer, keras.layers.Activation) and is_linear
-        if not only_casts and not isinstance(layer, _TRANSPARENT):
+        if not only_casts and not isinstance(layer, _PASS_THROUGH):
             return step
     return steps[0]
 
 
 def squash_of(step: Step) -> str | None:
-    """Tell by trial whether a step ends in a softmax or a sigmoid, however that is written."""
+    """Return `"softmax"` or `"sigmoid"` if a step ends in one, or else None.
+
+    There are too many ways to write these functions to recognise them by name. So we run the step
+    on noise, and look whether its outputs lie between 0 and 1, and whether they sum to 1.
+    """
     rng, activation = np.random.default_rng(0), getattr(step.operation, "activation", None)
 
     def noise(leaf: Any) -> Any:
         if not isinstance(leaf, Slot):
             return leaf
-        values = rng.normal(0, _WIDE, (8, *(side or 1 for side in leaf.shape[1:])))
+        values = rng.normal(0, _NOISE_DEVIATION, (8, *(side or 1 for side in leaf.shape[1:])))
         return ops.convert_to_tensor(values, "float32")
 
     if activation is keras.activations.linear:
@@ -62,9 +69,16 @@ def squash_of(step: Step) -> str | None:
 
 
 def to_probabilities(outputs: Tensor, activation: str | None, multi_label: bool) -> Tensor:
-    """Return one float32 probability per class. A lone exclusive output stands for two classes."""
+    """Return one float32 probability per class, given the model's `output_activation`.
+
+    Unless the model is multi-label, a single output stands for the second of two classes.
+    """
     outputs = ops.cast(outputs, "float32")
-    lone = outputs.shape[-1] == 1
+    single_output = outputs.shape[-1] == 1
     if activation is None:
-        outputs = ops.sigmoid(outputs) if multi_label or lone else ops.softmax(outputs)
-    return ops.concatenate([1 - outputs, outputs], -1) if lone and not multi_label else outputs
+        outputs = ops.sigmoid(outputs) if multi_label or single_output else ops.softmax(outputs)
+    return (
+        ops.concatenate([1 - outputs, outputs], -1)
+        if single_output and not multi_label
+        else outputs
+    )

@@ -3,7 +3,7 @@
 import keras
 from keras import layers
 
-# Input side, then (convolutions, filters) per block.
+# Each network has the paper's image side, and for each block its (convolutions, filters).
 _NETWORKS = {
     "mnist": (120, ((3, 32), (2, 64), (2, 128))),
     "objects": (128, ((3, 64), (3, 128), (3, 256), (3, 512))),
@@ -29,8 +29,8 @@ def paper_cnn(
         scale: Multiplies every layer's filter count.
         image_size: Side of the input. Defaults to the paper's 120, 128 or 256.
         max_convolutions: Limits the convolutions in each block.
-        dropout: Rate before the dense layer, for the regularised baselines.
-        l2: Penalty on all kernels, for the regularised baselines.
+        dropout: The dropout rate before the dense layer, for the paper's regularised baselines.
+        l2: The L2 penalty on all kernels, for the same baselines.
 
     >>> paper_cnn("mnist", 10, scale=0.25, image_size=48).output_shape
     (None, 10)

@@ -1,4 +1,4 @@
-"""`pretrained`: a ready-made backbone, by its Hugging Face name or from a folder."""
+"""`pretrained`, which loads a ready-made backbone by its Hugging Face name or from a folder."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,7 @@ from comp_keras.backbones.resnet import RESNET18, RESNET50, pretrained_resnet
 from comp_keras.core.aliases import PathLike, Size
 from comp_keras.core.checks import as_size
 
+# Error messages end with this sentence.
 LOADABLE = (
     f"{DINOV2_SMALL}, {DINOV2_BASE}, {RESNET18} and {RESNET50} can be loaded, by that name or from "
     f"a folder with their {CONFIG_FILE} and {WEIGHTS_FILE}."
@@ -23,7 +24,8 @@ LOADABLE = (
 def pretrained(source: PathLike, *, image_size: int | Size | None = None) -> keras.Model:
     """Load DINOv2 or a ResNet. It takes RGB from 0 to 255, so wrap it with `preprocess="raw"`.
 
-    DINOv2 returns its final tokens, the class token first, and a ResNet its last feature map.
+    DINOv2 returns its final tokens, with the class token first. A ResNet returns its last feature
+    map.
 
     Args:
         source: `"facebook/dinov2-small"`, `"facebook/dinov2-base"`, `"timm/resnet18.a1_in1k"`,
@@ -32,20 +34,22 @@ def pretrained(source: PathLike, *, image_size: int | Size | None = None) -> ker
         image_size: A side, or (height, width). By default DINOv2 takes 224, and a ResNet any size.
     """
     size = None if image_size is None else as_size(image_size)
-    bare_weights = Path(source, WEIGHTS_FILE).is_file() and not Path(source, CONFIG_FILE).exists()
-    if source in (RESNET18, RESNET50) or bare_weights:
+    has_only_weights = (
+        Path(source, WEIGHTS_FILE).is_file() and not Path(source, CONFIG_FILE).exists()
+    )
+    if source in (RESNET18, RESNET50) or has_only_weights:
         try:
             return pretrained_resnet(source, image_size=size)
         except (ValueError, OSError) as error:
             raise type(error)(f"{error} {LOADABLE}") from error
-    config = _read_config(_find(source, CONFIG_FILE))
+    config = _read_config(_find_file(source, CONFIG_FILE))
     architecture = str(config.get("model_type") or config.get("architecture") or "unnamed")
-    if "pretrained_cfg" in config and architecture.startswith("resnet"):  # As timm writes it.
+    if "pretrained_cfg" in config and architecture.startswith("resnet"):  # This is timm's config.
         if architecture.removeprefix("resnet") in ("18", "34", "50", "101", "152"):
-            return pretrained_resnet(_find(source, WEIGHTS_FILE).parent, image_size=size)
+            return pretrained_resnet(_find_file(source, WEIGHTS_FILE).parent, image_size=size)
     elif architecture == "dinov2":
         if not config.get("use_swiglu_ffn") and config.get("hidden_act", "gelu") == "gelu":
-            return _dinov2(config, _find(source, WEIGHTS_FILE), size)
+            return _load_dinov2(config, _find_file(source, WEIGHTS_FILE), size)
         architecture = "dinov2 without a plain GELU"
     raise ValueError(
         f"{source} has the architecture {architecture!r}. {LOADABLE} Build any other network in "
@@ -53,7 +57,8 @@ def pretrained(source: PathLike, *, image_size: int | Size | None = None) -> ker
     )
 
 
-def _find(source: PathLike, file: str) -> Path:
+def _find_file(source: PathLike, file: str) -> Path:
+    """Return the path of one of a model's files, which is downloaded unless it is in a folder."""
     if Path(source).is_dir():
         if not Path(source, file).is_file():
             raise FileNotFoundError(f"{source} has no {file}. {LOADABLE}")
@@ -73,7 +78,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a JSON object ({error}). Download it again.") from error
 
 
-def _dinov2(config: dict[str, Any], path: Path, size: Size | None) -> keras.Model:
+def _load_dinov2(config: dict[str, Any], path: Path, size: Size | None) -> keras.Model:
     try:
         state = safetensors.numpy.load_file(path)
         return build_dinov2(config, state, size or (DEFAULT_SIDE, DEFAULT_SIDE))

@@ -22,7 +22,7 @@ def pretrained_resnet(
     Args:
         source: `"timm/resnet18.a1_in1k"`, `"timm/resnet50.a1_in1k"`, or a folder that holds the
             `model.safetensors` of either.
-        image_size: A fixed side, or (height, width). By default any size is taken.
+        image_size: A fixed side, or (height, width). By default the model takes any size.
         include_top: Whether to end in the 1,000 ImageNet logits instead of the last feature map.
     """
     path = _weights_path(source)
@@ -57,7 +57,8 @@ class _Builder:
         images = keras.Input((*(image_size or (None, None)), 3), name="images")
         x = imagenet_scaling()(images)
         x = layers.ReLU(name="relu1")(self.convolve(x, "conv1", "bn1", stride=2))
-        x = layers.ZeroPadding2D(1, name="pool_pad")(x)  # Zeros never win after a ReLU.
+        # PyTorch pads with minus infinity. Zeros do the same, since no value is negative here.
+        x = layers.ZeroPadding2D(1, name="pool_pad")(x)
         x = layers.MaxPooling2D(3, 2, name="pool")(x)
         for stage in range(1, 5):
             index = 0
@@ -72,6 +73,7 @@ class _Builder:
         return keras.Model(images, x, name="resnet")
 
     def block(self, inputs: Tensor, key: str, stride: int) -> Tensor:
+        """Build a bottleneck block if the weights have three convolutions, or else a basic one."""
         name = key.replace(".", "_")
         strides = [1, stride, 1] if f"{key}.conv3.weight" in self.state else [stride, 1]
         x = inputs
@@ -84,9 +86,10 @@ class _Builder:
         return layers.ReLU(name=f"{name}_out")(layers.Add(name=f"{name}_add")([inputs, x]))
 
     def convolve(self, x: Tensor, key: str, norm_key: str, stride: int) -> Tensor:
+        """Build a convolution and its batch normalization."""
         kernel = self.state[f"{key}.weight"].transpose(2, 3, 1, 0)
         name, side = key.replace(".", "_"), kernel.shape[0]
-        if stride > 1 and side > 1:  # "same" would pad one side only, unlike PyTorch.
+        if stride > 1 and side > 1:  # PyTorch pads both sides equally, but "same" would not.
             x = layers.ZeroPadding2D(side // 2, name=f"{name}_pad")(x)
         padding = "same" if stride == 1 else "valid"
         conv = layers.Conv2D(kernel.shape[-1], side, stride, padding, use_bias=False, name=name)
@@ -95,6 +98,6 @@ class _Builder:
         )
         x = norm(conv(x))
         conv.set_weights([kernel])
-        parts = ("weight", "bias", "running_mean", "running_var")
-        norm.set_weights([self.state[f"{norm_key}.{part}"] for part in parts])
+        names = ("weight", "bias", "running_mean", "running_var")
+        norm.set_weights([self.state[f"{norm_key}.{suffix}"] for suffix in names])
         return x

@@ -1,8 +1,8 @@
-"""Finding a vision transformer's tokens, and the grid of patches that they stand for.
+"""Using a vision transformer's tokens as a feature map.
 
-The step from a map of patches to a vision transformer's tokens.
-
-Turning a transformer's tokens into a feature map.
+A transformer cuts the image into a grid of patches, and makes one token of each. It may add other
+tokens, such as a class token. This module finds which tokens are patches and what their grid is,
+and has the layers that convert between a map and tokens.
 """
 
 from collections import Counter
@@ -16,11 +16,13 @@ from comp_keras.backbones.graph import Graph, Slot, Step
 from comp_keras.core.aliases import Shape, Size, Tensor
 from comp_keras.core.checks import as_size
 
-_MOST_EXTRA_TOKENS = 32  # Class tokens and registers, unless the user names the grid.
+# A grid is only accepted if at most this many tokens are left over, as class tokens and registers.
+# It is a limit set by hand, and does not apply to a `token_grid` that the user gives.
+_MAX_EXTRA_TOKENS = 32
 
 
 class TokenGrid(NamedTuple):
-    """Where the patches are among a layer's tokens, in row order."""
+    """The patches among a layer's tokens: `height` rows of `width`, from the index `first` on."""
 
     height: int
     width: int
@@ -40,7 +42,11 @@ def token_steps(graph: Graph) -> list[Step]:
 
 
 def is_transformer(graph: Graph) -> bool:
-    """Tell a model that works on tokens from a CNN, even one with attention in its head."""
+    """Tell whether a model is a vision transformer.
+
+    A CNN may have attention in its head. It still counts as a CNN if it has maps at several
+    strides, and more of its weights work on maps than on tokens.
+    """
     on_tokens = [s for s in token_steps(graph) if any(len(x.shape) == 3 for x in s.inputs)]
     maps = [step for step in graph.steps if step.outputs[0].stride]
     strides = {step.outputs[0].stride for step in maps} - {1}
@@ -48,13 +54,23 @@ def is_transformer(graph: Graph) -> bool:
     return _count_weights(on_tokens) > 0 and not is_deep_cnn
 
 
+def refuse_transformer(graph: Graph) -> None:
+    """Raise an error for a transformer, which has no feature maps that teaching could mask."""
+    if is_transformer(graph):
+        raise ValueError(
+            "The model is a vision transformer (ViT), and teaching needs a convolutional network: "
+            "it multiplies masks into feature maps. Use a CNN such as ResNet-18, or put "
+            "`compositional_net` (`comp-keras train`) on the transformer."
+        )
+
+
 def last_tokens(graph: Graph) -> Step:
-    """Return the last step of the blocks' own shape, which is usually the final normalisation."""
+    """Return the last step whose tokens are shaped as in the blocks: usually the final norm."""
     steps = token_steps(graph)
     widths = Counter(step.outputs[0].shape[2] for step in steps[::-1])
     width = widths.most_common(1)[0][0]
     counts = [step.outputs[0].shape[1] for step in steps if step.outputs[0].shape[2] == width]
-    # Half the tokens or fewer are a selection, such as class tokens, and no longer the patches.
+    # A step with half the tokens or fewer has dropped the patches, and kept only class tokens.
     return next(
         step
         for step in reversed(steps)
@@ -63,11 +79,12 @@ def last_tokens(graph: Graph) -> Step:
 
 
 def token_grids(graph: Graph, token_grid: Any = None) -> dict[Slot, TokenGrid]:
-    """Return the grid of each token output for which it can be told.
+    """Return the grid of each output that holds tokens, leaving out those with an unknown grid.
 
     Args:
-        graph: A model. A CNN has no grids, unless `token_grid` is given.
-        token_grid: The user's rows and columns of patches, which are then the last tokens.
+        graph: The model. A CNN has no grids, unless `token_grid` is given.
+        token_grid: The rows and columns of patches, if the user gave them. The patches must then
+            be the last tokens.
     """
     if token_grid is None and not is_transformer(graph):
         return {}
@@ -79,17 +96,17 @@ def token_grids(graph: Graph, token_grid: Any = None) -> dict[Slot, TokenGrid]:
         count = slot.shape[1]
         if count not in by_count:
             if token_grid is not None:
-                by_count[count] = _after_leading_tokens(size, count, most=count)
+                by_count[count] = _grid_at_end(size, count, max_extra=count)
             else:
                 size = size or _patch_map_size(graph, slot)
-                by_count[count] = _probe(graph, slot) or _after_leading_tokens(size, count)
+                by_count[count] = _measure_grid(graph, slot) or _grid_at_end(size, count)
         if grid := by_count[count]:
             grids[slot], size = grid, (grid.height, grid.width)
     return grids
 
 
 def unknown_grid(step: Step, token_grid: Any) -> ValueError:
-    """Return the error for a step whose tokens have no grid."""
+    """Return the error to raise for a step whose tokens fit no known grid."""
     count = step.outputs[0].shape[1]
     problem = "Their grid cannot be told"
     if token_grid is not None:
@@ -100,47 +117,22 @@ def unknown_grid(step: Step, token_grid: Any) -> ValueError:
     )
 
 
-def refuse_transformer(graph: Graph) -> None:
-    """Refuse a model on which masks have no feature map to act."""
-    if is_transformer(graph):
-        raise ValueError(
-            "The model is a vision transformer (ViT), and teaching needs a convolutional network: "
-            "it multiplies masks into feature maps. Use a CNN such as ResNet-18, or put "
-            "`compositional_net` (`comp-keras train`) on the transformer."
-        )
+def _measure_grid(graph: Graph, tokens: Slot) -> TokenGrid | None:
+    """Find the grid by changing an image's top row and left column of pixels.
 
-
-def _after_leading_tokens(
-    size: Size | None, count: int, most: int = _MOST_EXTRA_TOKENS
-) -> TokenGrid | None:
-    if size is None or not 0 <= count - size[0] * size[1] <= most:
-        return None
-    return TokenGrid(*size, first=count - size[0] * size[1])
-
-
-def _patch_map_size(graph: Graph, tokens: Slot) -> Size | None:
-    """Return the size of the last feature map on the way to some tokens, if they could be it."""
-    maps = [step.outputs[0] for step in graph.steps_for([tokens]) if step.outputs[0].stride]
-    size = (maps[-1].shape[1], maps[-1].shape[2]) if maps else None
-    return size if _after_leading_tokens(size, tokens.shape[1]) else None
-
-
-def _probe(graph: Graph, tokens: Slot) -> TokenGrid | None:
-    """Change an image's top and left edge, and see if just a row and a column of tokens follow.
-
-    That reads the grid of any patch layer, whatever it is made of, as long as nothing mixes the
-    tokens yet.
+    Exactly one row and one column of patch tokens should change with them. This works for any kind
+    of patch layer, but only before attention has mixed the tokens. Otherwise it returns None.
     """
     rng = np.random.default_rng(0)
     images = np.repeat(rng.uniform(0, 255, (1, *graph.input.shape[1:])), 3, axis=0)
     images[1, 0] = 255 - images[1, 0]
     images[2, :, 0] = 255 - images[2, :, 0]
     outputs = graph.run(keras.ops.convert_to_tensor(images, "float32"), [tokens])[tokens]
-    plain, *changed = np.asarray(outputs, "float32")
-    moves = [np.abs(other - plain).max(axis=1) for other in changed]
-    top_row, left_column = (np.flatnonzero(move > 1e-3 * move.max()) for move in moves)
+    original, *changed = np.asarray(outputs, "float32")
+    changes = [np.abs(other - original).max(axis=1) for other in changed]
+    top_row, left_column = (np.flatnonzero(change > 1e-3 * change.max()) for change in changes)
     height, width = len(left_column), len(top_row)
-    if not height or not width or not 0 <= len(plain) - height * width <= _MOST_EXTRA_TOKENS:
+    if not height or not width or not 0 <= len(original) - height * width <= _MAX_EXTRA_TOKENS:
         return None
     first = int(top_row[0])
     is_row = np.array_equal(top_row, first + np.arange(width))
@@ -148,32 +140,25 @@ def _probe(graph: Graph, tokens: Slot) -> TokenGrid | None:
     return TokenGrid(height, width, first) if is_row and is_column else None
 
 
+def _patch_map_size(graph: Graph, tokens: Slot) -> Size | None:
+    """Return the size of the last feature map before some tokens, if it fits their number."""
+    maps = [step.outputs[0] for step in graph.steps_for([tokens]) if step.outputs[0].stride]
+    size = (maps[-1].shape[1], maps[-1].shape[2]) if maps else None
+    return size if _grid_at_end(size, tokens.shape[1]) else None
+
+
+def _grid_at_end(
+    size: Size | None, count: int, max_extra: int = _MAX_EXTRA_TOKENS
+) -> TokenGrid | None:
+    """Return the grid if the last of `count` tokens are patches of that size, or else None."""
+    if size is None or not 0 <= count - size[0] * size[1] <= max_extra:
+        return None
+    return TokenGrid(*size, first=count - size[0] * size[1])
+
+
 def _count_weights(steps: list[Step]) -> int:
     layers = (step.operation for step in steps if isinstance(step.operation, keras.Layer))
     return sum(int(np.prod(weight.shape)) for layer in layers for weight in layer.weights)
-
-
-@keras.saving.register_keras_serializable("comp_keras")
-class TokenEmbedding(keras.layers.Layer):
-    """Maps patches (B, h, w, D) to (B, 1 + h x w, D): a class token first, and positions added.
-
-    The weight `table` holds the class token with its position, then the patches' positions.
-
-    >>> TokenEmbedding()(ops.ones((4, 2, 3, 8))).shape
-    TensorShape([4, 7, 8])
-    """
-
-    def build(self, input_shape: Shape) -> None:
-        self.table = self.add_weight(self.compute_output_shape(input_shape)[1:], name="table")
-
-    def call(self, patches: Tensor) -> Tensor:
-        count, depth = self.table.shape
-        tokens = ops.reshape(patches, (-1, count - 1, depth))
-        return ops.pad(tokens, ((0, 0), (1, 0), (0, 0))) + self.table
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        batch, height, width, depth = input_shape
-        return (batch, 1 + height * width, depth)
 
 
 @keras.saving.register_keras_serializable("comp_keras")
@@ -183,7 +168,7 @@ class TokensToMap(keras.layers.Layer):
     Args:
         height: Rows of patches.
         width: Patches per row.
-        first: The number of the first patch token, after any class tokens and registers.
+        first: The index of the first patch token, after any class tokens and registers.
 
     >>> TokensToMap(2, 3, first=1)(ops.ones((4, 7, 8))).shape
     TensorShape([4, 2, 3, 8])
@@ -203,3 +188,27 @@ class TokensToMap(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         own = {"height": self.height, "width": self.width, "first": self.first}
         return {**super().get_config(), **own}
+
+
+@keras.saving.register_keras_serializable("comp_keras")
+class TokenEmbedding(keras.layers.Layer):
+    """Turns a (B, h, w, D) map of patches into (B, 1 + h x w, D) tokens, a class token first.
+
+    The weight `table` is added to the tokens. Its first row is the class token with its position
+    embedding, and the other rows are the position embeddings of the patches.
+
+    >>> TokenEmbedding()(ops.ones((4, 2, 3, 8))).shape
+    TensorShape([4, 7, 8])
+    """
+
+    def build(self, input_shape: Shape) -> None:
+        self.table = self.add_weight(self.compute_output_shape(input_shape)[1:], name="table")
+
+    def call(self, patches: Tensor) -> Tensor:
+        count, depth = self.table.shape
+        tokens = ops.reshape(patches, (-1, count - 1, depth))
+        return ops.pad(tokens, ((0, 0), (1, 0), (0, 0))) + self.table
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        batch, height, width, depth = input_shape
+        return (batch, 1 + height * width, depth)

@@ -1,1 +1,4 @@
-"""Exports for TF Serving, LiteRT and ONNX Runtime."""
+"""Exports for TF Serving, LiteRT and ONNX Runtime.
+
+Start at `export.py`, which calls `saved_model.py` or `single_file.py` to write and check an export.
+"""

@@ -1,4 +1,4 @@
-"""`export`: choosing the format, and putting a checked export in its place."""
+"""`export`, which checks its arguments and puts a finished export in its place."""
 
 import tempfile
 import warnings
@@ -30,35 +30,42 @@ def export(
 ) -> Path:
     """Write a model to `path/<version>` for another runtime, and return what that runtime opens.
 
-    The export appears whole, and only after it was reloaded and compared with the Keras model.
+    The export is first written under a hidden name, reloaded and compared with the Keras model.
+    Only then does it appear at its path, so a server never sees half of one.
 
-    A SavedModel's `serving_default` takes `image_bytes`, and `serve_pixels` `images`. Both return
-    `probabilities`, `class_id` and `class_name`, and for a CompositionalNet `occlusion`. One that
-    is calibrated adds `hidden_share` and `familiarity`. For a CompositionalNet, `serve_boxes` takes
-    `image_bytes` and `boxes`, and returns what `explain_photo` does.
+    A SavedModel has these signatures:
 
-    A `model.tflite` or `model.onnx` is as `serve_pixels`, for images of the model's size. It has no
-    `class_name`, and carries the names as a JSON list.
+    - `serving_default` takes encoded files as `image_bytes`, and `serve_pixels` takes RGB pixels as
+      `images`. Both return `probabilities`, `class_id` and `class_name`. A CompositionalNet adds
+      `occlusion`, and a calibrated one also `hidden_share` and `familiarity`.
+    - `serve_boxes`, which only a CompositionalNet has, takes `image_bytes` and `boxes`. It returns
+      what `explain_photo` does.
+
+    A `model.tflite` or `model.onnx` works like `serve_pixels`, for images of the model's size. It
+    does not return `class_name`, but carries the class names as a JSON list.
 
     Args:
-        model: Either wrapper, or a plain Keras classifier.
-        path: The model's base folder. Or a file that ends in `.tflite` or `.onnx`, which is
-            replaced.
+        model: A CompositionalNet, a taught model, or a plain Keras classifier.
+        path: The folder that holds the model's numbered versions. It may also be a file that ends
+            in `.tflite` or `.onnx`, which is then replaced.
         format: `"tf_saved_model"`, `"litert"` or `"onnx"`.
         quantize: Whether a LiteRT file stores its large layers' weights in 8 bits.
-        version: Defaults to one more than the highest there. An existing one is never replaced.
-        preprocess: A `keras.applications` family, a layer or `"raw"`. Needed unless the model was
-            wrapped with it.
-        class_names: Replace those of the model.
-        image_size: What images are resized to, where the model has no fixed size.
+        version: The number of this version. It defaults to one more than the highest in the
+            folder. An existing version is never replaced.
+        preprocess: A `keras.applications` family, a layer or `"raw"`. It is needed unless the
+            model was wrapped with `preprocess`.
+        class_names: Names that replace those of the model.
+        image_size: The size that images are resized to, if the model has no fixed size.
     """
     check_choice("format", format, (SAVED_MODEL, *SUFFIXES))
     base, suffix = Path(path), SUFFIXES.get(format)
     if quantize and format != LITERT:
         raise ValueError(f"`quantize` is for the format {LITERT}, not {format}. Leave it out.")
     if suffix:
-        runtimes.import_extra(runtimes.RUNTIMES[format], format)
-    classifier = ImageRunner(
+        runtimes.import_extra(
+            runtimes.RUNTIME_MODULES[format], format
+        )  # Fail before the slow part.
+    runner = ImageRunner(
         model, preprocess=preprocess, class_names=class_names, image_size=image_size
     )
     if base.suffix.lower() == suffix:
@@ -67,33 +74,43 @@ def export(
         with named_write_errors(base):
             base.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(base) as draft:
-            write_file(classifier, draft, format, quantize)
+            write_file(runner, draft, format, quantize)
         return base
     if base.suffix.lower() in SUFFIXES.values():
         warnings.warn(
             f"{base} becomes a folder of {format}. Did you mean another format?", stacklevel=2
         )
+    with _staging_folder(base, version) as staging:
+        draft = Path(staging, "draft")
+        with named_write_errors(base):
+            if suffix:
+                draft.mkdir()
+                write_file(runner, draft / f"model{suffix}", format, quantize)
+            else:
+                write_saved_model(runner, draft)
+        folder = _publish(draft, base, version)
+    return folder / f"model{suffix}" if suffix else folder
+
+
+def _staging_folder(base: Path, version: int | None) -> tempfile.TemporaryDirectory[str]:
+    """Make a hidden folder in `base`, which servers ignore. Refuse a version that exists."""
     if version is not None:
         _refuse_existing(base, check_count("version", version, least=0))
     try:
         base.mkdir(parents=True, exist_ok=True)
-        staging = tempfile.TemporaryDirectory(prefix=".exporting-", dir=base)
+        return tempfile.TemporaryDirectory(prefix=".exporting-", dir=base)
     except OSError as error:
         raise OSError(
             f"Cannot write to {base} ({error.strerror}). Choose another folder."
         ) from error
-    with staging:
-        draft = Path(staging.name, "draft")
-        with named_write_errors(base):
-            if suffix:
-                draft.mkdir()
-                write_file(classifier, draft / f"model{suffix}", format, quantize)
-            else:
-                write_saved_model(classifier, draft)
-        number = max(_versions(base), default=0) + 1 if version is None else version
-        _refuse_existing(base, number)
-        folder = draft.rename(base / str(number))  # Fails, rather than replaces, in a race.
-    return folder / f"model{suffix}" if suffix else folder
+
+
+def _publish(draft: Path, base: Path, version: int | None) -> Path:
+    """Rename a finished export to its version number, which defaults to the next one."""
+    number = max(_versions(base), default=0) + 1 if version is None else version
+    _refuse_existing(base, number)
+    # If another export takes this number first, the rename fails and replaces nothing.
+    return draft.rename(base / str(number))
 
 
 def _versions(base: Path) -> list[int]:

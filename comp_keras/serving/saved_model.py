@@ -1,7 +1,4 @@
-"""Writing a SavedModel, and checking it.
-
-The requests that TF Serving replays before it takes traffic.
-"""
+"""Writing a SavedModel with its warm-up requests, and checking it against the Keras model."""
 
 import contextlib
 import errno
@@ -20,53 +17,54 @@ from comp_keras.models.runtimes import SAVED_MODEL
 from comp_keras.serving.signatures import build_signatures
 from comp_keras.serving.small_mixtures import small_mixtures
 
+# TF Serving replays the requests in this file before it accepts any others.
+_WARMUP_FILE = Path("assets.extra", "tf_serving_warmup_requests")
+# These operations call back into Python, which a server does not have.
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
-_TOLERANCE = 0.02  # On probabilities; leaves room for 16-bit arithmetic in fused kernels.
+# A reloaded export's probabilities may differ from the Keras model's by this much. It was set by
+# hand, to leave room for 16-bit arithmetic in fused kernels.
+_TOLERANCE = 0.02
 
 
 class ServingWarning(UserWarning):
-    """The export is sound, but a default TF Serving cannot run it."""
+    """The export is correct, but TF Serving cannot run it with its default settings."""
 
 
-def save_signatures(signatures: dict[str, Any], folder: Path) -> tf.Module:
-    """Save traced functions, and return what holds their variables."""
-    module = tf.Module()  # Holds only what the signatures read: no optimizer, no second copy.
-    module.weights = list({id(v): v for f in signatures.values() for v in f.variables}.values())
-    with _system_errors():
-        tf.saved_model.save(module, str(folder), signatures)
-    return module
-
-
-def write_saved_model(classifier: ImageRunner, folder: Path) -> None:
-    with small_mixtures(classifier.model, SAVED_MODEL):
-        signatures = build_signatures(classifier)
-        _stand_ins = save_signatures(signatures, folder)  # A function does not keep them alive.
+def write_saved_model(runner: ImageRunner, folder: Path) -> None:
+    """Write a SavedModel, and raise an error if it answers a sample image wrongly."""
+    with small_mixtures(runner.model, SAVED_MODEL):
+        signatures = build_signatures(runner)
+        # `serve_boxes` runs again below, and a traced function does not keep its variables alive.
+        _variables = save_signatures(signatures, folder)
     sample = clutter_image(np.random.default_rng(0))
     requests = {
         "serving_default": {"image_bytes": tf.io.encode_png(sample)[None]},
         "serve_pixels": {"images": tf.constant(sample[None], "float32")},
     }
-    expected = dict.fromkeys(requests, classifier.classify([sample])["probabilities"])
+    expected = dict.fromkeys(requests, runner.classify([sample])["probabilities"])
     if "serve_boxes" in signatures:
         boxes = tf.constant([[[0, 0, 0.7, 0.8], [0.4, 0.3, 1, 1]]]) * min(sample.shape[:2])
         request = requests["serve_boxes"] = {**requests["serving_default"], "boxes": boxes}
         expected["serve_boxes"] = signatures["serve_boxes"](**request)["probabilities"]
-    with _system_errors():
-        write_warmup(folder, requests)
-    _compare(folder, requests, expected)
-    _report_unservable_ops(signatures["serve_pixels"].graph.as_graph_def())
+    with _as_os_errors():
+        _write_warmup(folder, requests)
+    _check_reloaded(folder, requests, expected)
+    _warn_of_unservable_ops(signatures["serve_pixels"].graph.as_graph_def())
 
 
-@contextlib.contextmanager
-def _system_errors() -> Iterator[None]:
-    """Turn TensorFlow's errors of writing into Python's."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        raise OSError(errno.EIO, error.message.strip().split("; ")[-1].split("\n")[0]) from error
+def save_signatures(signatures: dict[str, Any], folder: Path) -> tf.Module:
+    """Save traced functions as a SavedModel, and return the module that holds their variables."""
+    # The module holds only the variables that the signatures read. Keras's `ExportArchive` would
+    # store every weight twice.
+    module = tf.Module()
+    module.weights = list({id(v): v for f in signatures.values() for v in f.variables}.values())
+    with _as_os_errors():
+        tf.saved_model.save(module, str(folder), signatures)
+    return module
 
 
-def _compare(folder: Path, requests: dict[str, Any], expected: dict[str, Array]) -> None:
+def _check_reloaded(folder: Path, requests: dict[str, Any], expected: dict[str, Array]) -> None:
+    """Load the export again, and compare the probabilities of each signature."""
     reloaded = tf.saved_model.load(str(folder))
     for name, inputs in requests.items():
         served = reloaded.signatures[name](**inputs)["probabilities"].numpy()
@@ -78,7 +76,7 @@ def _compare(folder: Path, requests: dict[str, Any], expected: dict[str, Array])
             )
 
 
-def _report_unservable_ops(graph: Any) -> None:
+def _warn_of_unservable_ops(graph: Any) -> None:
     nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
     if any("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b for node in nodes):
         warnings.warn(
@@ -96,28 +94,39 @@ def _report_unservable_ops(graph: Any) -> None:
         )
 
 
-WARMUP_FILE = Path("assets.extra", "tf_serving_warmup_requests")
+def _write_warmup(folder: Path, requests: dict[str, dict[str, Tensor]]) -> None:
+    """Write one request per signature, each as a `PredictionLog` protocol buffer.
 
-
-def write_warmup(folder: Path, requests: dict[str, dict[str, Tensor]]) -> None:
-    """Write one `PredictionLog` record per signature, from its named inputs.
-
-    The few fields are encoded here, since `tensorflow-serving-api` would pin TensorFlow's version.
+    We encode its few fields ourselves, because the package that defines them,
+    `tensorflow-serving-api`, would pin TensorFlow's version.
     """
-    (folder / WARMUP_FILE).parent.mkdir(exist_ok=True)
-    with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as writer:
+    (folder / _WARMUP_FILE).parent.mkdir(exist_ok=True)
+    with tf.io.TFRecordWriter(str(folder / _WARMUP_FILE)) as writer:
         for signature, inputs in requests.items():
-            request = _field(1, _field(3, signature.encode()))  # model_spec.signature_name
+            request = _proto_field(
+                1, _proto_field(3, signature.encode())
+            )  # model_spec.signature_name
             for name, tensor in inputs.items():
                 proto = tf.make_tensor_proto(tensor).SerializeToString()
-                request += _field(2, _field(1, name.encode()) + _field(2, proto))  # inputs[name]
-            writer.write(_field(6, _field(1, request)))  # predict_log.request
+                request += _proto_field(
+                    2, _proto_field(1, name.encode()) + _proto_field(2, proto)
+                )  # inputs[name]
+            writer.write(_proto_field(6, _proto_field(1, request)))  # predict_log.request
 
 
-def _field(number: int, payload: bytes) -> bytes:
-    """Encode a length-delimited protocol buffer field."""
+def _proto_field(number: int, payload: bytes) -> bytes:
+    """Encode one length-delimited field of a protocol buffer: its tag, its length, its payload."""
     header, length = [number << 3 | 2], len(payload)
     while length > 0x7F:
         header.append(length & 0x7F | 0x80)
         length >>= 7
     return bytes([*header, length]) + payload
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """Turn an error that TensorFlow raises while writing, as on a full disk, into an `OSError`."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise OSError(errno.EIO, error.message.strip().split("; ")[-1].split("\n")[0]) from error
