@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import pytest
 import safetensors.numpy
+import tensorflow as tf
 from keras import layers
 from numpy.testing import assert_allclose
 
@@ -9,7 +10,8 @@ import comp_keras as ck
 from comp_keras.backbones import hub, resnet
 from comp_keras.backbones.features import stage_outputs, topmost_outputs
 from comp_keras.backbones.graph import Graph
-from tests.helpers import small_cnn, stripes
+from comp_keras.backbones.outputs import output_activation
+from tests.helpers import small_cnn, small_net, stripes
 
 _CONVNEXT = "convnext_tiny_stage_{}_block_{}_identity_add"
 DEFAULT_LAYERS = {
@@ -26,6 +28,7 @@ TIMM_LOGITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEFAULT_LAYERS)
 def test_keras_applications(name):
     base = getattr(keras.applications, name)(
@@ -47,6 +50,7 @@ def test_keras_applications(name):
             assert_allclose(copied, own, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "choose", "expected"),
     [
@@ -78,6 +82,62 @@ def test_nested_models_with_clashing_names_and_state(tmp_path):
     assert_allclose(found[1], keras.Model(images, maps)(pixels), atol=1e-5)
 
 
+def test_the_default_layers_are_the_ends_of_residual_blocks():
+    x = images = keras.Input((64, 64, 3))
+    for stride in (2, 4, 8, 16, 32):
+        shortcut = layers.Conv2D(4, 2, 2)(x)
+        x = layers.Add()([shortcut, layers.Conv2D(4, 1)(shortcut)])
+        x = layers.ReLU(name=f"block_{stride}")(x)
+    x = layers.ReLU(name="top")(layers.BatchNormalization()(layers.Conv2D(8, 1)(x)))
+    graph = Graph(keras.Model(images, x))
+    assert stage_outputs(graph) == ["block_16", "block_32"]
+    assert topmost_outputs(graph) == ["block_32", "top"]
+
+
+def test_a_custom_activation_is_copied():
+    convolution = layers.Conv2D(4, 3, 4, activation=lambda x: 2 * x, name="doubled")
+    base = keras.Sequential([keras.Input((32, 32, 3)), convolution])
+    images = stripes(1)[0].astype("float32")
+    copied = small_net(base=base, layers="doubled").features(images)[0]
+    assert_allclose(copied, base(images), atol=1e-3)
+
+
+def test_a_layer_whose_copy_differs_is_refused():
+    class Forgetful(layers.Layer):
+        factor = 1.0  # The config leaves this out.
+
+        def call(self, x):
+            return x * self.factor
+
+    layer = Forgetful(name="forgetful")
+    base = keras.Sequential([keras.Input((32, 32, 3)), layers.Conv2D(4, 3, 4), layer])
+    assert small_net(base=base, layers="forgetful").layer_names == ["forgetful"]
+    layer.factor = 3.0
+    with pytest.raises(ValueError, match="copy of layer 'forgetful'"):
+        small_net(base=base, layers="forgetful")
+
+
+def test_channels_first_is_refused():
+    convolution = layers.Conv2D(4, 3, data_format="channels_first")
+    with pytest.raises(ValueError, match="channels_first"):
+        small_net(base=keras.Sequential([keras.Input((3, 32, 32)), convolution]))
+
+
+@pytest.mark.parametrize(
+    ("top", "expected"),
+    [
+        (lambda: [layers.Dense(3, tf.nn.softmax)], "softmax"),
+        (lambda: [layers.Dense(3, layers.Softmax()), layers.Dropout(0.1)], "softmax"),
+        (lambda: [layers.Dense(3), layers.Lambda(keras.ops.softmax)], "softmax"),
+        (lambda: [layers.Dense(3, lambda x: 1 / (1 + keras.ops.exp(-x)))], "sigmoid"),
+        (lambda: [layers.Dense(3, "log_softmax")], None),
+        (lambda: [layers.Dense(3, "relu")], None),
+    ],
+)
+def test_probabilities_are_told_from_logits_however_they_are_written(top, expected):
+    assert output_activation(Graph(small_cnn(top=[layers.Flatten(), *top()]))) == expected
+
+
 def test_a_wrong_layer_name_lists_the_good_ones():
     with pytest.raises(
         ValueError, match=r"(?s)'pool9' is not one.*pool2  \(stride 8, 16 channels\)"
@@ -94,6 +154,7 @@ def test_models_that_are_no_cnn_are_refused():
         ck.compositional_net(type("Sequential", (), {"__module__": "tf_keras.src.engine"})(), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TIMM_LOGITS)
 def test_resnets_give_timms_outputs(name):
     try:

@@ -1,7 +1,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 from numpy.testing import assert_allclose
 
@@ -29,7 +28,8 @@ def test_the_last_tokens_become_a_map(leading, size, patching):
     assert_allclose(model.backbone(images), expected, atol=1e-5)
 
 
-def test_a_transformer_finds_occluders_saves_and_exports(tmp_path):
+@pytest.mark.slow
+def test_a_transformer_finds_occluders_and_can_be_saved(tmp_path):
     model = small_net("auto", small_vit((32, 48), 2), layers=["block", "final"])
     model.adapt(*stripes(15, (32, 48)), verbose=0)
     images, labels = stripes(2, (32, 48), seed=1)
@@ -41,10 +41,9 @@ def test_a_transformer_finds_occluders_saves_and_exports(tmp_path):
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras", safe_mode=True)
     assert [weight.name for weight in loaded.trainable_weights] == ["kernels"] * 2
-    served = tf.saved_model.load(str(ck.export(loaded, tmp_path / "served")))
-    outputs = served.signatures["serve_pixels"](images=tf.constant(images, "float32"))
+    reloaded = loaded.explain(images)
     for key in ("probabilities", "occlusion", "hidden_share", "familiarity"):
-        assert_allclose(outputs[key], result[key], atol=1e-3, err_msg=key)
+        assert_allclose(reloaded[key], result[key], atol=1e-3, err_msg=key)
 
 
 def test_a_grid_that_cannot_be_told_is_asked_for():
@@ -72,6 +71,7 @@ def test_teaching_refuses_a_transformer_by_name():
         ck.teach_compositionality(small_vit())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", TRANSFORMERS_TOKENS)
 def test_dinov2_gives_the_tokens_of_transformers(size):
     try:

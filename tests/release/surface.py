@@ -44,13 +44,11 @@ OFFERED = {
 }
 
 
-def describe():
-    """Returns one entry per promise: a dotted name, and what was promised under it."""
-    with tempfile.TemporaryDirectory() as folder:
-        entries = python_names() | command_flags() | recipes()
-        for describe_outputs in (outputs, box_outputs, exports):
-            entries |= describe_outputs(Path(folder))
-        return entries
+def section_of(name):
+    """Returns the key of `SECTIONS` under which a promise is described."""
+    if name.startswith(("comp_keras.", "comp-keras ", "recipe ")):
+        return "names and flags"
+    return "exports" if name.startswith(("calibrated ", "litert ", "onnx ")) else "outputs"
 
 
 def breaks(released, current):
@@ -144,23 +142,19 @@ def command_flags():
     return entries
 
 
-def outputs(folder):
+def outputs(folder, export):
     """Runs the saved models of format 1, and describes whatever comes back."""
     entries, saved = {}, helpers.FIXTURES / "format_1"
     images = helpers.stripes(1)[0]
     paths = {name: saved / f"{name}.keras" for name in ("compositional_net", "multi_label")}
     net, taught = map(keras.saving.load_model, paths.values())
-    for model, names in (
-        (net, ("recipe", "layer_names", "class_names", "backbone", "heads")),
-        (taught, ("base_model", "layer_names", "class_names")),
+    for model, fixture, names in (
+        (net, "compositional_net", ("recipe", "layer_names", "class_names", "backbone", "heads")),
+        (taught, "multi_label", ("base_model", "layer_names", "class_names")),
     ):
         kind = type(model).__name__
         entries |= {f"{kind}().{name}": "exists" for name in names if hasattr(model, name)}
-        served = tf.saved_model.load(str(ck.export(model, folder / kind)))
-        for name, signature in served.signatures.items():
-            inputs = signature.structured_input_signature[1]
-            entries[f"{kind} {name} takes"] = {key: _array(spec) for key, spec in inputs.items()}
-            entries |= _arrays(f"{kind} {name} gives", signature.structured_outputs)
+        entries |= _signatures(kind, export(f"format_1/{fixture}"))
     features = net.backbone(images.astype("float32"))[0]
     head = net.heads[0]
     log_l = head.vmf(features)
@@ -214,18 +208,13 @@ def box_outputs(folder):
     return entries | _keys("evaluate photos --json", summary)
 
 
-def exports(folder):
+def exports(export):
     """Describes the outputs and the metadata of a calibrated model's export in each format."""
-    entries, model = {}, keras.saving.load_model(helpers.FIXTURES / "format_3" / "boxes.keras")
+    entries = _signatures("calibrated", export("format_3/boxes"))
     images = helpers.stripes(1)[0].astype("float32")
-    served = tf.saved_model.load(str(ck.export(model, folder / "boxes")))
-    for name, signature in served.signatures.items():
-        inputs = signature.structured_input_signature[1]
-        entries[f"calibrated {name} takes"] = {key: _array(spec) for key, spec in inputs.items()}
-        entries |= _arrays(f"calibrated {name} gives", signature.structured_outputs)
     for format in ("litert", "onnx"):
-        path = ck.export(model, folder / format, format=format)
-        entries[f"{format} is written to"] = path.relative_to(folder / format).as_posix()
+        path = export("format_3/boxes", format)
+        entries[f"{format} is written to"] = path.relative_to(path.parents[1]).as_posix()
         served = helpers.open_file(path, format)(images)
         entries |= _arrays(f"{format} gives", {key: np.asarray(x) for key, x in served.items()})
         if format == "litert":
@@ -233,6 +222,24 @@ def exports(folder):
         else:
             metadata = [entry.key for entry in onnx.load(path).metadata_props]
         entries |= _keys(f"{format} carries", dict.fromkeys(metadata))
+    return entries
+
+
+# Each section takes an empty folder and a function `export(fixture, format)`, and returns entries.
+# An entry is the name of a promise, and what was promised under it.
+SECTIONS = {
+    "names and flags": lambda folder, export: python_names() | command_flags() | recipes(),
+    "outputs": lambda folder, export: outputs(folder, export) | box_outputs(folder),
+    "exports": lambda folder, export: exports(export),
+}
+
+
+def _signatures(prefix, folder):
+    entries, served = {}, tf.saved_model.load(str(folder))
+    for name, signature in served.signatures.items():
+        inputs = signature.structured_input_signature[1]
+        entries[f"{prefix} {name} takes"] = {key: _array(spec) for key, spec in inputs.items()}
+        entries |= _arrays(f"{prefix} {name} gives", signature.structured_outputs)
     return entries
 
 
@@ -261,8 +268,17 @@ def _keys(prefix, content):
     return entries
 
 
-if __name__ == "__main__":
-    RELEASES.mkdir(exist_ok=True)
-    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in describe().items()]
-    with (RELEASES / f"{sys.argv[1]}.json").open("x") as file:
+def write_release(release, folder):
+    def export(fixture, format="tf_saved_model"):
+        model = keras.saving.load_model(helpers.FIXTURES / f"{fixture}.keras")
+        return ck.export(model, folder / fixture / format, format=format)
+
+    entries = [entry for section in SECTIONS.values() for entry in section(folder, export).items()]
+    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in entries]
+    with (RELEASES / f"{release}.json").open("x") as file:
         file.write("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        write_release(sys.argv[1], Path(scratch))

@@ -23,6 +23,9 @@ from tests.helpers import (
     two_object_scenes,
 )
 
+# These names of weight groups are part of the saved format, whatever the classes are called now.
+GROUPS = ["gauges", "layers/linear_term", "layers/outliner", "layers/thin_filter"]
+WITH_ALL_GROUPS = FIXTURES / "format_3" / "thin_filter.keras"
 RESUME = """
 import sys, comp_keras, keras, numpy as np
 for folder in sys.argv[1:]:
@@ -34,6 +37,7 @@ for folder in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_fresh_process_predicts_the_same_and_resumes_training(tmp_path):
     images, labels = stripes(4)
     taught = ck.teach_compositionality(
@@ -59,8 +63,11 @@ def test_a_fresh_process_predicts_the_same_and_resumes_training(tmp_path):
 
 
 def released(pattern):
-    paths = sorted(FIXTURES.glob(f"format_*/{pattern}"))
-    return [pytest.param(path, id=f"{path.parent.name}-{path.name}") for path in paths]
+    return [as_parameter(path) for path in sorted(FIXTURES.glob(f"format_*/{pattern}"))]
+
+
+def as_parameter(path, marks=()):
+    return pytest.param(path, id=f"{path.parent.name}-{path.name}", marks=marks)
 
 
 def assert_answers_as_recorded(model, path):
@@ -78,20 +85,37 @@ def test_every_format_has_fixtures():
 
 
 @pytest.mark.parametrize("path", released("*.keras"))
-def test_released_formats_open_whole(path, tmp_path):
+def test_released_formats_open_whole(path):
     model = keras.saving.load_model(path, safe_mode=True)
     assert model.class_names == NAMES
     if path.stem == "not_adapted":
         assert not model.adapted
-        model.adapt(*stripes(8), verbose=0)
-        images, labels = stripes(2, seed=1)
-        assert model.explain(images)["class_id"].tolist() == labels.tolist()
-        return
-    assert_answers_as_recorded(model, path)
-    model.save(tmp_path / "again.keras")
+    else:
+        assert_answers_as_recorded(model, path)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        as_parameter(path, () if path.stem == "compositional_net" else pytest.mark.slow)
+        for path in sorted(FIXTURES.glob("format_*/*.keras"))
+        if path.stem != "not_adapted"
+    ],
+)
+def test_released_formats_can_be_saved_again(path, tmp_path):
+    keras.saving.load_model(path).save(tmp_path / "again.keras")
     model = keras.saving.load_model(tmp_path / "again.keras")
     assert_answers_as_recorded(model, path)
     assert int(model.optimizer.iterations) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", released("not_adapted.keras"))
+def test_a_model_that_was_saved_before_adapting_can_be_adapted(path):
+    model = keras.saving.load_model(path)
+    model.adapt(*stripes(8), verbose=0)
+    images, labels = stripes(2, seed=1)
+    assert model.explain(images)["class_id"].tolist() == labels.tolist()
 
 
 @pytest.mark.parametrize("path", released("taught.keras"))
@@ -103,9 +127,9 @@ def test_a_taught_model_goes_on_as_it_was_taught(path):
 
 @pytest.mark.parametrize("path", released("boxes.keras"))
 def test_what_boxes_taught_is_kept(path):
-    scene = scene_of(keras.saving.load_model(path))
+    explanation = scene_of(keras.saving.load_model(path))
     for key, values in np.load(path.with_name("boxes_scene.npz")).items():
-        assert_allclose(scene[key], values, atol=0.01, err_msg=key)
+        assert_allclose(explanation[key], values, atol=0.01, err_msg=key)
 
 
 @pytest.mark.parametrize("path", released("*.weights.h5"))
@@ -127,10 +151,6 @@ def test_a_newer_format_is_refused(tmp_path):
             new.writestr(name, json.dumps(config) if name == "config.json" else old.read(name))
     with pytest.raises(ValueError, match="Upgrade comp_keras"):
         keras.saving.load_model(tmp_path / "new.keras")
-
-
-GROUPS = ["gauges", "layers/linear_term", "layers/outliner", "layers/thin_filter"]
-WITH_ALL_GROUPS = FIXTURES / "format_3" / "thin_filter.keras"
 
 
 def without_group(source, group, target):

@@ -4,14 +4,23 @@ import json
 
 import pytest
 
-from tests.release.surface import RELEASES, breaks, describe, signature_of
+from tests.release.surface import RELEASES, SECTIONS, breaks, section_of, signature_of
 
 
-def test_every_released_surface_is_kept():
-    current, releases = describe(), sorted(RELEASES.glob("*.json"))
-    assert releases
+@pytest.mark.parametrize(
+    "section",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name == "outputs" else name
+        for name in SECTIONS
+    ],
+)
+def test_every_released_surface_is_kept(section, shared_export, tmp_path):
+    current, releases = SECTIONS[section](tmp_path, shared_export), sorted(RELEASES.glob("*.json"))
+    assert releases and set(map(section_of, current)) == {section}
     for path in releases:
-        assert breaks(json.loads(path.read_text()), current) == [], path.name
+        released = json.loads(path.read_text())
+        promised = {name: value for name, value in released.items() if section_of(name) == section}
+        assert breaks(promised, current) == [], path.name
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,34 @@
-import pytest
+"""The serving tests share the exports of saved fixtures, since each export takes many seconds."""
 
-import comp_keras as ck
+import functools
+
+import keras
+import pytest
+import tensorflow as tf
+
+from tests.helpers import FIXTURES
 
 
 @pytest.fixture(scope="session")
-def exported(adapted, tmp_path_factory):
-    return ck.export(adapted, tmp_path_factory.mktemp("served"))
+def model():
+    """A calibrated CompositionalNet that was adapted on boxes. Tests must leave it as it is."""
+    return keras.saving.load_model(FIXTURES / "format_3" / "boxes.keras")
+
+
+@pytest.fixture(scope="session")
+def exported(shared_export):
+    """The folder of `model`'s SavedModel."""
+    return shared_export("format_3/boxes")
+
+
+@pytest.fixture(scope="session")
+def serve():
+    """Returns `serve(folder, signature, **inputs)`, which runs a SavedModel and gives arrays."""
+    load = functools.cache(tf.saved_model.load)
+
+    def run(folder, signature="serve_pixels", **inputs):
+        tensors = {name: tf.constant(values) for name, values in inputs.items()}
+        outputs = load(str(folder)).signatures[signature](**tensors)
+        return {key: values.numpy() for key, values in outputs.items()}
+
+    return run

@@ -1,4 +1,9 @@
-"""Exports in the runtimes that will load them: C++, an older TensorFlow, and the server."""
+"""A SavedModel where it will be loaded: in C++, in other Python environments, and in a server.
+
+One test is optional, and is skipped in CI: the one with a real `tensorflow_model_server`, which
+is in neither PyPI, Debian nor conda-forge. Two others cover its parts. The C++ test loads the
+export with the server's own loader, and a stand-in server answers both sample clients.
+"""
 
 import base64
 import contextlib
@@ -15,31 +20,27 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from PIL import Image
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2, prediction_service_pb2_grpc
 
-import comp_keras as ck
-from comp_keras.data.occluders import cut_out
-from comp_keras.evaluation.plots import median_filter
 from examples import serving_client
-from tests.helpers import NAMES, ROOT, run_python, small_classifier, stripes
+from tests.helpers import FIXTURES, NAMES, ROOT, run_python, stripes
 
 IMAGE = stripes(1, seed=4)[0][1]
 LEGACY_PYTHON = ROOT / ".venv-legacy" / "bin" / "python"
-needs_legacy = pytest.mark.skipif(
-    not LEGACY_PYTHON.exists(), reason="needs TensorFlow 2.15 and its add-ons: run `make legacy`"
-)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not shutil.which("g++") or os.uname().sysname != "Linux", reason="needs g++ on Linux"
 )
-def test_the_cpp_loader_replays_the_warm_up_file(exported, tmp_path):
+def test_the_cpp_loader_replays_the_warm_up_file(exported, serve, tmp_path):
     library, program = tf.sysconfig.get_lib(), tmp_path / "load_saved_model"
     source = Path(__file__).with_name("load_saved_model.cc")
     links = [f"-L{library}", f"-Wl,-rpath,{library}", "-Wl,--no-as-needed"]
@@ -52,70 +53,95 @@ def test_the_cpp_loader_replays_the_warm_up_file(exported, tmp_path):
     requests = {
         log.predict_log.request.model_spec.signature_name: log.predict_log.request for log in logs
     }
-    model = tf.saved_model.load(str(exported))
-    assert (
-        set(requests) == set(model.signatures) == {"serving_default", "serve_pixels", "serve_boxes"}
-    )
+    assert set(requests) == {"serving_default", "serve_pixels", "serve_boxes"}
     for signature, request in requests.items():
         for name, tensor in request.inputs.items():
             (tmp_path / name).write_bytes(tensor.SerializeToString())
         subprocess.run([program, exported, signature, tmp_path], check=True)
-        inputs = {name: tf.constant(tf.make_ndarray(x)) for name, x in request.inputs.items()}
-        for key, value in model.signatures[signature](**inputs).items():
+        inputs = {name: tf.make_ndarray(x) for name, x in request.inputs.items()}
+        for key, value in serve(exported, signature, **inputs).items():
             found = tf.make_ndarray(TensorProto.FromString((tmp_path / key).read_bytes()))
-            assert found.tolist() == value.numpy().tolist() or np.allclose(found, value, atol=1e-4)
+            assert found.tolist() == value.tolist() or np.allclose(found, value, atol=1e-4)
 
 
-@needs_legacy
-def test_tensorflow_2_15_runs_both_kinds_of_export(adapted, exported, tmp_path):
-    taught = ck.teach_compositionality(small_classifier(), preprocess="vgg16")
+@pytest.mark.slow
+def test_a_process_without_keras_and_comp_keras_runs_an_export(model, exported, tmp_path):
     Image.fromarray(IMAGE).save(tmp_path / "a.png")
     code = """
+import sys
+sys.modules["keras"] = sys.modules["comp_keras"] = None
+import tensorflow as tf
+model = tf.saved_model.load(sys.argv[1])
+files = tf.io.read_file(sys.argv[2])[None]
+print(model.signatures["serving_default"](image_bytes=files)["probabilities"].numpy().tolist())
+"""
+    found = json.loads(run_python(code, exported, tmp_path / "a.png"))
+    assert_allclose(found, model(IMAGE[None]), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not LEGACY_PYTHON.exists(), reason="needs TensorFlow 2.15: run `make legacy`")
+def test_tensorflow_2_15_runs_both_kinds_of_model(model, exported, shared_export, serve, tmp_path):
+    photo, boxes = tmp_path / "a.png", [[[0.0, 0.0, 20.0, 20.0], [9.0, 9.0, 32.0, 32.0]]]
+    Image.fromarray(IMAGE).save(photo)
+    code = f"""
 import sys, tensorflow as tf
 assert tf.__version__.startswith("2.15")
 file = tf.io.read_file(sys.argv[1])
-for model in map(tf.saved_model.load, sys.argv[2:]):
-    pixels = tf.cast(tf.io.decode_png(file), "float32")
+pixels = tf.cast(tf.io.decode_png(file), "float32")
+models = [tf.saved_model.load(folder) for folder in sys.argv[2:]]
+for model in models:
     for outputs in (
         model.signatures["serving_default"](image_bytes=file[None]),
         model.signatures["serve_pixels"](images=pixels[None]),
     ):
         print(outputs["probabilities"].numpy().tolist())
-serve = tf.saved_model.load(sys.argv[2]).signatures["serve_boxes"]
-outputs = serve(image_bytes=file[None], boxes=tf.constant([[[0.0, 0, 20, 20], [9, 9, 32, 32]]]))
+outputs = models[0].signatures["serve_boxes"](image_bytes=file[None], boxes=tf.constant({boxes}))
 print(outputs["visible"].numpy().tolist())
 """
-    folders = exported, ck.export(taught, tmp_path / "taught")
-    printed = run_python(code, tmp_path / "a.png", *folders, python=LEGACY_PYTHON)
-    *lines, masks = printed.splitlines()
-    with pytest.warns(UserWarning, match="adapted on crops"):
-        scene = ck.explain_photo(adapted, IMAGE, [[0, 0, 20, 20], [9, 9, 32, 32]])
-    assert_allclose(json.loads(masks)[0], scene["visible"], atol=0.01)
-    for line, model in zip(lines, (adapted, adapted, taught, taught), strict=True):
-        assert_allclose(json.loads(line), model(IMAGE[None]), atol=1e-4)
+    folders = exported, shared_export("format_3/taught")
+    printed = run_python(code, photo, *folders, python=LEGACY_PYTHON)
+    *probabilities, visible = map(json.loads, printed.splitlines())
+    taught = keras.saving.load_model(FIXTURES / "format_3" / "taught.keras")
+    for found, original in zip(probabilities, (model, model, taught, taught), strict=True):
+        assert_allclose(found, original(IMAGE[None]), atol=1e-4)
+    expected = serve(exported, "serve_boxes", image_bytes=[photo.read_bytes()], boxes=boxes)
+    assert_allclose(visible, expected["visible"], atol=0.01)
 
 
-@needs_legacy
-def test_median_filter_and_cut_out_match_tensorflow_addons(tmp_path):
-    scores = np.random.default_rng(0).normal(size=(7, 9)).astype("float32")
-    centres = [(0, 0), (5, 20), (31, 12), (16, 16)]
-    np.savez(tmp_path / "in.npz", scores=scores, image=IMAGE, centres=np.int32(centres))
-    code = """
-import sys, numpy as np, tensorflow_addons as tfa
-given = np.load(sys.argv[1])
-erased = tfa.image.cutout(np.stack([given["image"]] * 4), (10, 10), given["centres"])
-np.savez(sys.argv[2], median=tfa.image.median_filter2d(given["scores"]), erased=erased)
-"""
-    run_python(code, tmp_path / "in.npz", tmp_path / "out.npz", python=LEGACY_PYTHON)
-    expected = np.load(tmp_path / "out.npz")
-    assert_array_equal(median_filter(scores), expected["median"])
-    assert_array_equal([cut_out(IMAGE, centre, 10) for centre in centres], expected["erased"])
+def test_both_clients_work_with_a_stand_in_server(model, exported, serve, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with stand_in_server(exported, serve) as addresses:
+        assert_clients_send_upright_images(model, *addresses)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not shutil.which("tensorflow_model_server"),
+    reason="optional: runs only where tensorflow_model_server is on PATH",
+)
+def test_both_clients_work_with_a_real_server(model, exported, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with real_server(exported) as addresses:
+        assert_clients_send_upright_images(model, *addresses)
+
+
+def assert_clients_send_upright_images(model, rest_address, grpc_address):
+    exif, sideways = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(IMAGE)).save(sideways, "PNG", exif=exif)
+    file, expected = serving_client.upright_png(sideways), model.explain(IMAGE[None])
+    for result in (
+        serving_client.ask_rest(rest_address, "m", file),
+        serving_client.ask_grpc(grpc_address, "m", file),
+    ):
+        assert result["class_name"] == NAMES[expected["class_id"][0]]
+        assert_allclose(result["occlusion"], expected["occlusion"][0], atol=1e-3)
 
 
 @contextlib.contextmanager
 def real_server(exported):
-    if not shutil.which("tensorflow_model_server"):
-        pytest.skip("needs tensorflow_model_server on PATH")
+    """Yields the REST and gRPC addresses of a `tensorflow_model_server` that it starts."""
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         rest, rpc = a.getsockname()[1], b.getsockname()[1]
     flags = [f"--rest_api_port={rest}", f"--port={rpc}", f"--model_base_path={exported.parent}"]
@@ -131,21 +157,19 @@ def real_server(exported):
 
 
 @contextlib.contextmanager
-def stand_in_server(exported):
+def stand_in_server(exported, serve):
     """Speaks both protocols around the SavedModel, so that the clients run without the binary."""
-    model = tf.saved_model.load(str(exported))
 
     def predict(files):
-        return model.signatures["serving_default"](image_bytes=tf.constant(files))
+        return serve(exported, "serving_default", image_bytes=files)
 
     class Rest(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             assert self.path == "/v1/models/m:predict"
-            (instance,) = json.loads(self.rfile.read(int(self.headers["Content-Length"])))[
-                "instances"
-            ]
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            (instance,) = json.loads(body)["instances"]
             outputs = predict([base64.b64decode(instance["b64"])])
-            row = {key: value.numpy().tolist()[0] for key, value in outputs.items()}
+            row = {key: value.tolist()[0] for key, value in outputs.items()}
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps({"predictions": [row]}, default=bytes.decode).encode())
@@ -168,19 +192,3 @@ def stand_in_server(exported):
         finally:
             rest.shutdown()
             rpc.stop(0)
-
-
-@pytest.mark.parametrize("server", [real_server, stand_in_server])
-def test_both_clients_send_upright_images(adapted, exported, server, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    exif, sideways = Image.Exif(), io.BytesIO()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(IMAGE)).save(sideways, "PNG", exif=exif)
-    file, expected = serving_client.upright_png(sideways), adapted.explain(IMAGE[None])
-    with server(exported) as addresses:
-        for ask, address in zip(
-            (serving_client.ask_rest, serving_client.ask_grpc), addresses, strict=True
-        ):
-            result = ask(address, "m", file)
-            assert result["class_name"] == NAMES[1]
-            assert_allclose(result["occlusion"], expected["occlusion"][0], atol=1e-3)

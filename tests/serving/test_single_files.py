@@ -19,6 +19,7 @@ from comp_keras.models.runtimes import SUFFIXES
 from comp_keras_main import main
 from tests import helpers
 from tests.helpers import (
+    FIXTURES,
     NAMES,
     ROOT,
     blobs,
@@ -29,12 +30,11 @@ from tests.helpers import (
     stripes,
 )
 
-FORMATS = pytest.mark.parametrize("format", SUFFIXES)
-QUICK = {"occluded_copies": 48, "refinement_epochs": 0, "num_mixtures": 2, "class_names": NAMES}
+each_format = pytest.mark.parametrize("format", SUFFIXES)
 
 
 def run_unnamed(path, format, images):
-    """Runs what Keras's own `export` wrote, whose input and output it names itself."""
+    """Runs a file from Keras's own `export`, which chooses the names of its input and output."""
     if format == "tf_saved_model":
         loaded = tf.saved_model.load(path)
         return loaded.serve(images)
@@ -46,27 +46,7 @@ def run_unnamed(path, format, images):
     return next(iter(run(**dict.fromkeys(run.get_input_details(), images)).values()))
 
 
-def coarse_base():
-    stack = [keras.Input((96, 96, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
-    return keras.Sequential(stack)
-
-
-@pytest.fixture(scope="module")
-def filtered():
-    """A model whose thin filter mends every second of the images that come with it."""
-    model = small_net("auto", coarse_base(), thin_occluder_steps=3, **QUICK)
-    model.adapt(*blobs(15), verbose=0)
-    images, thin = blobs(2, seed=1)[0].astype("float32"), model.thin_filter
-    images[::2, :, ::5] = 250
-    thin.biases["alarm"].assign_sub([np.median(thin.alarms(thin.standardize(images)))])
-    return model, images
-
-
-@FORMATS
-def test_all_outputs_agree_at_any_batch_size(filtered, format, tmp_path):
-    model, images = filtered
-    path = ck.export(model, tmp_path, format=format)
-    assert path == tmp_path / "1" / f"model{SUFFIXES[format]}"
+def assert_agrees_at_any_batch_size(path, format, model, images):
     run, expected = open_file(path, format), model.explain(images)
     for rows in (slice(None), *(slice(row, row + 1) for row in range(len(images)))):
         outputs = run(images[rows])
@@ -75,16 +55,40 @@ def test_all_outputs_agree_at_any_batch_size(filtered, format, tmp_path):
             assert_allclose(values, expected[key][rows], atol=1e-3, err_msg=key)
 
 
-def test_parts_that_learned_nothing_survive_the_folding_of_constants(tmp_path):
+@each_format
+def test_all_outputs_agree_with_the_model(model, shared_export, format):
+    images = stripes(2, seed=3)[0].astype("float32")
+    assert_agrees_at_any_batch_size(shared_export("format_3/boxes", format), format, model, images)
+
+
+@pytest.mark.slow
+@each_format
+def test_the_thin_filter_inpaints_only_some_images_of_a_batch(format, tmp_path):
+    model = keras.saving.load_model(FIXTURES / "format_3" / "thin_filter.keras")
+    images, thin = blobs(2, side=98, seed=1)[0].astype("float32"), model.thin_filter
+    images[::2, :, ::5] = 250
+    # Move the filter's threshold to the median, so that it acts on half of the images.
+    thin.biases["alarm"].assign_sub([np.median(thin.alarms(thin.standardize(images)))])
+    path = ck.export(model, tmp_path, format=format)
+    assert path == tmp_path / "1" / f"model{SUFFIXES[format]}"
+    assert_agrees_at_any_batch_size(path, format, model, images)
+
+
+@pytest.mark.slow
+def test_layers_that_learned_nothing_survive_the_folding_of_constants(tmp_path):
     format = "litert"
-    model = small_net("auto", coarse_base(), **QUICK)
+    stack = [keras.Input((96, 96, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
+    settings = {"occluded_copies": 48, "refinement_epochs": 0, "num_mixtures": 2}
+    model = small_net("auto", keras.Sequential(stack), **settings)
     images, labels = blobs(2)
-    model.adapt(images, labels, verbose=0)  # Too few for the filter and the linear term.
+    model.adapt(images, labels, verbose=0)  # Too few to fit the thin filter or the linear term.
     outputs = open_file(ck.export(model, tmp_path, format=format), format)(images.astype("float32"))
+    expected = model.explain(images)
     for key, values in outputs.items():
-        assert_allclose(values, model.explain(images)[key], atol=1e-3, err_msg=key)
+        assert_allclose(values, expected[key], atol=1e-3, err_msg=key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["convolutional", "transformer", "taught"])
 def test_keras_exports_a_freshly_loaded_model_to_each_runtime(kind, tmp_path):
     images, labels = stripes(4)
@@ -106,32 +110,43 @@ def test_keras_exports_a_freshly_loaded_model_to_each_runtime(kind, tmp_path):
         assert_allclose(served, model.predict(images, verbose=0), atol=1e-3, err_msg=format)
 
 
-@FORMATS
+@pytest.mark.slow
+@each_format
 def test_a_model_of_any_aspect_ratio_is_exported_at_one_size(format, tmp_path):
-    model = small_net("reference", small_cnn((None, None)))
-    model.adapt(*stripes(4, (32, 48)), verbose=0)
+    model = keras.saving.load_model(FIXTURES / "format_3" / "free_size.keras")
     path = ck.export(model, tmp_path / f"new/m{SUFFIXES[format]}", format=format, image_size=40)
     images = stripes(1, (40, 40))[0].astype("float32")
     served = open_file(path, format)(images)["probabilities"]
     assert_allclose(served, model.predict(images, verbose=0), atol=1e-3)
 
 
-@FORMATS
-def test_the_command_and_the_sample_client_answer_as_predict(adapted, format, tmp_path, capsys):
-    model, photo = tmp_path / "m.keras", tmp_path / "photo.png"
-    adapted.save(model)
+@each_format
+def test_the_sample_client_answers_as_predict(shared_export, format, tmp_path, capsys):
+    photo = tmp_path / "photo.png"
     Image.fromarray(stripes(1, (50, 70))[0][1]).save(photo)
-    assert main(["export", str(model), str(tmp_path / "out"), "--format", format]) == 0
-    path = capsys.readouterr().out.strip()
-    assert main(["predict", str(model), str(photo), "--json"]) == 0
+    assert main(["predict", str(FIXTURES / "format_3" / "boxes.keras"), str(photo), "--json"]) == 0
     expected = json.loads(capsys.readouterr().out)
     forbid = "import sys; sys.modules.update(tensorflow=None, keras=None, comp_keras=None)\n"
     client = (ROOT / "examples" / f"{format}_client.py").read_text("utf-8")
+    path = shared_export("format_3/boxes", format)
     answer = json.loads(helpers.run_python(forbid + client, path, photo))
     assert answer.pop("class_name") == expected["class_name"]
     assert answer == pytest.approx({key: expected[key] for key in answer}, abs=1e-3)
 
 
+@pytest.mark.slow
+@each_format
+def test_the_command_prints_the_path_of_the_file(format, tmp_path, capsys):
+    saved = FIXTURES / "format_3" / "taught.keras"
+    assert main(["export", str(saved), str(tmp_path), "--format", format]) == 0
+    path = tmp_path / "1" / f"model{SUFFIXES[format]}"
+    assert capsys.readouterr().out.strip() == str(path)
+    recorded = np.load(saved.with_suffix(".npz"))
+    outputs = open_file(path, format)(recorded["images"].astype("float32"))
+    assert_allclose(outputs["probabilities"], recorded["probabilities"], atol=1e-3)
+
+
+@pytest.mark.slow
 def test_eight_bits_shrink_the_backbone_and_spare_the_mixtures(tmp_path):
     base = small_cnn(
         top=[layers.Conv2D(128, 3, padding="same"), layers.Conv2D(128, 3, name="last")]
@@ -149,7 +164,7 @@ def test_eight_bits_shrink_the_backbone_and_spare_the_mixtures(tmp_path):
     assert np.abs(outputs["occlusion"] - model.explain(images)["occlusion"]).mean() < 0.1
 
 
-@FORMATS
+@each_format
 def test_a_failed_check_leaves_the_earlier_file(format, tmp_path):
     model, path = small_classifier(), tmp_path / f"m{SUFFIXES[format]}"
     model.layers[-1].bias.assign([np.nan] * 3)
@@ -161,7 +176,7 @@ def test_a_failed_check_leaves_the_earlier_file(format, tmp_path):
     ]
 
 
-@FORMATS
+@each_format
 def test_an_operation_that_the_runtime_lacks_is_named(format, tmp_path):
     top = [layers.Lambda(tf.math.bessel_i0e), layers.Flatten(), layers.Dense(3, "softmax")]
     with pytest.raises(ValueError, match=f"cannot be exported to {format}.*BesselI0e"):
@@ -169,18 +184,18 @@ def test_an_operation_that_the_runtime_lacks_is_named(format, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_mistakes_and_missing_extras_are_named(adapted, tmp_path, monkeypatch):
+def test_wrong_arguments_and_missing_extras_are_named(model, tmp_path, monkeypatch):
     for arguments, message in (
         ({"format": "tflite"}, "`format` must be one of"),
         ({"format": "onnx", "quantize": True}, "is for the format litert"),
         ({"format": "onnx", "version": 2}, "is one file"),
     ):
         with pytest.raises(ValueError, match=message):
-            ck.export(adapted, tmp_path / "m.onnx", **arguments)
+            ck.export(model, tmp_path / "m.onnx", **arguments)
     monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
     monkeypatch.setitem(sys.modules, "tf2onnx", None)
     with pytest.raises(ImportError, match="pip install ai-edge-litert"):
-        ck.export(adapted, tmp_path, format="litert")
+        ck.export(model, tmp_path, format="litert")
     with pytest.raises(ImportError, match="pip install tf2onnx onnxruntime"):
-        adapted.export(tmp_path / "m.onnx", format="onnx")
+        model.export(tmp_path / "m.onnx", format="onnx")
     assert not list(tmp_path.iterdir())
