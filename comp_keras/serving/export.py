@@ -61,10 +61,8 @@ def export(
     base, suffix = Path(path), SUFFIXES.get(format)
     if quantize and format != LITERT:
         raise ValueError(f"`quantize` is for the format {LITERT}, not {format}. Leave it out.")
-    if suffix:
-        runtimes.import_extra(
-            runtimes.RUNTIME_MODULES[format], format
-        )  # Fail before the slow part.
+    if suffix:  # Report a missing package before the slow conversion starts.
+        runtimes.import_extra(runtimes.RUNTIME_MODULES[format], format)
     runner = ImageRunner(
         model, preprocess=preprocess, class_names=class_names, image_size=image_size
     )

@@ -103,15 +103,14 @@ def _write_warmup(folder: Path, requests: dict[str, dict[str, Tensor]]) -> None:
     (folder / _WARMUP_FILE).parent.mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(folder / _WARMUP_FILE)) as writer:
         for signature, inputs in requests.items():
-            request = _proto_field(
-                1, _proto_field(3, signature.encode())
-            )  # model_spec.signature_name
+            model_spec = _proto_field(3, signature.encode())  # ModelSpec.signature_name
+            request = _proto_field(1, model_spec)  # PredictRequest.model_spec
             for name, tensor in inputs.items():
                 proto = tf.make_tensor_proto(tensor).SerializeToString()
-                request += _proto_field(
-                    2, _proto_field(1, name.encode()) + _proto_field(2, proto)
-                )  # inputs[name]
-            writer.write(_proto_field(6, _proto_field(1, request)))  # predict_log.request
+                map_entry = _proto_field(1, name.encode()) + _proto_field(2, proto)
+                request += _proto_field(2, map_entry)  # PredictRequest.inputs
+            predict_log = _proto_field(1, request)  # PredictLog.request
+            writer.write(_proto_field(6, predict_log))  # PredictionLog.predict_log
 
 
 def _proto_field(number: int, payload: bytes) -> bytes:

@@ -61,14 +61,28 @@ def test_all_outputs_agree_with_the_model(model, shared_export, format):
     assert_agrees_at_any_batch_size(shared_export("format_3/boxes", format), format, model, images)
 
 
+def net_with_thin_filter(**settings):
+    """Returns a model whose images are large enough for a thin filter, but that adapts quickly."""
+    stack = [keras.Input((96, 96, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
+    settings |= {"occluded_copies": 48, "refinement_epochs": 0, "num_mixtures": 2}
+    return small_net("auto", keras.Sequential(stack), class_names=NAMES, **settings)
+
+
+@pytest.fixture(scope="module")
+def half_inpainted():
+    """A model, and images of which its thin filter inpaints one half."""
+    model = net_with_thin_filter(thin_occluder_steps=3)
+    model.adapt(*blobs(15), verbose=0)
+    images, thin = blobs(2, seed=1)[0].astype("float32"), model.thin_filter
+    images[::2, :, ::5] = 250
+    thin.biases["alarm"].assign_sub([np.median(thin.alarms(thin.standardize(images)))])
+    return model, images
+
+
 @pytest.mark.slow
 @each_format
-def test_the_thin_filter_inpaints_only_some_images_of_a_batch(format, tmp_path):
-    model = keras.saving.load_model(FIXTURES / "format_3" / "thin_filter.keras")
-    images, thin = blobs(2, side=98, seed=1)[0].astype("float32"), model.thin_filter
-    images[::2, :, ::5] = 250
-    # Move the filter's threshold to the median, so that it acts on half of the images.
-    thin.biases["alarm"].assign_sub([np.median(thin.alarms(thin.standardize(images)))])
+def test_the_thin_filter_inpaints_only_some_images_of_a_batch(half_inpainted, format, tmp_path):
+    model, images = half_inpainted
     path = ck.export(model, tmp_path, format=format)
     assert path == tmp_path / "1" / f"model{SUFFIXES[format]}"
     assert_agrees_at_any_batch_size(path, format, model, images)
@@ -77,9 +91,7 @@ def test_the_thin_filter_inpaints_only_some_images_of_a_batch(format, tmp_path):
 @pytest.mark.slow
 def test_layers_that_learned_nothing_survive_the_folding_of_constants(tmp_path):
     format = "litert"
-    stack = [keras.Input((96, 96, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
-    settings = {"occluded_copies": 48, "refinement_epochs": 0, "num_mixtures": 2}
-    model = small_net("auto", keras.Sequential(stack), **settings)
+    model = net_with_thin_filter()
     images, labels = blobs(2)
     model.adapt(images, labels, verbose=0)  # Too few to fit the thin filter or the linear term.
     outputs = open_file(ck.export(model, tmp_path, format=format), format)(images.astype("float32"))
