@@ -24,7 +24,8 @@ from comp_keras.data.formats.assembly import NO_MASK, assemble_masks
 from comp_keras.data.formats.coco import read_coco
 from comp_keras.data.formats.splits import SplitResolver
 from comp_keras.data.images import read_image
-from comp_keras.data.photos import Photo, Photos, RunLengths, largest_areas
+from comp_keras.data.masks import RunLengths, box_window, decode_window, mask_box
+from comp_keras.data.photos import Photo, Photos, largest_areas
 from comp_keras.data.scenes import Scenes, photo_scene, scene_batches, stacked_scenes
 
 # COCO-sub, as Stone et al. (2017) define it: the first 20 classes after person, and only objects of
@@ -249,11 +250,12 @@ def mask_hidden_share(own: RunLengths, others: list[RunLengths]) -> float:
     """
     if not others:
         return 0.0
-    left, top, width, height = mask_tools.toBbox(own).astype(int)
-    visible, covered = (
-        mask_tools.decode([mask])[top : top + height, left : left + width, 0] > 0
-        for mask in (own, mask_tools.merge(others))
-    )
+    box = mask_box(own)
+    visible = decode_window(own, box_window(box))
+    (height, width), covered = visible.shape, np.zeros_like(visible)
+    starts, sides = np.split(mask_tools.toBbox(others), 2, axis=1)
+    for row in np.flatnonzero(((starts < box[2:]) & (starts + sides > box[:2])).all(axis=1)):
+        covered |= decode_window(others[row], box_window(box))
     # The hull is taken over the corners of pixels, so that even a line one pixel wide has an area.
     rows = np.flatnonzero(visible.any(axis=1))
     ends = (visible[rows].argmax(axis=1), width - visible[rows, ::-1].argmax(axis=1))

@@ -15,7 +15,8 @@ from comp_keras.core.checks import as_size
 from comp_keras.core.class_names import canonical_name, match_classes, renumbering, with_class_names
 from comp_keras.data.formats.splits import split_kind
 from comp_keras.data.images import is_system_file, list_files, read_image, to_eight_bits, white_of
-from comp_keras.data.photos import Photo, Photos, box_window
+from comp_keras.data.masks import box_window, decode_window
+from comp_keras.data.photos import Photo, Photos
 from comp_keras.data.resizing import crop, resize
 
 
@@ -202,22 +203,28 @@ class PhotoCrops(LabelledImages):
     def read_mask(self, row: int) -> Array:
         """Return the object's mask within its crop. An object without a mask fills its box."""
         photo, index = self.objects[row]
-        mask, box = photo.mask(index), photo.boxes[index]
-        if mask is not None and (cropped := self._crop_mask(mask, box)).any():
-            return cropped
-        mask = np.zeros(photo.size, bool)
-        mask[box_window(box)] = True
-        return self._crop_mask(mask, box)
+        box = photo.boxes[index]
+        # `crop` fills what lies outside the image with the mean, but a mask must be empty there. So
+        # the mask is put on a blank canvas that holds the box, its margin and the filter's reach.
+        border = math.ceil(self.margin * max(box[2:] - box[:2])) + 2
+        corner = np.floor(box[:2]) - border
+        width, height = (np.ceil(box[2:]) + border - corner).astype(int)
+        canvas, offset = np.zeros((height, width, 1), bool), np.tile(corner, 2)
+        if photo.run_lengths is not None and photo.run_lengths[index] is not None:
+            window = box_window(offset + np.array([0, 0, width, height]))
+            mask = decode_window(photo.run_lengths[index], window)
+            left, top = (-corner).clip(0).astype(int)
+            canvas[top : top + mask.shape[0], left : left + mask.shape[1], 0] = mask
+            if (cropped := self._crop(canvas, box - offset)[..., 0] >= 0.5).any():
+                return cropped
+        canvas[:] = False
+        canvas[box_window(box - offset)] = True
+        return self._crop(canvas, box - offset)[..., 0] >= 0.5
 
     def _crop(self, image: Array, box: Array) -> Array:
         width, height = np.maximum(1, np.round((1 + 2 * self.margin) * (box[2:] - box[:2])))
         size = int(height), int(width)
         return np.asarray(crop(image, np.asarray(box, "float32"), size, self.margin))
-
-    def _crop_mask(self, mask: Array, box: Array) -> Array:
-        # `crop` fills what lies outside the image with the mean, but a mask must be empty there.
-        border = math.ceil(self.margin * max(box[2:] - box[:2])) + 1
-        return self._crop(np.pad(mask, border)[..., None], box + border)[..., 0] >= 0.5
 
 
 def under_classes(data: Any, class_names: Sequence[str]) -> LabelledImages:

@@ -12,9 +12,12 @@ from pycocotools import mask as mask_tools
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.class_names import match_classes
 from comp_keras.data.images import read_image
+from comp_keras.data.masks import RunLengths as RunLengths
+from comp_keras.data.masks import box_window as box_window
+from comp_keras.data.masks import decode_window as decode_window
+from comp_keras.data.masks import encode_window as encode_window
 
 MAX_BOXES = 5000  # The limit on boxes per photo. It is set by hand, to bound time and memory.
-RunLengths = dict[str, Any]  # A mask, as pycocotools encodes it.
 # The fields of `Photo` that have one entry per object.
 _PER_OBJECT = ("boxes", "labels", "truncated", "difficult", "occluded", "scores", "run_lengths")
 
@@ -180,13 +183,6 @@ class Tally(Counter[str]):
 def marked_hidden(photo: Photo) -> Array | None:
     """Return which objects are labelled as partly or largely occluded, or None if not stated."""
     return None if photo.occluded is None else np.isin(photo.occluded, (1, 2))
-
-
-def box_window(box: Array) -> tuple[slice, slice]:
-    """Return the rows and columns of pixels that a box touches."""
-    left, top = np.floor(box[:2]).clip(0).astype(int)
-    right, bottom = np.ceil(box[2:]).astype(int)
-    return slice(top, bottom), slice(left, right)
 
 
 def keep_objects(photo: Photo, chosen: Array) -> Photo:

@@ -17,7 +17,8 @@ from PIL import Image
 
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.class_names import renumbering, with_class_names
-from comp_keras.data.photos import Photo, Photos, box_window, largest_areas
+from comp_keras.data.masks import box_window, decode_window, mask_box
+from comp_keras.data.photos import Photo, Photos, largest_areas
 from comp_keras.data.resizing import resize_array
 
 OBJECTS_PER_SCENE = {"single": 1, "multi": 2}  # For the paper's Single and Multi sets.
@@ -322,8 +323,11 @@ def photo_scene(photo: Photo, pixels: Array, size: Size) -> SceneArrays:
     for box in photo.ignored:
         instances[box_window(box)] = len(photo.boxes) + 1
     for index in np.argsort(-photo.areas, kind="stable"):
-        mask = photo.mask(index)
-        instances[box_window(photo.boxes[index]) if mask is None else mask] = index + 1
+        if photo.run_lengths is None or (mask := photo.run_lengths[index]) is None:
+            instances[box_window(photo.boxes[index])] = index + 1
+        else:  # A mask may reach outside its stated box.
+            window = box_window(mask_box(mask))
+            instances[window][decode_window(mask, window)] = index + 1
     resized = Image.fromarray(instances).resize(size[::-1], Image.Resampling.NEAREST)
     return resize_array(pixels, size), np.asarray(resized), np.array([*photo.labels, -1], "int32")
 

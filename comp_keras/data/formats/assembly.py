@@ -23,7 +23,8 @@ from comp_keras.data.formats.annotations import (
 from comp_keras.data.formats.finding import ImageFinder
 from comp_keras.data.formats.run_lengths import polygons_of, to_run_lengths
 from comp_keras.data.images import MAX_PIXELS, Header, read_header, turn_upright
-from comp_keras.data.photos import MAX_BOXES, Photo, Photos, RunLengths, Tally
+from comp_keras.data.masks import RunLengths, box_window, decode_window, encode_window, mask_box
+from comp_keras.data.photos import MAX_BOXES, Photo, Photos, Tally
 
 # Causes of skipping that other modules look for.
 IGNORED = "crowds and DontCare regions"
@@ -222,12 +223,12 @@ def _checked(annotation: Annotation, frame: Header, skipped: Tally) -> Annotatio
     if box is None:
         if mask is None:
             raise ValueError("annotations without a box")
-        box = _mask_bounds(mask)
+        box = tuple(mask_box(mask))
     return dataclasses.replace(
         annotation,
         name=canonical_name(annotation.name.strip()),
         box=_upright_box(_clipped(box, size), frame),
-        segmentation=mask and _upright_mask(mask, frame.orientation),
+        segmentation=mask and _upright_mask(mask, frame),
     )
 
 
@@ -258,11 +259,12 @@ def _upright_box(box: Box, frame: Header) -> Box:
     return left, top, right, bottom
 
 
-def _upright_mask(mask: RunLengths, orientation: int) -> RunLengths:
-    if orientation == 1:
+def _upright_mask(mask: RunLengths, frame: Header) -> RunLengths:
+    if frame.orientation == 1:
         return mask
-    upright = turn_upright(mask_tools.decode([mask]), orientation)
-    return mask_tools.encode(np.asfortranarray(upright))[0]
+    box = mask_box(mask)
+    upright = turn_upright(decode_window(mask, box_window(box)), frame.orientation)
+    return encode_window(upright, box_window(np.array(_upright_box(tuple(box), frame))), frame.size)
 
 
 def _masked_objects(annotations: list[Annotation], size: Size, skipped: Tally) -> list[Annotation]:
@@ -277,16 +279,11 @@ def _masked_objects(annotations: list[Annotation], size: Size, skipped: Tally) -
         except ValueError as error:
             skipped.add(NO_MASK, f"{entry.where}, one of the {error}")
             continue
-        box = _mask_bounds(mask)
+        box = tuple(mask_box(mask))
         objects.append(
             Annotation(entry.name, box, entry.where, ignored=entry.ignored, segmentation=mask)
         )
     return sorted(objects, key=lambda entry: -int(mask_tools.area(entry.segmentation)))
-
-
-def _mask_bounds(mask: RunLengths) -> Box:
-    left, top, width, height = mask_tools.toBbox(mask)
-    return left, top, left + width, top + height
 
 
 def _report_similar_names(names: list[str], assumed: Tally) -> None:

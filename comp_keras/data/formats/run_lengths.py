@@ -11,12 +11,11 @@ from pycocotools import mask as mask_tools
 
 from comp_keras.core.aliases import Array, Size
 from comp_keras.data.formats.annotations import as_number
-from comp_keras.data.photos import RunLengths
+from comp_keras.data.masks import RunLengths, decompress
 
 # The limit on the length of one mask's polygons, in pixels. pycocotools allocates memory for every
 # pixel along them. It is set by hand, far above any real outline.
 MAX_OUTLINE = 5_000_000
-_MAX_GROUPS = 7  # A compressed count has groups of five bits, and seven hold any 32-bit number.
 
 
 def to_run_lengths(segmentation: Any, size: Size, *, normalized: bool = False) -> RunLengths:
@@ -64,7 +63,7 @@ def _from_polygons(polygons: list[Array], size: Size, normalized: bool) -> RunLe
 def _from_counts(segmentation: dict[str, Any], size: Size) -> RunLengths:
     counts = segmentation["counts"]
     try:
-        runs = _decompress(counts) if isinstance(counts, str) else np.array(counts, "int64")
+        runs = decompress(counts) if isinstance(counts, str) else np.array(counts, "int64")
     except ValueError as error:
         raise ValueError("masks with broken run lengths") from error
     pixels = size[0] * size[1]
@@ -72,23 +71,3 @@ def _from_counts(segmentation: dict[str, Any], size: Size) -> RunLengths:
     if tuple(map(as_number, segmentation["size"])) != size or not in_range or runs.sum() != pixels:
         raise ValueError("masks whose run lengths do not fill their image")
     return mask_tools.frPyObjects({"size": list(size), "counts": runs.tolist()}, *size)
-
-
-def _decompress(text: str) -> Array:
-    """Decode COCO's compressed counts.
-
-    Each character holds five bits of a signed number, and a sixth bit that says whether more
-    characters follow. From the fourth on, each number is the difference to the count two before it.
-    """
-    codes = np.frombuffer(text.encode("ascii"), "uint8").astype("int64") - 48
-    if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
-        raise ValueError("not COCO's alphabet")
-    ends = np.flatnonzero(codes & 32 == 0)
-    starts = np.append(0, ends[:-1] + 1)
-    groups = ends - starts + 1
-    if groups.max() > _MAX_GROUPS:
-        raise ValueError("a count is too long")
-    shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, groups))
-    runs = np.add.reduceat((codes & 31) << shifts, starts) - ((codes[ends] >> 4 & 1) << 5 * groups)
-    runs[1::2], runs[2::2] = np.cumsum(runs[1::2]), np.cumsum(runs[2::2])
-    return runs
