@@ -4,7 +4,7 @@ BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
 WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test lint legacy oldest installs
+.PHONY: install demo test test-slow lint legacy oldest installs
 
 install: .venv/installed
 
@@ -16,15 +16,20 @@ install: .venv/installed
 demo: install
 	$(BIN)/comp-keras demo
 
+# The fast tests. They need neither a second environment nor a compiler.
 test: install
-	$(ONE_THREAD) $(BIN)/pytest $(WORKERS)
+	$(ONE_THREAD) $(BIN)/pytest $(WORKERS) -m "not slow"
+
+# All other tests, such as the notebooks, the manual's samples and training on several devices.
+test-slow: install legacy
+	$(ONE_THREAD) $(BIN)/pytest $(WORKERS) -m slow
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The tests, on the oldest TensorFlow and Keras that setup.cfg accepts.
+# The fast and the slow tests, on the oldest TensorFlow and Keras that setup.cfg accepts.
 oldest: .venv-oldest/installed
 	$(ONE_THREAD) .venv-oldest/bin/pytest $(WORKERS)
 
@@ -33,7 +38,7 @@ oldest: .venv-oldest/installed
 	.venv-oldest/bin/pip install --quiet --requirement $< --editable '.[dev]'
 	touch $@
 
-# The demo, from a wheel and from the last commit, each in a new environment outside the checkout.
+# Runs the demo from a wheel and from the last commit, each in a new environment outside the checkout.
 installs:
 	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$$away" .; cd "$$away"; \
@@ -43,7 +48,7 @@ installs:
 		env/bin/comp-keras demo; \
 	done
 
-# An older TensorFlow with its add-ons, for the tests in tests/serving. It needs Python 3.11 on x86.
+# An older TensorFlow with its add-ons, for the slow tests in tests/serving. It needs Python 3.11 on x86.
 legacy: .venv-legacy/installed
 
 .venv-legacy/installed: tests/serving/requirements-legacy.txt

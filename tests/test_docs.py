@@ -1,5 +1,6 @@
 """The manual's samples run as written, and what it points to exists."""
 
+import functools
 import importlib
 import re
 import shlex
@@ -16,7 +17,15 @@ import comp_keras as ck
 from comp_keras.cli import loading
 from comp_keras.compnet.recipe import RECIPES
 from comp_keras_main import main
-from tests.helpers import ROOT, save_coco, stripes, write_coco, write_disc_photos, write_folder
+from tests.helpers import (
+    FIXTURES,
+    ROOT,
+    save_coco,
+    stripes,
+    write_coco,
+    write_disc_photos,
+    write_folder,
+)
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,30 +34,32 @@ def samples(page):
     return re.findall(r"(?ms)^```(python|sh)\n(.*?)^```", page.read_text(encoding="utf-8"))
 
 
-def coarse_cnn(*_, top=(), **__):
-    """Stands in for the pretrained networks, with their strides and far fewer weights."""
-    stack = [layers.Rescaling(1 / 128), layers.Conv2D(8, 16, 16), layers.MaxPooling2D()]
-    return keras.Sequential([keras.Input((224, 224, 3)), *stack, *top])
+def commands(text):
+    return re.findall(r"(?m)^comp-keras (.*)", text)
+
+
+def coarse_cnn(side, *_, top=(), **__):
+    """Stands in for the pretrained networks. It has a single feature map, at stride 16."""
+    stack = [layers.Conv2D(8, 16, 16), layers.Rescaling(1 / 128)]
+    return keras.Sequential([keras.Input((side, side, 3)), *stack, *top])
 
 
 @pytest.fixture
-def readers_files(tmp_path, monkeypatch, adapted):
+def readers_files(tmp_path, monkeypatch, page):
     """Makes the files that samples name, and returns the variables that they assume."""
     monkeypatch.chdir(tmp_path)
-    for setting, value in {
-        "occluded_copies": 24,
-        "num_kernels": 16,
-        "background_kernels": 8,
-        "thin_occluder_steps": 0,
-    }.items():
-        monkeypatch.setitem(RECIPES["auto"], setting, value)
+    side = 224 if "dataset(224" in page.read_text("utf-8") else 64
+    backbone = functools.partial(coarse_cnn, side)
+    small = {"num_kernels": 6, "background_kernels": 2, "occluded_copies": 12}
+    monkeypatch.setitem(RECIPES, "auto", {**RECIPES["quick"], **small, "thin_occluder_steps": 0})
+    monkeypatch.setitem(RECIPES, "paper", {"num_kernels": 6})
     for module, name in (
         (ck, "pretrained_resnet"),
         (ck, "pretrained"),
         (loading, "pretrained"),
     ):
-        monkeypatch.setattr(module, name, coarse_cnn)
-    monkeypatch.setattr(keras.applications, "VGG16", coarse_cnn)
+        monkeypatch.setattr(module, name, backbone)
+    monkeypatch.setattr(keras.applications, "VGG16", backbone)
     for folder in ("photos/train", "photos/test", "photos/other_things", "textures"):
         write_folder(tmp_path / folder, 1)
     shutil.copy("textures/blue/0.png", "photo.jpg")
@@ -58,12 +69,14 @@ def readers_files(tmp_path, monkeypatch, adapted):
     coco.rename("coco/annotations.json")
     for folder in ("street/train", "street/test"):
         write_disc_photos(tmp_path / folder, 2)
-    adapted.save("model.keras")
+    # A taught model is much quicker to export. tests/serving covers exports of CompositionalNets.
+    model = "taught" if page.stem == "serving" else "compositional_net"
+    shutil.copy(FIXTURES / "format_3" / f"{model}.keras", "model.keras")
     classifiers = [
-        coarse_cnn(top=[layers.GlobalAveragePooling2D(), layers.Dense(count)]) for count in (3, 6)
+        backbone(top=[layers.GlobalAveragePooling2D(), layers.Dense(count)]) for count in (3, 6)
     ]
     classifiers[0].save("my_own_classifier.keras")
-    images, labels = stripes(2, (224, 224))[0], np.arange(6)
+    images, labels = stripes(2, (side, side))[0], np.arange(6)
     return {
         "classifier": classifiers[1],
         "images": images,
@@ -73,16 +86,21 @@ def readers_files(tmp_path, monkeypatch, adapted):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if re.search(r"(?m)^(```python|comp-keras )", page.read_text("utf-8"))],
     ids=lambda page: page.stem,
 )
 def test_samples_run(page, readers_files):
+    # A command is skipped if a later page runs it too, with the same options or with more.
+    later = [c for p in PAGES[PAGES.index(page) + 1 :] for c in commands(p.read_text("utf-8"))]
     for language, code in samples(page):
         if language == "python":
             exec(code, readers_files)
-        for command in re.findall(r"(?m)^comp-keras (.*)", code):
+        for command in commands(code):
+            if any(f"{other} ".startswith(f"{command} ") for other in later):
+                continue
             tf.random.set_seed(None)  # As in a fresh process.
             assert main(shlex.split(command)) == 0, command
 
@@ -106,11 +124,41 @@ def test_links_lead_to_files_and_headings():
                 assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_the_fidelity_page_names_real_code_and_tests():
-    found = re.findall(
-        r"`([\w/]+\.py)(?:::(\w+))?`", (ROOT / "docs/fidelity.md").read_text("utf-8")
-    )
-    assert found
-    for path, test in found:
-        source = (ROOT / ("tests" if test else "comp_keras") / path).read_text("utf-8")
-        assert not test or f"def {test}(" in source
+def table_rows(page):
+    """Returns the figures of each table row: the number that each cell starts with."""
+    rows = re.findall(r"(?m)^\|.*", page.read_text("utf-8"))
+    return [figures for row in rows if (figures := re.findall(r"\| (\d[\d.]*)(?= [|(])", row))]
+
+
+def test_each_row_of_the_readmes_table_stands_in_the_results():
+    headline, results = table_rows(ROOT / "README.md"), table_rows(ROOT / "docs" / "results.md")
+    assert headline
+    for figures in headline:
+        assert figures in [row[: len(figures)] for row in results]
+
+
+@pytest.mark.parametrize("name", ["fidelity.md", "architecture.md"])
+def test_the_developers_pages_name_real_files_and_tests(name):
+    """A path in backticks may start at the repository's root, or at any of its source folders."""
+    paths = list(ROOT.iterdir())
+    for folder in ("comp_keras", "tests", "benchmarks", "docs", "examples", "notebooks", ".ci"):
+        paths += (ROOT / folder).rglob("*")
+    text = (ROOT / "docs" / name).read_text("utf-8")
+    mentions = re.findall(r"`(\w[\w/]*(?:\.py|/))(?:::([\w.]+))?`", text)
+    assert mentions
+    missing = []
+    for mention, member in mentions:
+        found = [path for path in paths if path.match(mention)]
+        for word in member.split(".") if member else ():
+            found = [path for path in found if defines(path, word)]
+        if not found:
+            missing.append(f"{mention}::{member}" if member else mention)
+    test_files = list((ROOT / "tests").rglob("test_*.py"))
+    for test in re.findall(r"`(test_\w+)`", text):
+        if not any(defines(path, test) for path in test_files):
+            missing.append(test)
+    assert not missing
+
+
+def defines(path, name):
+    return re.search(rf"(?m)^\s*(def |class )?{name}\b", path.read_text("utf-8"))

@@ -1,31 +1,61 @@
-"""Runs the notebooks in Jupyter's own kernel, with some parameters replaced."""
+"""Runs the notebooks in a Jupyter kernel, with some parameters replaced."""
 
 import nbformat
 import pytest
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
+from nbclient.util import run_sync
 
 from tests.helpers import ROOT, save_coco, write_coco, write_dinov2, write_disc_photos, write_folder
 
+pytestmark = pytest.mark.slow
+
+# Runs before each notebook, to undo what the last one left behind and to shrink the default recipe.
+PREPARE = """
+import os, unittest.mock
+from comp_keras.compnet.recipe import RECIPES
+unittest.mock.patch.stopall()
+small = dict(num_kernels=32, background_kernels=16, thin_occluder_steps=0)
+RECIPES["auto"] = RECIPES["quick"] | small
+os.chdir({folder!r})
+%reset -f
+"""
 NO_DOWNLOAD = """
-import keras, unittest.mock
-keras.applications.VGG16 = unittest.mock.Mock(side_effect=Exception("URL fetch failure"))
+import unittest.mock
+unittest.mock.patch("keras.applications.VGG16", side_effect=Exception("URL fetch failure")).start()
 """
 UNTRAINED_VGG16 = """
-import functools, keras
-keras.applications.VGG16 = functools.partial(keras.applications.VGG16, weights=None)
+import functools, keras, unittest.mock
+untrained = functools.partial(keras.applications.VGG16, weights=None)
+unittest.mock.patch("keras.applications.VGG16", untrained).start()
 """
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    """All notebooks share one kernel, so that TensorFlow starts only once."""
+    manager = AsyncKernelManager()
+    run_sync(manager.start_kernel)()
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(kernel, tmp_path):
     def run(name, parameters, checks=""):
         """Returns the printed text and the number of pictures."""
         notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
         (cell,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
         cell.source += f"\n{parameters}"
+        (tmp_path / "notebooks").mkdir()
+        prepare = PREPARE.format(folder=str(tmp_path / "notebooks"))
+        notebook.cells.insert(0, nbformat.v4.new_code_cell(prepare))
         notebook.cells.append(nbformat.v4.new_code_cell(checks))
-        (tmp_path / "notebooks").mkdir(exist_ok=True)
-        NotebookClient(notebook, startup_timeout=300).execute(cwd=tmp_path / "notebooks")
+        client = NotebookClient(notebook, kernel, startup_timeout=300)
+        try:
+            client.execute()
+        finally:
+            client.kc.stop_channels()
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
         text = "".join(output.get("text", "") for output in outputs)
         return text, sum("image/png" in output.get("data", ()) for output in outputs)
@@ -34,8 +64,8 @@ def run(tmp_path):
 
 
 def test_boxes_on_drawings(run):
-    text, pictures = run("0_boxes", "BACKBONE, PHOTOS, COPIES = None, 20, 64")
-    assert "20 photos, 60 boxes, 4 classes" in text
+    text, pictures = run("0_boxes", "BACKBONE, PHOTOS, COPIES = None, 10, 16")
+    assert "10 photos, 30 boxes, 4 classes" in text
     assert pictures == 3
 
 
@@ -50,7 +80,7 @@ def test_boxes_on_a_users_labels(run, tmp_path):
 
 
 def test_occlusion_says_that_it_falls_back_without_imagenet_weights(run):
-    text, pictures = run("1_occlusion", f"SIZE, COPIES = 48, 64{NO_DOWNLOAD}")
+    text, pictures = run("1_occlusion", f"SIZE, COPIES = 32, 16{NO_DOWNLOAD}")
     assert "Training a small CNN instead" in text
     assert pictures == 6
 

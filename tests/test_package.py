@@ -1,38 +1,92 @@
+"""The package's structure, and how it behaves once it is installed."""
+
 import ast
+import graphlib
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 
+import pytest
+
 from tests.helpers import ROOT
 
-# A module may import from its own part, from lower levels, and the type aliases.
+# From the bottom up. A module may import from its own subpackage and from lower levels.
 LEVELS = [
-    {"layers"},
-    {"backbones", "pixels"},
     {"core"},
-    {"compnet", "teaching"},
-    {"data", "scenes"},
-    {"explaining", "serving"},
+    {"backbones", "data"},
+    {"models"},
+    {"compnet"},
+    {"teaching", "serving"},
     {"evaluation"},
-    {"workflows"},
-    {"cli", "__init__"},
+    {"cli", "layers", "__init__"},
 ]
 
 
-def test_imports_run_one_way():
-    level_of = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+@pytest.fixture(scope="module")
+def modules():
+    """The syntax tree of each module of the package, by its dotted name."""
+    trees = {}
     for path in (ROOT / "comp_keras").rglob("*.py"):
-        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            module = getattr(node, "module", None) or ""
-            assert not module.startswith("keras.src"), path
-            if module.split(".")[0] == "comp_keras" and module != "comp_keras.core.aliases":
-                part = module.split(".")[1] if "." in module else node.names[0].name
-                assert part == own or level_of[part] < level_of[own], f"{path} imports {module}"
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        trees[name] = ast.parse(path.read_text(encoding="utf-8"))
+    return trees
 
 
+def imported_names(tree):
+    """Yields `a.b` for each `import a.b` and each `from a import b`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "These checks cannot follow a relative import."
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def own_imports(tree, modules):
+    """Returns the modules of the package that some code imports, or imports a name from."""
+    names = (name for name in imported_names(tree) if name.split(".")[0] == "comp_keras")
+    return {name if name in modules else name.rpartition(".")[0] for name in names}
+
+
+def subpackage(module):
+    return module.split(".")[1] if "." in module else "__init__"
+
+
+def test_imports_run_one_way(modules):
+    level_of = {name: level for level, names in enumerate(LEVELS) for name in names}
+    upward = []
+    for module, tree in modules.items():
+        for imported in own_imports(tree, modules):
+            own, other = subpackage(module), subpackage(imported)
+            is_public_module = (own, other) == ("__init__", "layers")
+            if other != own and level_of[other] >= level_of[own] and not is_public_module:
+                upward.append(f"{module} imports {imported}")
+    assert not upward
+
+
+def test_no_modules_import_each_other_in_a_circle(modules):
+    graph = {module: own_imports(tree, modules) for module, tree in modules.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # Raises an error that lists the circle.
+
+
+def test_no_import_of_our_own_modules_is_deferred(modules):
+    """An import inside a function or behind `TYPE_CHECKING` usually hides a circle."""
+    deferring = {module for module, tree in modules.items() if "TYPE_CHECKING" in ast.dump(tree)}
+    for module, tree in modules.items():
+        functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+        if any(own_imports(function, modules) for function in functions):
+            deferring.add(module)
+    assert not deferring
+
+
+def test_no_private_module_of_keras_is_imported(modules):
+    for module, tree in modules.items():
+        assert not any(f"{name}.".startswith("keras.src.") for name in imported_names(tree)), module
+
+
+@pytest.mark.slow
 def test_a_second_tensorflow_is_reported_by_import_and_command(tmp_path):
     (tmp_path / "tensorflow_cpu-2.18.1.dist-info").mkdir()
     metadata = "Name: tensorflow-cpu\nVersion: 2.18.1\n"
@@ -50,6 +104,23 @@ def test_a_second_tensorflow_is_reported_by_import_and_command(tmp_path):
         assert result.stderr.count("pip install tensorflow-cpu==2.18.1") == 1
 
 
+# Runs the installed command with less data and less training. `make installs` runs it at full size.
+SMALL_DEMO = """
+import functools, runpy, sys, keras
+from comp_keras.cli import demo
+
+fit, net, photos, scenes = keras.Model.fit, demo.compositional_net, demo.toy_photos, demo.toy_scenes
+small = {"recipe": "quick", "num_kernels": 12, "background_kernels": 8, "occluded_copies": 24}
+keras.Model.fit = functools.wraps(fit)(lambda *args, **kwargs: fit(*args, **kwargs | {"epochs": 1}))
+demo.compositional_net = lambda *args, **kwargs: net(*args, **kwargs | small)
+demo.toy_photos = lambda folder, count, **kwargs: photos(folder, count // 10, **kwargs)
+demo.toy_scenes = lambda count, **kwargs: scenes(count // 10, **kwargs)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT / "comp_keras", source / "comp_keras")
@@ -70,8 +141,9 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     paths = os.pathsep.join(
         [str(target), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
     )
+    command = [target / "bin" / "comp-keras", "demo", "--out", "here"]
     result = subprocess.run(
-        [sys.executable, "-S", target / "bin" / "comp-keras", "demo", "--out", "here"],
+        [sys.executable, "-S", "-c", SMALL_DEMO, *command],
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": paths},
         capture_output=True,

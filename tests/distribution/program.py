@@ -79,14 +79,14 @@ def run(strategy, folder, name, resumed=False):
     own = folder / name
     own.mkdir(exist_ok=True)
     for train in () if resumed else (train_net, train_taught):
-        keras.utils.set_random_seed(int(name == "worker1"))  # The chief's start must win.
+        keras.utils.set_random_seed(int(name == "worker1"))  # Must take the chief's weights.
         record(own / f"{train.__name__}.npz", *train(strategy))
     if not resumed and name != "single":
         with strategy.scope():
-            model = small_net("auto", layers="pool2", seed=None, occluded_copies=40)
+            model = small_net("quick", layers="pool2", seed=None, occluded_copies=40)
         model.adapt(*stripes(5), verbose=0)
         np.savez(
-            own / "auto.npz",
+            own / "adapted.npz",
             *model.get_weights(),
             scores=model.predict(stripes(2, seed=1)[0], verbose=0),
         )
@@ -110,6 +110,17 @@ def check_scopes_and_boolean_masks(strategy, folder):
     (folder / "boolean.json").write_text(json.dumps(history.history))
 
 
+def plain_keras_trains(strategy, rows):
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+        model.compile("sgd", "mse")
+    try:
+        model.fit(np.ones((rows, 3)), np.ones(rows), verbose=0)
+    except (ValueError, tf.errors.OpError):
+        return False
+    return True
+
+
 if __name__ == "__main__":
     folder, name = Path(sys.argv[1]), sys.argv[2]
     if name == "mirrored":
@@ -120,5 +131,10 @@ if __name__ == "__main__":
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         ck.export(run(strategy, folder, name), folder / "exported")
         check_scopes_and_boolean_masks(strategy, folder)
+        trains = {
+            "even": plain_keras_trains(strategy, 4),
+            "uneven": plain_keras_trains(strategy, 5),
+        }
+        (folder / "plain_keras.json").write_text(json.dumps(trains))
     else:
         run(tf.distribute.MultiWorkerMirroredStrategy(), folder, name, resumed=len(sys.argv) > 3)

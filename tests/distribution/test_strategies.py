@@ -1,3 +1,5 @@
+"""Training on two devices or two workers gives the same model as training on one device."""
+
 import json
 import shutil
 import subprocess
@@ -10,9 +12,11 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.distribution import program
-from tests.helpers import ROOT, run_python, stripes
+from tests.helpers import ROOT, stripes
 
-# TensorFlow's workers listen on every interface, so they get a network without any but loopback.
+pytestmark = pytest.mark.slow
+
+# TensorFlow's workers listen on every interface, so they get a network that has only loopback.
 ISOLATED = ["unshare", "--net", "--map-root-user"]
 
 
@@ -28,6 +32,14 @@ def single(tmp_path_factory):
     return folder / "single"
 
 
+@pytest.fixture(scope="module")
+def mirrored(tmp_path_factory):
+    """The files of one run on two logical devices, which only a new process can set up."""
+    folder = tmp_path_factory.mktemp("mirrored")
+    launch(sys.executable, "-m", "tests.distribution.program", folder, "mirrored")
+    return folder
+
+
 def assert_trained_alike(folder, single):
     for name in ("train_net.npz", "train_taught.npz", "train_with_backup.npz"):
         found, expected = np.load(folder / name), np.load(single / name)
@@ -41,38 +53,34 @@ def assert_reloads(path, single):
     assert_allclose(keras.saving.load_model(path)(stripes(4)[0]), expected, atol=1e-4)
 
 
-def test_two_devices_match_one(single, tmp_path):
-    launch(sys.executable, "-m", "tests.distribution.program", tmp_path, "mirrored")
-    assert_trained_alike(tmp_path / "mirrored", single)
-    assert_reloads(tmp_path / "mirrored" / "final.keras", single)
-    scores = np.load(tmp_path / "mirrored" / "auto.npz")["scores"]
+def test_two_devices_match_one(single, mirrored):
+    assert_trained_alike(mirrored / "mirrored", single)
+    assert_reloads(mirrored / "mirrored" / "final.keras", single)
+    scores = np.load(mirrored / "mirrored" / "adapted.npz")["scores"]
     assert_array_equal(scores.argmax(axis=1), stripes(2)[1])
-    assert (tmp_path / "exported" / "1" / "saved_model.pb").is_file()
-    assert "same `with strategy.scope():`" in (tmp_path / "refusal.txt").read_text()
-    assert json.loads((tmp_path / "boolean.json").read_text())["compositional_loss"][0] > 0
 
 
-STOCK_FIT = """
-import keras, numpy as np, tensorflow as tf
-(cpu,) = tf.config.list_physical_devices("CPU")
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-for rows in (4, 5):
-    with strategy.scope():
-        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
-        model.compile("sgd", "mse")
-    try:
-        model.fit(np.ones((rows, 3)), np.ones(rows), verbose=0)
-        print("trains")
-    except (ValueError, tf.errors.OpError):
-        print("fails")
-"""
+def test_a_model_on_two_devices_is_exported(mirrored):
+    assert (mirrored / "exported" / "1" / "saved_model.pb").is_file()
 
 
-def test_keras_still_needs_the_mended_strategy():
-    even, uneven = run_python(STOCK_FIT).split()
-    assert even == "trains"
-    assert uneven == "fails", "If stock workers train too, delete core/mended_strategy.py."
+def test_a_network_from_outside_the_scope_is_refused(mirrored):
+    assert "same `with strategy.scope():`" in (mirrored / "refusal.txt").read_text()
+
+
+def test_boolean_masks_train_on_two_devices(mirrored):
+    assert json.loads((mirrored / "boolean.json").read_text())["compositional_loss"][0] > 0
+
+
+def test_keras_still_needs_the_patched_strategy(mirrored):
+    trains = json.loads((mirrored / "plain_keras.json").read_text())
+    assert trains["even"]
+    if trains["uneven"]:
+        pytest.skip(
+            "Keras now trains on an uneven batch. If it also trains on several workers, delete "
+            "`PatchedStrategy` and `patched_strategy` in comp_keras/core/distribution.py, the "
+            "models' `distribute_strategy` property, and this test."
+        )
 
 
 def test_two_workers_match_one_device_and_resume_after_one_is_killed(single, tmp_path):
@@ -83,7 +91,7 @@ def test_two_workers_match_one_device_and_resume_after_one_is_killed(single, tmp
     for worker in (chief, other):
         assert_trained_alike(worker, single)
         assert list(np.load(worker / "train_with_backup.npz")["epochs"]) == [2, 3]
-    first, second = (np.load(worker / "auto.npz") for worker in (chief, other))
+    first, second = (np.load(worker / "adapted.npz") for worker in (chief, other))
     for key in first:
         assert_array_equal(first[key], second[key])
     assert {path.suffix for path in other.iterdir()} == {".npz"}
