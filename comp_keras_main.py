@@ -174,6 +174,7 @@ def _add_predict(commands: Any) -> None:
     boxes.add_argument(
         "--boxes", type=Path, metavar="LABELS", help="their labels, or a detector's results"
     )
+    boxes.add_argument("--coco", type=Path, metavar="FILE", help="write the boxes' masks as COCO")
     _add_format_options(boxes)
     predict.add_argument(
         "--maps", type=Path, metavar="DIR", help="draw what is hidden in each image there"
@@ -184,7 +185,6 @@ def _add_predict(commands: Any) -> None:
     form = predict.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print one JSON object per line")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
-    form.add_argument("--coco", type=Path, metavar="FILE", help="write the boxes' masks as COCO")
     _add_plain_classifier_options(predict)
 
 

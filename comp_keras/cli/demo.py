@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from comp_keras.backbones.paper_cnns import paper_cnn
+from comp_keras.cli.decoding import ImageDecoder
 from comp_keras.cli.outputs import note, require_writable, save_figure, save_page
 from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.compnet.model import CompositionalNet, compositional_net
@@ -62,7 +63,7 @@ def _show_boxes(cnn: keras.Model, out: Path) -> None:
     model.save(out / "boxes.keras")
 
     runner = PhotoRunner(ImageRunner(model))  # It serves twice, since tracing it takes seconds.
-    outcomes = evaluate_boxes(runner, test, verbose=False)
+    outcomes = evaluate_boxes(runner, test, ImageDecoder().decode)
     save_page(report_page(outcomes, "Drawings with boxes"), out / "report.html")
     accuracy = outcomes.summary()["accuracy"]
     print(f"Accuracy on {len(outcomes.rows)} boxes: {accuracy:.1%}", flush=True)

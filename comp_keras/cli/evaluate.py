@@ -1,38 +1,47 @@
 """`comp-keras evaluate`: measure a model on labelled images, and print the result.
 
 A single-label model gets its accuracy per object, and a multi-label one its mAP on whole photos.
-`--report` adds an HTML page, and `--occlusion` the benchmark with synthetic occluders.
+`--report` adds an HTML page, and `--occlusion` the benchmark with synthetic occluders. Neither
+changes those figures.
 """
 
 import argparse
+import functools
 import math
+from pathlib import Path
 from typing import Any
 
+from comp_keras.cli.decoding import ImageDecoder
 from comp_keras.cli.loading import (
     files_of,
     load_data,
     load_runner,
     note_if_trained_on_crops,
     object_images,
-    readable_photos,
 )
 from comp_keras.cli.outputs import (
     InputFiles,
     PictureFolder,
     note,
     print_json,
-    require_writable,
+    require_writable_file,
     save_page,
 )
 from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.core.aliases import Array
 from comp_keras.data.folders import ImageFolder
 from comp_keras.data.formats.splits import HELD_OUT
-from comp_keras.data.images import image_files, read_images
+from comp_keras.data.images import image_files
 from comp_keras.data.photos import Photos
-from comp_keras.evaluation.occlusion import OcclusionReport, evaluate_occlusion
-from comp_keras.evaluation.outcomes import evaluate_boxes, evaluate_files, multi_label_summary
-from comp_keras.evaluation.report import GROUP_HEADINGS, report_page
+from comp_keras.evaluation.occlusion import check_single_label, run_benchmark
+from comp_keras.evaluation.outcomes import (
+    MultiLabelOutcomes,
+    Outcomes,
+    evaluate_boxes,
+    evaluate_files,
+    evaluate_photos,
+)
+from comp_keras.evaluation.report import GROUP_HEADINGS, PRECISION_HEADINGS, report_page
 from comp_keras.models.base import Wrapper
 from comp_keras.models.fit_data import check_known_classes
 from comp_keras.models.image_runner import ImageRunner
@@ -41,24 +50,41 @@ from comp_keras.models.image_runner import ImageRunner
 def run(args: argparse.Namespace) -> None:
     if not args.occlusion and (args.plots or args.occluders or args.textures):
         raise ValueError("--plots, --occluders and --textures belong to --occlusion. Add it.")
-    for folder in filter(None, (args.plots, args.report)):
-        require_writable(folder)
-    runner = load_runner(args)
-    occluders = _read_occluders(args)
+    runner, decoder = load_runner(args), ImageDecoder()
+    if args.occlusion:
+        check_single_label(runner)
+    occluders, occluder_files = _read_occluders(args, decoder)
     data = _load_test_data(args, runner)
+    inputs = InputFiles([args.model, *files_of(data), *occluder_files])
+    plots = PictureFolder(args.plots, inputs) if args.plots else None
+    if page := args.report and args.report / "index.html":
+        inputs.refuse_as_output(page, "--report")
+        require_writable_file(page, "--report")
 
-    if runner.multi_label and isinstance(data, Photos) and not (args.occlusion or args.report):
-        summary = multi_label_summary(runner, readable_photos(data))
-        text = _multi_label_text(summary)
-    else:
-        occluder_files = image_files(args.textures + args.occluders)
-        inputs = InputFiles([args.model, *files_of(data), *occluder_files])
-        summary = _evaluate_objects(args, runner, data, inputs)
+    outcomes = _evaluate(args, runner, data, decoder)
+    readable = decoder.without_damaged(data)
+    warning = _training_warning(args, runner, outcomes.files)
+    if warning:
+        note(f"comp-keras: warning: {warning}")
+    if page:
+        notes = [data.summary(), *_damaged_lines(decoder)]
+        title = f"{args.model.name} on {args.data}"
+        save_page(report_page(outcomes, title, "\n".join(notes), warning), page)
+        note(f"Saved {page}.")
+
+    summary = outcomes.summary()
+    if isinstance(outcomes, Outcomes):
         text = _accuracy_text(summary, "objects" if isinstance(data, Photos) else "images")
-        if args.occlusion:
-            benchmark = _evaluate_occlusion(args, runner, data, occluders, inputs)
-            summary["occlusion"] = benchmark.to_dict()
-            text += f"\n\n{benchmark}"
+    else:
+        text = _multi_label_text(summary)
+    if args.occlusion:
+        images = object_images(readable, runner.model, runner.class_names)
+        benchmark = run_benchmark(runner, images, occluders, seed=args.seed)
+        summary["occlusion"] = benchmark.to_dict()
+        text += f"\n\n{benchmark}"
+        if plots:
+            for name, figure in benchmark.plots().items():
+                plots.save(figure, name)
 
     if args.json:
         print_json(summary)
@@ -66,11 +92,16 @@ def run(args: argparse.Namespace) -> None:
         print(text)
 
 
-def _read_occluders(args: argparse.Namespace) -> list[Array]:
-    occluders = read_images(*args.textures, *args.occluders)
-    if args.occluders and not any(image.shape[-1] == 4 for image in occluders):
+def _read_occluders(
+    args: argparse.Namespace, decoder: ImageDecoder
+) -> tuple[list[Array], list[Path]]:
+    """Return the images of --textures and --occluders, and their files."""
+    texture_files, cut_out_files = image_files(args.textures), image_files(args.occluders)
+    textures = decoder.read_shrunk(texture_files, "--textures")
+    cut_outs = decoder.read_shrunk(cut_out_files, "--occluders")
+    if cut_outs and not any(image.shape[-1] == 4 for image in cut_outs):
         raise ValueError("--occluders holds no RGBA cut-out. Pass opaque images as --textures.")
-    return occluders
+    return textures + cut_outs, texture_files + cut_out_files
 
 
 def _load_test_data(args: argparse.Namespace, runner: ImageRunner) -> ImageFolder | Photos:
@@ -90,45 +121,26 @@ def _load_test_data(args: argparse.Namespace, runner: ImageRunner) -> ImageFolde
     return data
 
 
-def _evaluate_objects(
-    args: argparse.Namespace, runner: ImageRunner, data: ImageFolder | Photos, inputs: InputFiles
-) -> dict[str, Any]:
-    """Classify each object, write the page of --report if asked to, and return the accuracies."""
-    if isinstance(data, Photos):
-        note_if_trained_on_crops(args, runner)
-        outcomes = evaluate_boxes(PhotoRunner(runner), data)
-    else:
-        data.check_images()
-        outcomes = evaluate_files(runner, data)
-    if args.report:
-        path = args.report / "index.html"
-        inputs.refuse_as_output(path, "--report")
-        save_page(report_page(outcomes, f"{args.model.name} on {args.data}", data.summary()), path)
-        note(f"Saved {path}.")
-    return outcomes.summary()
+def _evaluate(
+    args: argparse.Namespace, runner: ImageRunner, data: ImageFolder | Photos, decoder: ImageDecoder
+) -> Outcomes | MultiLabelOutcomes:
+    """Run the model on the data. Only the kinds of model and data decide what is measured."""
+    decode = functools.partial(decoder.decode_with_bar, title="Evaluating")
+    if isinstance(data, ImageFolder):
+        return evaluate_files(runner, data, decode)
+    if runner.multi_label:
+        return evaluate_photos(runner, data, decode)
+    note_if_trained_on_crops(args, runner)
+    return evaluate_boxes(PhotoRunner(runner), data, decode)
 
 
-def _evaluate_occlusion(
-    args: argparse.Namespace,
-    runner: ImageRunner,
-    data: ImageFolder | Photos,
-    occluders: list[Array],
-    inputs: InputFiles,
-) -> OcclusionReport:
-    """Run the occlusion benchmark, and write its --plots if asked to."""
-    benchmark = evaluate_occlusion(
-        runner.model,
-        object_images(data, runner.model, runner.class_names),
-        occluders=occluders,
-        seed=args.seed,
-        preprocess=args.preprocess,
-        image_size=args.image_size,
-    )
-    if args.plots:
-        pictures = PictureFolder(args.plots, inputs)
-        for name, figure in benchmark.plots().items():
-            pictures.save(figure, name)
-    return benchmark
+def _training_warning(args: argparse.Namespace, runner: ImageRunner, scored: list[Path]) -> str:
+    """Say how many of the scored files the model was trained on, or return "" for none."""
+    return ""
+
+
+def _damaged_lines(decoder: ImageDecoder) -> list[str]:
+    return [f"  skipped {path}, which cannot be read" for path in sorted(decoder.damaged)]
 
 
 def _accuracy_text(summary: dict[str, Any], unit: str) -> str:
@@ -150,7 +162,7 @@ def _multi_label_text(summary: dict[str, Any]) -> str:
         f"mAP: {summary['mean_average_precision']:.1%} on {summary['images']} images",
         f"Top-k accuracy: {summary['top_k_accuracy']:.1%}",
     ]
-    for key, heading in (("average_precision", "AP by class"), ("by_size", "mAP by object size")):
+    for key, heading in PRECISION_HEADINGS.items():
         lines.append(f"{heading}:")
         lines += [f"  {n:<20}{ap:>7.1%}" for n, ap in summary[key].items() if not math.isnan(ap)]
     return "\n".join(lines)

@@ -1,6 +1,7 @@
 """Opening the models and the data that a command's arguments name."""
 
 import argparse
+import errno
 import inspect
 import warnings
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from comp_keras.cli.outputs import note, progress_to_stderr
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Size
 from comp_keras.core.checks import checked_size
-from comp_keras.core.progress import Progress
+from comp_keras.core.files import named_write_errors
 from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA
 from comp_keras.data.folders import ImageFolder, LabelledImages, PhotoCrops
 from comp_keras.data.formats.read import LabelWarning, holds_boxes, read_boxes
@@ -27,6 +28,8 @@ from comp_keras.models.image_runner import ImageRunner
 
 DEFAULT_SIZE = (224, 224)  # For a backbone that takes any size. It is ImageNet's usual one.
 _LABEL_SUFFIXES = (".xml", ".txt", ".json", ".csv")
+# These errors of a download come from where it is stored, and not from the connection.
+_DISK_ERRORS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Backbone(NamedTuple):
@@ -98,6 +101,9 @@ def _download_application(name: str, application: Any) -> keras.Model:
     try:
         return application(include_top=False, weights="imagenet")
     except Exception as error:  # Keras raises a bare Exception for a failed download.
+        if getattr(error, "errno", None) in _DISK_ERRORS:
+            with named_write_errors("Keras's folder for downloads, which KERAS_HOME sets"):
+                raise
         raise OSError(
             f"Could not get the ImageNet weights of {name} ({str(error).splitlines()[0]}). "
             "Check the connection, or pass a saved .keras file as --backbone."
@@ -152,7 +158,10 @@ def _load_photos(args: argparse.Namespace, split: str | None) -> Photos:
     if args.classes and (missing := [name for name, n in photos.counts().items() if not n]):
         raise ValueError(f"{args.data} has no class {missing[0]!r}, or no box of it.")
     if min_area:
+        small = sum(int((photo.areas < min_area).sum()) for photo in photos)
         photos = photos.replace(keep_objects(photo, photo.areas >= min_area) for photo in photos)
+        if small:
+            photos.skipped.add(f"objects of under {min_area:,} pixels", "", small)
         if not any(photos.counts().values()):
             raise ValueError(f"No object in {args.data} has {min_area} pixels. Lower --min-area.")
     if args.coco_sub:
@@ -165,20 +174,6 @@ def read_boxes_quietly(path: Path, **options: Any) -> Photos:
     """Call `read_boxes` without its warning. The command prints the same facts as a summary."""
     with warnings.catch_warnings(action="ignore", category=LabelWarning):
         return read_boxes(path, **options)
-
-
-def readable_photos(photos: Photos) -> Photos:
-    """Decode every photo once and leave out those that fail, so that none stops a long run."""
-    kept = []
-    for photo in Progress(True)(photos, "Checking the photos", unit="photo", delay=2):
-        try:
-            photo.read()
-            kept.append(photo)
-        except (ValueError, OSError) as error:
-            note(f"  skipped a photo: {error}")
-    if not any(len(photo.boxes) for photo in kept):
-        raise ValueError(f"No photo of {photos.source} with a box can be read. Check the images.")
-    return photos.replace(kept)
 
 
 def object_images(

@@ -21,9 +21,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 from matplotlib.figure import Figure
+from PIL import Image
+from tqdm import tqdm
 
 from comp_keras.core.class_names import folded_name
-from comp_keras.core.files import atomic_write
+from comp_keras.core.files import atomic_write, named_write_errors
 
 # Most file systems allow names of 255 bytes. This limit leaves room for a number and an ending.
 _MAX_STEM_BYTES = 200
@@ -41,8 +43,9 @@ def start_quietly() -> None:
 
 
 def note(text: str) -> None:
-    """Print a remark or a report of progress on standard error."""
-    print(text, file=sys.stderr, flush=True)
+    """Print a remark or a report of progress on standard error, above any progress bar."""
+    tqdm.write(text, file=sys.stderr)
+    sys.stderr.flush()
 
 
 def print_json(content: Any) -> None:
@@ -61,20 +64,26 @@ def progress_to_stderr() -> contextlib.AbstractContextManager[Any]:
 
 def require_writable(folder: Path) -> None:
     """Make a folder if it is missing, and raise an error if no file can be written in it."""
-    try:
+    with named_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise OSError(
-            f"Cannot write to {folder} ({error.strerror}). Choose another folder."
-        ) from error
+
+
+def require_writable_file(path: Path, flag: str) -> None:
+    """Raise an error if no file could be written at `path`, which the user chose with `flag`."""
+    require_writable(path.parent)
+    with named_write_errors(path):
+        if path.is_dir():
+            raise ValueError(f"{flag} must give a file, but {path} is a folder. Choose another.")
+        if path.is_symlink():  # The file is written where the link points.
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
 def check_model_path(out: Path) -> None:
     """Raise an error if no model could be saved at this path."""
-    if out.suffix != ".keras" or out.is_dir():
+    if out.suffix != ".keras":
         raise ValueError(f"--out must be a file that ends in .keras, but is {out}.")
-    require_writable(out.parent)
+    require_writable_file(out, "--out")
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -104,7 +113,7 @@ class InputFiles:
 
 
 class PictureFolder:
-    """Saves figures in a folder, so that none replaces an input or another figure of this run."""
+    """Saves figures in a folder. One may replace an earlier run's figure, but no other file."""
 
     def __init__(self, folder: Path, inputs: InputFiles) -> None:
         require_writable(folder)
@@ -121,11 +130,23 @@ class PictureFolder:
         unnumbered = folded_name(stem + ending)
         for number in itertools.count(self._next_number.get(unnumbered, 1)):
             path = self.folder / ((f"{stem}_{number}" if number > 1 else stem) + ending)
-            if folded_name(path.name) not in self._next_number and path not in self._inputs:
+            if folded_name(path.name) not in self._next_number and self._may_write(path):
                 break
         self._next_number |= {folded_name(path.name): 2, unnumbered: number + 1}
         save_figure(figure, path)
         return path
+
+    def _may_write(self, path: Path) -> bool:
+        return _file_identity(path) is None or (path not in self._inputs and _is_figure(path))
+
+
+def _is_figure(path: Path) -> bool:
+    """Tell whether Matplotlib wrote a file. It names itself in the metadata of each PNG."""
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            return str(image.info.get("Software")).startswith("Matplotlib")
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
 
 
 def _file_identity(path: Path) -> tuple[int, int] | None:

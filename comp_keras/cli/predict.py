@@ -1,48 +1,47 @@
 """`comp-keras predict`: classify image files, or the boxes in photos.
 
 `predict_files` and `predict_photos` run the model, and yield one `ImageResult` per image. One loop
-turns those into a record per object, which is printed as text, JSON or CSV. A file that cannot be
-read is yielded as its error, so that it is reported in its turn and the other files still run.
+turns those into a record per object, which is printed as text, JSON or CSV.
 """
 
 import argparse
 import csv
-import json
 import math
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pycocotools import mask as mask_tools
-
+from comp_keras.cli.coco_output import CocoOutput
+from comp_keras.cli.decoding import ImageDecoder
 from comp_keras.cli.loading import (
     files_of,
     load_runner,
     note_if_trained_on_crops,
     read_boxes_quietly,
 )
-from comp_keras.cli.outputs import InputFiles, PictureFolder, note, print_json, require_writable
+from comp_keras.cli.outputs import (
+    InputFiles,
+    PictureFolder,
+    note,
+    print_json,
+    require_writable_file,
+)
 from comp_keras.compnet.amodal.explain import PhotoRunner
-from comp_keras.compnet.amodal.grid import paste_mask
 from comp_keras.compnet.amodal.overlaps import hidden_by
 from comp_keras.compnet.inference import CALIBRATED_OUTPUTS
 from comp_keras.compnet.model import CompositionalNet
-from comp_keras.core.aliases import Array, Tensor
-from comp_keras.core.class_names import match_classes
-from comp_keras.core.files import atomic_write
+from comp_keras.core.aliases import Array
 from comp_keras.core.sequences import batched, read_ahead
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.formats.finding import MISSING, ImageFinder
-from comp_keras.data.images import list_files, read_image
+from comp_keras.data.images import list_files, read_header
 from comp_keras.data.photos import Photo, Photos
+from comp_keras.evaluation.outcomes import PRESENT
 from comp_keras.evaluation.photo_plot import plot_photo
 from comp_keras.evaluation.plots import plot_hidden
 from comp_keras.models.image_runner import ImageRunner
 
-# A multi-label model's class is listed from this probability up: it is likelier there than not.
-_PRESENT = 0.5
 _FORMULA_STARTS = ("=", "+", "-", "@")  # A spreadsheet runs a cell that starts with one of these.
 
 Record = dict[str, Any]  # One object, as `--json` prints it.
@@ -59,40 +58,30 @@ class ImageResult(NamedTuple):
     label_names: Sequence[str] = ()  # The class that the label file gives each box.
 
 
-class _LoadedFile(NamedTuple):
-    path: Path
-    image: Array | None
-    resized: Tensor
-
-
 def run(args: argparse.Namespace) -> int:
     """Return the exit status, which is 1 if any file could not be read."""
     if not args.boxes and (args.coco or args.format or args.split):
         raise ValueError("--coco, --format and --split belong to --boxes. Add it.")
-    runner = load_runner(args)
+    runner, decoder = load_runner(args), ImageDecoder()
     _check_model(args, runner)
 
     # All inputs are listed first, because the maps may be written into one of their folders.
     coco = None
     if args.boxes:
-        photos, inputs = _load_photos(args)
-        results = predict_photos(runner, photos)
+        photos, inputs = _load_photos(args, decoder)
+        results = predict_photos(runner, photos, decoder)
         if args.coco:
-            _check_coco_path(args.coco, inputs)
+            inputs.refuse_as_output(args.coco, "--coco")
+            require_writable_file(args.coco, "--coco")
             coco = CocoOutput(photos, runner.class_names)
     else:
-        listing = [(path, list_files(path)[0] if path.is_dir() else [path]) for path in args.inputs]
+        listing = _list_images(args.inputs, decoder)
         inputs = InputFiles([args.model, *(file for _, files in listing for file in files)])
-        results = predict_files(runner, listing, keep_images=bool(args.maps))
+        results = predict_files(runner, listing, decoder, keep_images=bool(args.maps))
     maps = PictureFolder(args.maps, inputs) if args.maps else None
 
     print_record = CsvPrinter() if args.csv else print_json if args.json else _print_line
-    status = 0
     for result in results:
-        if isinstance(result, Exception):
-            note(f"comp-keras: {result}")
-            status = 1
-            continue
         records = list(_records(result, runner, args.top))
         map_field = {"map": str(_save_map(maps, result, records[0]))} if maps else {}
         for record in records:
@@ -102,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
     if coco:
         coco.write(args.coco)
         note(f"Saved {args.coco}.")
-    return status
+    return int(bool(decoder.damaged))
 
 
 def _check_model(args: argparse.Namespace, runner: ImageRunner) -> None:
@@ -122,7 +111,23 @@ def _check_model(args: argparse.Namespace, runner: ImageRunner) -> None:
         note_if_trained_on_crops(args, runner)
 
 
-def _load_photos(args: argparse.Namespace) -> tuple[Photos, InputFiles]:
+def _list_images(given: Sequence[Path], decoder: ImageDecoder) -> Listing:
+    """List the images of the given files and folders, and print how many there are."""
+    listing, others = [], []
+    for path in given:
+        images, skipped = list_files(path) if path.is_dir() else ([path], [])
+        if not images:
+            decoder.skip(path, ValueError(f"{path} holds no images. Check the path."))
+        listing.append((path, images))
+        others += skipped
+    source = given[0] if len(given) == 1 else f"{given[0]} and {len(given) - 1} more"
+    count = sum(len(images) for _, images in listing)
+    summary = f"{source}: {count} images (format: image files, split: none)"
+    note(summary + (f"; skipped {len(others)} other files, such as {others[0]}" if others else ""))
+    return listing
+
+
+def _load_photos(args: argparse.Namespace, decoder: ImageDecoder) -> tuple[Photos, InputFiles]:
     """Return the given images with their boxes from --boxes, and all files that this run reads."""
     photos = read_boxes_quietly(
         args.boxes, images=args.inputs, format=args.format, split=args.split
@@ -133,65 +138,41 @@ def _load_photos(args: argparse.Namespace) -> tuple[Photos, InputFiles]:
     note(photos.summary())
     images = ImageFinder([path for path in args.inputs if path.suffix.lower() != ".json"]).files
     with_boxes = InputFiles(photo.path for photo in photos if len(photo.boxes))
-    if without_boxes := [path for path in images if path not in with_boxes]:
+    # An image whose header is damaged has lost its boxes already, and is found among these.
+    unanswered = [path for path in images if path not in with_boxes]
+    if without_boxes := [path for path, _ in decoder.decode(unanswered, read_header)]:
         note(f"  {len(without_boxes)} images have no box, such as {without_boxes[0]}")
-    return photos, InputFiles([args.model, *images, *files_of(photos)])
-
-
-def _check_coco_path(path: Path, inputs: InputFiles) -> None:
-    inputs.refuse_as_output(path, "--coco")
-    if path.is_dir():
-        raise ValueError(f"--coco must name a file, but {path} is a folder.")
-    require_writable(path.parent)
+    return photos, InputFiles([args.model, args.boxes, *args.inputs, *images, *files_of(photos)])
 
 
 def predict_files(
-    runner: ImageRunner, listing: Listing, keep_images: bool = False
-) -> Iterator[ImageResult | Exception]:
+    runner: ImageRunner,
+    listing: Listing,
+    decoder: ImageDecoder | None = None,
+    keep_images: bool = False,
+) -> Iterator[ImageResult]:
     """Classify image files in batches, while another thread decodes the next batch.
 
     With `keep_images`, each result holds its image at full size. Those take much memory, so a
     batch then has only one.
     """
-    files = _load_files(runner, listing, keep_images)
+    decoded = (decoder or ImageDecoder()).decode(path for _, paths in listing for path in paths)
+    files = (
+        (path, image if keep_images else None, runner.resize(image)) for path, image in decoded
+    )
     for batch in read_ahead(batched(files, 1 if keep_images else BATCH_SIZE)):
-        resized = [file.resized for file in batch if isinstance(file, _LoadedFile)]
-        outputs, row = runner.classify_resized(resized), 0
-        for file in batch:
-            if isinstance(file, Exception):
-                yield file
-                continue
+        outputs = runner.classify_resized(resized for *_, resized in batch)
+        for row, (path, image, _) in enumerate(batch):
             own_outputs = {key: values[row : row + 1] for key, values in outputs.items()}
-            yield ImageResult(file.path, file.image, own_outputs)
-            row += 1
+            yield ImageResult(path, image, own_outputs)
 
 
-def _load_files(
-    runner: ImageRunner, listing: Listing, keep_images: bool
-) -> Iterator[_LoadedFile | Exception]:
-    for given, paths in listing:
-        if not paths:
-            yield ValueError(f"{given} holds no images. Check the path.")
-        for path in paths:
-            try:
-                image = read_image(path)
-            except (ValueError, OSError) as error:
-                yield error
-                continue
-            yield _LoadedFile(path, image if keep_images else None, runner.resize(image))
-
-
-def predict_photos(runner: ImageRunner, photos: Photos) -> Iterator[ImageResult | Exception]:
+def predict_photos(
+    runner: ImageRunner, photos: Photos, decoder: ImageDecoder
+) -> Iterator[ImageResult]:
     """Run the model on the boxes of each photo that has any."""
     photo_runner = PhotoRunner(runner)
-    for photo in photos:
-        if not len(photo.boxes):
-            continue
-        try:
-            image = photo.read()
-        except (ValueError, OSError) as error:
-            yield error
-            continue
+    for photo, image in decoder.decode(photo for photo in photos if len(photo.boxes)):
         label_names = [photos.class_names[label] for label in photo.labels]
         yield ImageResult(photo.path, image, photo_runner(image, photo.boxes), photo, label_names)
 
@@ -221,7 +202,7 @@ def _class_fields(probabilities: Array, runner: ImageRunner, top: int | None) ->
     ranked = [(runner.class_names[number], float(probabilities[number])) for number in order]
     fields: Record = {"class_name": ranked[0][0], "probability": ranked[0][1]}
     if runner.multi_label:
-        fields["classes"] = {name: p for name, p in ranked if p >= _PRESENT}
+        fields["classes"] = {name: p for name, p in ranked if p >= PRESENT}
     if top:
         fields["top"] = [{"class_name": name, "probability": p} for name, p in ranked[:top]]
     return fields
@@ -300,66 +281,3 @@ def _csv_cell(value: str | float) -> str | float:
     if isinstance(value, str):
         return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value
     return "" if math.isnan(value) else round(value, 6)
-
-
-class CocoOutput:
-    """Collects the file of `--coco`: one scored annotation per object, with its visible mask.
-
-    If the photos come from a COCO file, its image ids and category ids are kept, so that `COCOeval`
-    can score the result against that file. A class that the file lacks gets an id above all of the
-    file's. For other formats, ids count from 1.
-    """
-
-    def __init__(self, photos: Photos, class_names: Sequence[str]) -> None:
-        self._annotations: list[dict[str, Any]] = []
-        self._image_ids = {
-            photo: number if photo.image_id is None else photo.image_id
-            for number, photo in enumerate(photos, start=1)
-        }
-        file_ids = list(photos.category_ids.values())
-        highest = max((key for key in file_ids if isinstance(key, int)), default=0)
-        matches = match_classes(class_names, list(photos.category_ids))
-        self._categories = [
-            {"id": file_ids[match] if match >= 0 else highest + number, "name": name}
-            for number, (name, match) in enumerate(zip(class_names, matches, strict=True), start=1)
-        ]
-
-    def add(self, photo: Photo, explanation: Mapping[str, Array]) -> None:
-        """Add the objects of one photo, given what `explain_photo` returns for it."""
-        first_id = len(self._annotations) + 1
-        for row, (left, top, right, bottom) in enumerate(photo.boxes.tolist()):
-            mask = paste_mask(explanation["visible"][row], photo.boxes[row], photo.size)
-            encoded = mask_tools.encode(mask.view("uint8"))
-            detector_score = 1.0 if photo.scores is None else float(photo.scores[row])
-            probability = float(explanation["probabilities"][row].max())
-            familiarity = float(explanation["familiarity"][row])
-            annotation = {
-                "id": first_id + row,
-                "image_id": self._image_ids[photo],
-                "category_id": self._categories[explanation["class_id"][row]]["id"],
-                "bbox": [round(x, 2) for x in (left, top, right - left, bottom - top)],
-                "segmentation": {"size": list(photo.size), "counts": encoded["counts"].decode()},
-                "area": int(mask_tools.area(encoded)),
-                "iscrowd": 0,
-                "score": probability * (detector_score if math.isfinite(detector_score) else 1),
-                "hidden_share": float(explanation["hidden_share"][row]),
-                "familiarity": None if math.isnan(familiarity) else familiarity,
-                "behind": [first_id + other for other in hidden_by(explanation, row)],
-            }
-            self._annotations.append(annotation)
-
-    def write(self, path: Path) -> None:
-        """Write the file. Image names are relative to the deepest folder that holds all images."""
-        folder = os.path.commonpath([photo.path.absolute().parent for photo in self._image_ids])
-        images = [
-            {
-                "id": image_id,
-                "file_name": photo.path.absolute().relative_to(folder).as_posix(),
-                "height": photo.size[0],
-                "width": photo.size[1],
-            }
-            for photo, image_id in self._image_ids.items()
-        ]
-        content = {"info": {}, "images": images, "categories": self._categories}
-        with atomic_write(path) as draft, draft.open("w", encoding="ascii") as file:
-            json.dump({**content, "annotations": self._annotations}, file)

@@ -14,7 +14,8 @@ import tensorflow as tf
 
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.tokens import refuse_transformer
-from comp_keras.cli.loading import Backbone, files_of, load_backbone, load_data, readable_photos
+from comp_keras.cli.decoding import ImageDecoder
+from comp_keras.cli.loading import Backbone, files_of, load_backbone, load_data
 from comp_keras.cli.outputs import check_model_path, note, progress_to_stderr
 from comp_keras.cli.workspace import Workspace, open_workspace
 from comp_keras.compnet.amodal.explain import add_masks
@@ -41,8 +42,9 @@ def run(args: argparse.Namespace) -> None:
     mask_model = _load_mask_model(args, photos)
     backbone = load_backbone(args)
     refuse_transformer(Graph(backbone.model))
+    photos = ImageDecoder().check(photos)
+    # The workspace keeps masks by the photos' order, so it must know just which ones are used.
     input_files = [*files_of(photos), *filter(None, [args.masks_from])]
-    photos = readable_photos(photos)
 
     with open_workspace(args, input_files) as workspace, progress_to_stderr():
         photos = _with_masks(photos, backbone, mask_model, workspace)

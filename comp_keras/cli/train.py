@@ -12,7 +12,8 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from comp_keras.cli.loading import files_of, load_backbone, load_data, readable_photos
+from comp_keras.cli.decoding import ImageDecoder
+from comp_keras.cli.loading import Backbone, files_of, load_backbone, load_data
 from comp_keras.cli.outputs import check_model_path, note, progress_to_stderr
 from comp_keras.cli.workspace import Workspace, open_workspace
 from comp_keras.compnet.batches import MAX_BACKGROUNDS
@@ -23,7 +24,7 @@ from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import at_most
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.folders import ImageFolder
-from comp_keras.data.images import image_files, read_small
+from comp_keras.data.images import image_files
 from comp_keras.data.photos import Photos
 
 # The files in a --cache folder. That folder may lie among the user's images, so the names are
@@ -36,12 +37,16 @@ def run(args: argparse.Namespace) -> None:
     progress = Progress(verbose=True)
     with locked_cache(args.cache):
         with progress.timed("reading"):
-            data = _load_training_data(args)
+            data, decoder = _with_usable_classes(args, load_data(args)), ImageDecoder()
             background_files = image_files(args.backgrounds)
-            backgrounds = _read_backgrounds(background_files)
-            model = _new_model(args, data.class_names)
-            if isinstance(data, ImageFolder):
-                data.check_images()
+            backgrounds = _read_backgrounds(background_files, decoder)
+            # The model is made first, so that a mistake in its flags need not wait for the check.
+            backbone = load_backbone(args)
+            model = _new_model(args, backbone, data.class_names)
+            checked = _with_usable_classes(args, decoder.check(data))
+            if checked.class_names != data.class_names:  # A class had only damaged photos.
+                model = _new_model(args, backbone, checked.class_names)
+            data = checked
         input_files = [*files_of(data), *background_files]
         with open_workspace(args, input_files) as workspace, progress_to_stderr():
             with progress.timed("training"):
@@ -67,10 +72,17 @@ def locked_cache(folder: Path | None) -> Iterator[None]:
         yield
 
 
-def _load_training_data(args: argparse.Namespace) -> ImageFolder | Photos:
-    data = load_data(args)
+def _with_usable_classes(
+    args: argparse.Namespace, data: ImageFolder | Photos
+) -> ImageFolder | Photos:
+    """Leave out the classes of photos that have no box. Every class folder needs an image."""
     if isinstance(data, Photos):
-        data = _without_empty_classes(readable_photos(data))
+        data = _without_empty_classes(data)
+    elif empty := set(range(len(data.class_names))) - set(data.labels.tolist()):
+        raise ValueError(
+            f"No image of the class {data.class_names[min(empty)]!r} can be read. Check the files "
+            "named above, or remove its folder."
+        )
     if len(data.class_names) < 2:
         raise ValueError(f"{args.data} has only the class {data.class_names[0]!r}. Add another.")
     return data
@@ -83,15 +95,16 @@ def _without_empty_classes(photos: Photos) -> Photos:
     return photos.with_classes([name for name, count in counts.items() if count])
 
 
-def _read_backgrounds(files: list[Path]) -> list[Array]:
-    backgrounds = [read_small(path) for path in at_most(MAX_BACKGROUNDS, files)]
+def _read_backgrounds(files: list[Path], decoder: ImageDecoder) -> list[Array]:
+    backgrounds = decoder.read_shrunk(at_most(MAX_BACKGROUNDS, files), "--backgrounds")
     if len(backgrounds) < len(files):
         note(f"Using {len(backgrounds):,} of the {len(files):,} backgrounds.")
     return backgrounds
 
 
-def _new_model(args: argparse.Namespace, class_names: list[str]) -> CompositionalNet:
-    backbone = load_backbone(args)
+def _new_model(
+    args: argparse.Namespace, backbone: Backbone, class_names: list[str]
+) -> CompositionalNet:
     return compositional_net(
         backbone.model,
         len(class_names),

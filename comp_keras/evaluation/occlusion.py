@@ -59,10 +59,27 @@ def evaluate_occlusion(
         image_size: As in `export`.
     """
     runner = ImageRunner(model, preprocess=preprocess, image_size=image_size)
+    return run_benchmark(runner, data, occluders, diffuse=diffuse, seed=seed, verbose=verbose)
+
+
+def check_single_label(runner: ImageRunner) -> None:
     if runner.multi_label:
         raise ValueError(
             "The occlusion benchmark needs one class per image, but the model is multi-label."
         )
+
+
+def run_benchmark(
+    runner: ImageRunner,
+    data: LabelledImages,
+    occluders: Sequence[Array],
+    *,
+    diffuse: bool = True,
+    seed: int = 0,
+    verbose: bool = True,
+) -> "OcclusionReport":
+    """As `evaluate_occlusion`. The data's classes are matched to the runner's class names."""
+    check_single_label(runner)
     data = under_classes(data, runner.class_names)
     report = OcclusionReport()
     cells = (*CELLS, *DIFFUSE_CELLS) if diffuse else CELLS

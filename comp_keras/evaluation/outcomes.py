@@ -1,7 +1,8 @@
-"""What `comp-keras evaluate` measures: a prediction for each labelled object, and the accuracy.
+"""What `comp-keras evaluate` measures: each prediction, the figures, and the worst mistakes.
 
-`evaluate_files` and `evaluate_boxes` serve single-label models, and `report.py` shows their result
-as a page. A multi-label model is measured on whole photos instead, by `multi_label_summary`.
+`evaluate_files` and `evaluate_boxes` give one class per object, and the accuracy. A multi-label
+model is measured on whole photos instead, by `evaluate_photos`. `report.py` shows either result as
+a page. Each image is decoded once: a mistake keeps the few pixels that the page needs to draw it.
 """
 
 import dataclasses
@@ -9,7 +10,8 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +20,6 @@ from matplotlib.figure import Figure
 from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.core.aliases import Array
 from comp_keras.core.class_names import match_classes
-from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import batched
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.coco import LEVEL_STARTS, level_of, mask_hidden_share
@@ -29,40 +30,63 @@ from comp_keras.evaluation.metrics import (
     average_precisions,
     top_k_accuracy,
 )
-from comp_keras.evaluation.photo_plot import plot_box, plot_crop
+from comp_keras.evaluation.photo_plot import box_thumbnail, plot_box, plot_crop, thumbnail
 from comp_keras.models.image_runner import ImageRunner
 
 MAX_MISTAKES = 24  # How many mistakes a report shows. This limit keeps the page small.
+# A multi-label model finds a class from this probability up: it is likelier there than not.
+PRESENT = 0.5
 # How a label file can mark an object. It is clean if the file has marks, but none on it.
 CLEAN, OCCLUDED, TRUNCATED, DIFFICULT = "clean", "occluded", "truncated", "difficult"
+UNKNOWN = "occlusion unknown"  # KITTI's occlusion level 3.
 
-Draw = Callable[[], Figure]  # Reads an object's image again, and draws the object.
+# Takes files or photos, and yields each with its pixels. It may leave out those that are damaged.
+Decode = Callable[[Sequence[Any]], Iterable[tuple[Any, Array]]]
+Draw = Callable[[], Figure]
 
 
 class Outcome(NamedTuple):
     """The label and the prediction of one object. What is not known of it is NaN or empty."""
 
-    where: str  # The file, and for a photo the object's number.
     label: int
     predicted: int
-    probability: float  # That of the predicted class.
     hidden_share: float  # The model's estimate of how much of the object is hidden.
-    mark: str  # `CLEAN`, `OCCLUDED`, `TRUNCATED` or `DIFFICULT`.
+    mark: str  # `CLEAN`, `OCCLUDED`, `UNKNOWN`, `TRUNCATED` or `DIFFICULT`.
     level: str  # "L0" to "L3": how much of it the label file's other masks hide.
 
 
-class _ClassifiedObject(NamedTuple):
-    where: str
-    label: int
-    outputs: dict[str, Array]
+class Mistake(NamedTuple):
+    """A wrong answer. One of a multi-label model has only a `label`, or only a `predicted`."""
+
+    where: str  # The file, and for a box the object's number.
+    label: str | None  # The class that was missed.
+    predicted: str | None  # The class that was found wrongly.
+    probability: float  # That of `predicted`, or else that of `label`.
+    hidden_share: float
     draw: Draw
-    mark: str = ""
-    level: str = ""
+
+
+class WorstMistakes:
+    """Keeps the `MAX_MISTAKES` most confident mistakes, and yields the most confident first."""
+
+    def __init__(self) -> None:
+        # The least confident mistake is on top of the heap. The running number breaks ties.
+        self._heap: list[tuple[float, int, Mistake]] = []
+        self._numbers = itertools.count()
+
+    def add(self, mistake: Mistake) -> None:
+        confidence = 1 - mistake.probability if mistake.predicted is None else mistake.probability
+        heapq.heappush(self._heap, (confidence, next(self._numbers), mistake))
+        if len(self._heap) > MAX_MISTAKES:
+            heapq.heappop(self._heap)
+
+    def __iter__(self) -> Iterator[Mistake]:
+        return (mistake for *_, mistake in sorted(self._heap, reverse=True))
 
 
 @dataclasses.dataclass
 class Outcomes:
-    """The outcomes of all objects, and a way to draw the most confident mistakes.
+    """The outcomes of all objects, and the image files that they are in.
 
     As in PASCAL VOC, objects that are marked difficult do not count towards the accuracy. They
     appear only in the accuracy by mark.
@@ -70,25 +94,31 @@ class Outcomes:
 
     class_names: list[str]
     rows: list[Outcome] = dataclasses.field(default_factory=list)
-    # A heap of (probability, index in `rows`, draw), with the least confident mistake on top.
-    _mistakes: list[tuple[float, int, Draw]] = dataclasses.field(default_factory=list)
+    files: list[Path] = dataclasses.field(default_factory=list)
+    mistakes: WorstMistakes = dataclasses.field(default_factory=WorstMistakes)
 
-    def add(self, outcome: Outcome, draw: Draw) -> None:
-        """Record an object. `draw` is kept only while it is among the most confident mistakes."""
-        self.rows.append(outcome)
-        if outcome.predicted != outcome.label and outcome.mark != DIFFICULT:
-            heapq.heappush(self._mistakes, (outcome.probability, len(self.rows) - 1, draw))
-            if len(self._mistakes) > MAX_MISTAKES:
-                heapq.heappop(self._mistakes)
+    def add(
+        self,
+        where: str,
+        label: int,
+        outputs: dict[str, Array],
+        draw: Draw,
+        mark: str = "",
+        level: str = "",
+    ) -> None:
+        """Record an object, given the model's outputs for it."""
+        predicted = int(outputs["probabilities"].argmax())
+        hidden_share = float(outputs.get("hidden_share", math.nan))
+        self.rows.append(Outcome(label, predicted, hidden_share, mark, level))
+        if predicted != label and mark != DIFFICULT:
+            names = self.class_names[label], self.class_names[predicted]
+            probability = float(outputs["probabilities"][predicted])
+            self.mistakes.add(Mistake(where, *names, probability, hidden_share, draw))
 
     @property
     def counted(self) -> list[Outcome]:
         """The objects that are not marked difficult, or all objects if every one is."""
         return [row for row in self.rows if row.mark != DIFFICULT] or self.rows
-
-    def worst_mistakes(self) -> list[tuple[Outcome, Draw]]:
-        """Return the most confident mistakes, the most confident first."""
-        return [(self.rows[row], draw) for _, row, draw in sorted(self._mistakes, reverse=True)]
 
     def summary(self) -> dict[str, Any]:
         """Return the overall accuracy, and that by class, mark, level and hidden share if known."""
@@ -102,77 +132,108 @@ class Outcomes:
         return _accuracy(rows) | {key: group for key, group in groups.items() if group}
 
 
-def evaluate_files(runner: ImageRunner, folder: ImageFolder) -> Outcomes:
+@dataclasses.dataclass
+class MultiLabelOutcomes:
+    """What a multi-label model finds in whole photos. The lists have one entry per photo."""
+
+    class_names: list[str]
+    files: list[Path] = dataclasses.field(default_factory=list)
+    areas: list[Array] = dataclasses.field(default_factory=list)  # As from `largest_areas`.
+    probabilities: list[Array] = dataclasses.field(default_factory=list)
+    mistakes: WorstMistakes = dataclasses.field(default_factory=WorstMistakes)
+
+    def add(self, path: Path, areas: Array, probabilities: Array, draw: Draw) -> None:
+        """Record a photo. Only the class that it is most wrong about counts as its mistake."""
+        self.files.append(path)
+        self.areas.append(areas)
+        self.probabilities.append(probabilities)
+        worst = int(np.abs((areas > 0) - probabilities).argmax())
+        name, probability = self.class_names[worst], float(probabilities[worst])
+        if (probability >= PRESENT) != (areas[worst] > 0):
+            label, predicted = (name, None) if areas[worst] > 0 else (None, name)
+            self.mistakes.add(Mistake(str(path), label, predicted, probability, math.nan, draw))
+
+    def summary(self) -> dict[str, Any]:
+        """Return the mAP, the top-k accuracy, the AP per class, and the mAP by object size."""
+        areas, scores = np.array(self.areas), np.array(self.probabilities)
+        labels = (areas > 0).astype("float32")
+        precisions = average_precisions(labels, scores)
+        return {
+            "images": len(self.files),
+            "mean_average_precision": float(np.nanmean(precisions)),
+            "top_k_accuracy": top_k_accuracy(labels, scores),
+            "average_precision": dict(zip(self.class_names, precisions.tolist(), strict=True)),
+            "by_size": average_precision_by_size(areas, scores),
+        }
+
+
+def evaluate_files(runner: ImageRunner, folder: ImageFolder, decode: Decode) -> Outcomes:
     """Classify each image of class folders, and compare the prediction with its label."""
-    return _outcomes(_classify_files(runner, folder), runner.class_names)
+    outcomes = Outcomes(runner.class_names)
+    labels = dict(zip(folder.paths, folder.labels.tolist(), strict=True))
+    for path, pixels, outputs in _classify_whole(runner, decode(folder.paths)):
+        outcomes.files.append(path)
+        draw = functools.partial(plot_crop, pixels, outputs.get("occlusion"))
+        outcomes.add(str(path), labels[path], outputs, draw)
+    return outcomes
 
 
-def evaluate_boxes(runner: PhotoRunner, photos: Photos, verbose: bool = True) -> Outcomes:
+def evaluate_boxes(runner: PhotoRunner, photos: Photos, decode: Decode) -> Outcomes:
     """Classify each box of the model's classes, and compare the prediction with its label.
 
     The boxes of other classes are not counted, but the model still sees them as neighbours.
     """
-    return _outcomes(_classify_boxes(runner, photos, verbose), runner.image_runner.class_names)
-
-
-def _outcomes(objects: Iterator[_ClassifiedObject], class_names: list[str]) -> Outcomes:
-    outcomes = Outcomes(class_names)
-    for where, label, outputs, draw, mark, level in objects:
-        predicted = int(outputs["probabilities"].argmax())
-        probability = float(outputs["probabilities"][predicted])
-        hidden_share = float(outputs.get("hidden_share", math.nan))
-        outcomes.add(Outcome(where, label, predicted, probability, hidden_share, mark, level), draw)
-    return outcomes
-
-
-def _classify_files(runner: ImageRunner, folder: ImageFolder) -> Iterator[_ClassifiedObject]:
-    for rows in batched(range(len(folder)), BATCH_SIZE):
-        batch_outputs = runner.classify([folder.read(row) for row in rows])
-        for index, row in enumerate(rows):
-            outputs = {key: values[index] for key, values in batch_outputs.items()}
-            draw = functools.partial(_draw_file, folder, row, outputs)
-            yield _ClassifiedObject(str(folder.paths[row]), int(folder.labels[row]), outputs, draw)
-
-
-def _classify_boxes(
-    runner: PhotoRunner, photos: Photos, verbose: bool
-) -> Iterator[_ClassifiedObject]:
-    model_labels = match_classes(photos.class_names, runner.image_runner.class_names)
-    for photo in Progress(verbose)(photos, "Photos"):
-        labels = model_labels[photo.labels]
-        if not (labels >= 0).any():
-            continue
-        explanation = runner(photo.read(), photo.boxes)
+    outcomes = Outcomes(runner.image_runner.class_names)
+    model_labels = match_classes(photos.class_names, outcomes.class_names)
+    for photo, image in decode([p for p in photos if (model_labels[p.labels] >= 0).any()]):
+        outcomes.files.append(photo.path)
+        explanation, labels = runner(image, photo.boxes), model_labels[photo.labels]
         for row in np.flatnonzero(labels >= 0).tolist():
             # These are copies, or a mistake that is kept would hold all masks of its photo.
             outputs = {key: values[row].copy() for key, values in explanation.items()}
-            yield _ClassifiedObject(
+            masks = outputs.get("visible"), outputs.get("shape")
+            outcomes.add(
                 f"{photo.path} object {row}",
                 int(labels[row]),
                 outputs,
-                functools.partial(_draw_box, photo, row, outputs),
+                functools.partial(plot_box, *box_thumbnail(image, photo.boxes[row]), *masks),
                 mark_of(photo, row),
                 _occlusion_level(photo, row),
             )
+    return outcomes
 
 
-def _draw_file(folder: ImageFolder, row: int, outputs: dict[str, Array]) -> Figure:
-    return plot_crop(folder.read(row), outputs.get("occlusion"))
+def evaluate_photos(runner: ImageRunner, photos: Photos, decode: Decode) -> MultiLabelOutcomes:
+    """Classify whole photos with a multi-label model. A photo's labels are its boxes' classes."""
+    outcomes = MultiLabelOutcomes(runner.class_names)
+    areas = dict(zip(photos, largest_areas(photos.with_classes(runner.class_names)), strict=True))
+    for photo, pixels, outputs in _classify_whole(runner, decode(photos)):
+        draw = functools.partial(plot_crop, pixels, None)
+        outcomes.add(photo.path, areas[photo], outputs["probabilities"], draw)
+    return outcomes
 
 
-def _draw_box(photo: Photo, row: int, outputs: dict[str, Array]) -> Figure:
-    return plot_box(photo.read(), photo.boxes[row], outputs.get("visible"), outputs.get("shape"))
+def _classify_whole(
+    runner: ImageRunner, decoded: Iterable[tuple[Any, Array]]
+) -> Iterator[tuple[Any, Array, dict[str, Array]]]:
+    """Yield each file or photo with its thumbnail and outputs. No batch holds full-size images."""
+    shrunk = ((source, thumbnail(image), runner.resize(image)) for source, image in decoded)
+    for batch in batched(shrunk, BATCH_SIZE):
+        outputs = runner.classify_resized(resized for *_, resized in batch)
+        for row, (source, pixels, _) in enumerate(batch):
+            yield source, pixels, {key: values[row] for key, values in outputs.items()}
 
 
 def mark_of(photo: Photo, row: int) -> str:
     """Return how the label file marks an object, or "" if the file has no marks at all.
 
-    If several marks apply, difficult goes before truncated, and truncated before occluded.
+    If several marks apply, the first of difficult, truncated, occluded and unknown counts.
     """
     columns = {
         DIFFICULT: photo.difficult,
         TRUNCATED: photo.truncated,
         OCCLUDED: marked_hidden(photo),
+        UNKNOWN: photo.occluded,  # This is what remains of the levels above 0.
     }
     stated = {mark: column[row] for mark, column in columns.items() if column is not None}
     return next((mark for mark, value in stated.items() if value), CLEAN if stated else "")
@@ -202,18 +263,3 @@ def _accuracy_by(rows: list[Outcome], group_of: Callable[[Outcome], str]) -> dic
 def _accuracy(rows: list[Outcome]) -> dict[str, Any]:
     correct = sum(row.predicted == row.label for row in rows)
     return {"images": len(rows), "accuracy": correct / len(rows)}
-
-
-def multi_label_summary(runner: ImageRunner, photos: Photos) -> dict[str, Any]:
-    """Classify whole photos. Return the mAP, top-k accuracy, AP per class and mAP by size."""
-    areas = largest_areas(photos.with_classes(runner.class_names))
-    labels = (areas > 0).astype("float32")
-    scores = runner.classify(photo.read() for photo in photos)["probabilities"]
-    precisions = average_precisions(labels, scores)
-    return {
-        "images": len(photos),
-        "mean_average_precision": float(np.nanmean(precisions)),
-        "top_k_accuracy": top_k_accuracy(labels, scores),
-        "average_precision": dict(zip(runner.class_names, precisions.tolist(), strict=True)),
-        "by_size": average_precision_by_size(areas, scores),
-    }

@@ -86,23 +86,36 @@ def plot_photo(
     return figure
 
 
-def plot_box(image: Array, box: Array, visible: Array | None, shape: Array | None) -> Figure:
-    """Draw a box in its surroundings, with its masks if there are any."""
+def thumbnail(image: Array) -> Array:
+    """Return a copy of as many pixels as `plot_crop` shows, so that the image can be freed."""
+    return subsampled(image, _OBJECT_PIXELS).copy()
+
+
+def box_thumbnail(image: Array, box: Array) -> tuple[Array, Array]:
+    """Return a `thumbnail` of a box and its surroundings, and the box's place in it."""
     reach = (0.5 + _OBJECT_MARGIN) * max(*(box[2:] - box[:2]), 8)
     centre = (box[:2] + box[2:]) / 2
     left, top = np.floor(centre - reach).clip(0).astype(int)
     right, bottom = np.ceil(centre + reach).astype(int)
-    figure, axes = _square_figure(image[top:bottom, left:right])
+    window = image[top:bottom, left:right]
+    pixels = thumbnail(window)
+    down, across = np.divide(pixels.shape[:2], window.shape[:2])
+    return pixels, (box - (left, top, left, top)) * (across, down, across, down)
+
+
+def plot_box(image: Array, box: Array, visible: Array | None, shape: Array | None) -> Figure:
+    """Draw what `box_thumbnail` returns, with the object's masks if there are any."""
+    figure, axes = _square_figure(image)
     limits, blank = (*axes.get_xlim(), *axes.get_ylim()), np.zeros((2, 2))
     if visible is None or shape is None:
         visible = shape = blank
-    _draw_object(axes, box - (left, top, left, top), visible, shape, _OBJECT_COLOUR)
+    _draw_object(axes, box, visible, shape, _OBJECT_COLOUR)
     axes.axis(limits)
     return figure
 
 
 def plot_crop(image: Array, occlusion: Array | None) -> Figure:
-    """Draw the image of one object, tinted red where it is hidden if there is an occlusion map."""
+    """Draw a `thumbnail`, tinted red where it is hidden if there is an occlusion map."""
     figure, axes = _square_figure(image)
     if occlusion is not None:
         draw_hidden(axes, occlusion, (0, image.shape[1], image.shape[0], 0))
@@ -148,6 +161,6 @@ def _colour(row: int) -> tuple[float, ...]:
 def _square_figure(image: Array) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(_OBJECT_INCHES, _OBJECT_INCHES))
     axes, extent = figure.add_axes((0, 0, 1, 1)), (0, image.shape[1], image.shape[0], 0)
-    axes.imshow(displayable(subsampled(image, _OBJECT_PIXELS)), extent=extent)
+    axes.imshow(displayable(image), extent=extent)
     axes.set_axis_off()
     return figure, axes

@@ -5,9 +5,10 @@ import html
 import io
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-from comp_keras.evaluation.outcomes import Outcomes
+from comp_keras.evaluation.outcomes import Mistake, MultiLabelOutcomes, Outcomes
 
 GROUP_HEADINGS = {  # For the groups of `Outcomes.summary`.
     "classes": "By class",
@@ -15,12 +16,15 @@ GROUP_HEADINGS = {  # For the groups of `Outcomes.summary`.
     "levels": "By estimated occlusion level",
     "hidden": "By the hidden share that the model sees",
 }
+# For the groups of `MultiLabelOutcomes.summary`.
+PRECISION_HEADINGS = {"average_precision": "AP by class", "by_size": "mAP by object size"}
 _MAX_CLASSES = 40  # A limit on the confusion matrix, which keeps it readable.
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 72rem;
   margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 h1 { font-size: 1.6rem; margin-bottom: .2rem } h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
 p, small { color: #566070 } table { border-collapse: collapse } th { font-weight: 500 }
+.warning { color: #6b2a00; background: #fff1e0; padding: .6rem .8rem }
 .groups { display: grid; grid-template-columns: repeat(auto-fit, minmax(20rem, 1fr)); gap: 0 3rem }
 .groups table { width: 100% } .groups th { text-align: left; width: 32% }
 .groups td { text-align: right; white-space: nowrap; padding-left: .6rem }
@@ -35,39 +39,74 @@ figure { margin: 0 } img { width: 100% } small { display: block; font-size: 11px
 """
 
 
-def report_page(outcomes: Outcomes, title: str, notes: str = "") -> str:
-    """Return the page. Class names, file names, `title` and `notes` are escaped as plain text."""
-    summary = outcomes.summary()
-    tables = [
-        _accuracy_table(heading, summary[key])
-        for key, heading in GROUP_HEADINGS.items()
-        if key in summary
-    ]
-    remark = ""
-    if difficult := len(outcomes.rows) - summary["images"]:
-        remark = f" The {difficult} that are marked difficult count only under their mark."
+def report_page(
+    outcomes: Outcomes | MultiLabelOutcomes, title: str, notes: str = "", warning: str = ""
+) -> str:
+    """Return the page. Class names, file names and the three texts are escaped as plain text."""
+    if isinstance(outcomes, Outcomes):
+        headline, tables = _accuracy_figures(outcomes)
+        matrix = _confusion_matrix(outcomes)
+        legend = (
+            "Blue marks what the model takes for the object; hatching or red marks what it takes "
+            "for hidden."
+        )
+    else:
+        headline, tables = _precision_figures(outcomes.summary())
+        matrix, legend = "", "Each photo is shown with the class that it is most wrong about."
+    banner = f'<p class="warning"><b>Warning:</b> {html.escape(warning)}</p>' if warning else ""
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>{html.escape(title)}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,"><style>{_STYLE}</style></head><body>
 <h1>{html.escape(title)}</h1>
-<p><b>Accuracy: {summary["accuracy"]:.1%}</b> of {summary["images"]} objects.{remark}</p>
+<p>{headline}</p>{banner}
 <p>{"<br>".join(map(html.escape, notes.splitlines()))}</p>
 <div class="groups"><div>{tables[0]}</div><div>{"".join(tables[1:])}</div></div>
-{_confusion_matrix(outcomes)}
-{_worst_mistakes(outcomes)}
+{matrix}
+{_worst_mistakes(outcomes.mistakes, legend)}
 </body></html>
 """
 
 
-def _accuracy_table(heading: str, groups: dict[str, Any]) -> str:
-    rows = (
-        f"<tr><th>{html.escape(name)}</th>"
-        f'<td class="bar"><div style="width:{group["accuracy"]:.1%}"></div></td>'
-        f"<td>{group['accuracy']:.1%}</td><td>of {group['images']}</td></tr>"
-        for name, group in groups.items()
+def _accuracy_figures(outcomes: Outcomes) -> tuple[str, list[str]]:
+    """Return the headline and the tables of a single-label model."""
+    summary = outcomes.summary()
+    headline = f"<b>Accuracy: {summary['accuracy']:.1%}</b> of {summary['images']} objects."
+    if difficult := len(outcomes.rows) - summary["images"]:
+        headline += f" The {difficult} that are marked difficult count only under their mark."
+    tables = [
+        _bar_table(
+            heading,
+            [(name, row["accuracy"], f"of {row['images']}") for name, row in summary[key].items()],
+        )
+        for key, heading in GROUP_HEADINGS.items()
+        if key in summary
+    ]
+    return headline, tables
+
+
+def _precision_figures(summary: dict[str, Any]) -> tuple[str, list[str]]:
+    """Return the headline and the tables of a multi-label model."""
+    headline = (
+        f"<b>mAP: {summary['mean_average_precision']:.1%}</b> on {summary['images']} images. "
+        f"Top-k accuracy: {summary['top_k_accuracy']:.1%}."
     )
-    return f"<h2>{heading}</h2><table>{''.join(rows)}</table>"
+    tables = [
+        _bar_table(heading, [(n, ap, "") for n, ap in summary[key].items() if not math.isnan(ap)])
+        for key, heading in PRECISION_HEADINGS.items()
+    ]
+    return headline, tables
+
+
+def _bar_table(heading: str, rows: list[tuple[str, float, str]]) -> str:
+    """Return a bar for each row, which is a name, a fraction and a remark."""
+    cells = (
+        f"<tr><th>{html.escape(name)}</th>"
+        f'<td class="bar"><div style="width:{fraction:.1%}"></div></td>'
+        f"<td>{fraction:.1%}</td><td>{remark}</td></tr>"
+        for name, fraction, remark in rows
+    )
+    return f"<h2>{heading}</h2><table>{''.join(cells)}</table>" if rows else ""
 
 
 def _confusion_matrix(outcomes: Outcomes) -> str:
@@ -101,26 +140,27 @@ def _confusion_matrix(outcomes: Outcomes) -> str:
     )
 
 
-def _worst_mistakes(outcomes: Outcomes) -> str:
+def _worst_mistakes(mistakes: Iterable[Mistake], legend: str) -> str:
     figures = []
-    for outcome, draw in outcomes.worst_mistakes():
+    for mistake in mistakes:
         picture = io.BytesIO()
-        draw().savefig(picture, format="jpeg", pil_kwargs={"quality": 85})
-        label, predicted = (
-            html.escape(outcomes.class_names[n]) for n in (outcome.label, outcome.predicted)
-        )
-        hidden = "" if math.isnan(outcome.hidden_share) else f", {outcome.hidden_share:.0%} hidden"
+        mistake.draw().savefig(picture, format="jpeg", pil_kwargs={"quality": 85})
         figures.append(
-            f'<figure><img alt="{label}" src="data:image/jpeg;base64,'
-            f'{base64.b64encode(picture.getvalue()).decode()}"><figcaption><b>{label}</b> taken '
-            f"for <b>{predicted}</b> {outcome.probability:.0%}{hidden}"
-            f"<small>{html.escape(outcome.where)}</small></figcaption></figure>"
+            f'<figure><img alt="{html.escape(mistake.label or "")}" src="data:image/jpeg;base64,'
+            f'{base64.b64encode(picture.getvalue()).decode()}"><figcaption>{_caption(mistake)}'
+            f"<small>{html.escape(mistake.where)}</small></figcaption></figure>"
         )
-    legend = (
-        "The most confident first. Blue marks what the model takes for the object; hatching or red "
-        "marks what it takes for hidden."
+    text = f"The most confident first. {legend}" if figures else "There are none."
+    return f'<h2>Worst mistakes</h2><p>{text}</p><div class="mistakes">{"".join(figures)}</div>'
+
+
+def _caption(mistake: Mistake) -> str:
+    label, predicted = (
+        f"<b>{html.escape(name or '')}</b>" for name in (mistake.label, mistake.predicted)
     )
-    return (
-        f"<h2>Worst mistakes</h2><p>{legend if figures else 'There are none.'}</p>"
-        f'<div class="mistakes">{"".join(figures)}</div>'
-    )
+    if mistake.predicted is None:
+        return f"{label} is there, but got {mistake.probability:.0%}"
+    if mistake.label is None:
+        return f"{predicted} is not there, but got {mistake.probability:.0%}"
+    hidden = "" if math.isnan(mistake.hidden_share) else f", {mistake.hidden_share:.0%} hidden"
+    return f"{label} taken for {predicted} {mistake.probability:.0%}{hidden}"

@@ -2,7 +2,6 @@
 
 import copy
 import csv
-import html.parser
 import io
 import json
 from pathlib import Path
@@ -21,6 +20,7 @@ from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.data.formats.read import holds_boxes
 from comp_keras_main import main
 from tests import label_writers
+from tests.cli.pages import Page
 from tests.helpers import NAMES, small_classifier, small_cnn, write_disc_photos, write_folder
 
 LABELS = "photos/boxes.json"
@@ -79,7 +79,7 @@ def test_predict_gives_what_explain_photo_does_in_every_form(run, box_model):
 
 def test_the_coco_output_is_scored_against_the_labels_and_never_replaces_them(run):
     command = ("predict", "m.keras", "photos", "--boxes", LABELS, "--coco")
-    assert len(run(*command, "out/found.json").out.splitlines()) == 12
+    assert len(run(*command, "out/found.json", "--csv").out.splitlines()) == 1 + 12
     truth, found = COCO(LABELS), COCO("out/found.json")
     for results in (found, truth.loadRes(found.dataset["annotations"])):
         scoring = COCOeval(truth, results, "segm")
@@ -90,27 +90,6 @@ def test_the_coco_output_is_scored_against_the_labels_and_never_replaces_them(ru
         == ck.data.read_boxes(LABELS).counts()
     )
     assert "is an input" in run(*command, f"out/../{LABELS}", status=1).err
-
-
-def test_the_coco_output_keeps_category_ids_in_any_letter_case(run):
-    names = ("--class-names", NAMES[1].upper(), "tram", NAMES[0].title())
-    run("predict", "m.keras", "photos", "--boxes", LABELS, "--coco", "found.json", *names)
-    categories = json.loads(Path("found.json").read_text())["categories"]
-    assert [category["id"] for category in categories] == [1, 4, 0]
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.addresses, self.text = [], [], ""
-        self.feed(Path(path).read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.addresses += [value for key, value in attributes if key in ("src", "href")]
-
-    def handle_data(self, text):
-        self.text += text
 
 
 def test_evaluate_matches_names_and_reports_on_one_page_that_keeps_them_as_text(run, recwarn):

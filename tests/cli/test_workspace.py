@@ -61,6 +61,15 @@ def test_pictures_get_legal_names_of_their_own_and_spare_the_inputs(tmp_path):
     assert (tmp_path / "b_map.png").read_text() == "input"
 
 
+def test_a_picture_replaces_one_of_an_earlier_run_but_no_other_file(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "b.png")
+    for _ in range(2):
+        pictures = PictureFolder(tmp_path, InputFiles([]))
+        names = [pictures.save(Figure((0.1, 0.1)), stem).name for stem in "ab"]
+        assert names == ["a.png", "b_2.png"]
+    assert Image.open(tmp_path / "b.png").size == (4, 4)
+
+
 def test_a_second_run_with_more_images_reuses_the_features_of_the_others(tmp_path, capsys):
     folder, cache = write_folder(tmp_path / "data", 3), tmp_path / "data" / "blue"
     small_cnn().save(tmp_path / "base.keras")
