@@ -27,8 +27,8 @@ from comp_keras.core.tensors import shrink_mask
 
 SHRINKS = ("area", "any")
 AUTO = "auto"
-# The default lambda for each way of shrinking the mask, chosen on validation scenes. It is lower for
-# "area", whose averaged mask asks for activations that the scene cannot give.
+# The default lambda for each way of shrinking the mask, chosen on validation scenes. It is lower
+# for "area", whose averaged mask asks for activations that the scene cannot give.
 AUTO_WEIGHTS = {"any": 10.0, "area": 3.0}
 _GEOMETRIC_LAYERS = (
     keras.layers.AugMix,
