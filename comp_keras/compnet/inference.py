@@ -70,7 +70,7 @@ class Prediction(NamedTuple):
     """The class probabilities of a batch, and the scores that they came from."""
 
     probabilities: Tensor  # (B, classes)
-    contests: list[HeadScores]  # One per feature layer.
+    head_scores: list[HeadScores]  # One per feature layer.
 
 
 def classify(sublayers: Sublayers, features: Sequence[Tensor]) -> Prediction:
@@ -103,7 +103,7 @@ def describe(
     explained, finest = argmax(prediction.probabilities), sublayers.finest_first[0]
     if class_id is not None:
         explained = ops.where(class_id < 0, explained, ops.cast(class_id, explained.dtype))
-    view = view_of_class(prediction.contests[finest], explained)
+    view = view_of_class(prediction.head_scores[finest], explained)
     outputs = {
         "probabilities": prediction.probabilities,
         "class_id": explained,
@@ -116,7 +116,7 @@ def describe(
         outputs["occlusion"] = with_thin_occluders(view.occlusion, cells)
         inpainted_fraction = ops.mean(cells, axis=(1, 2))
     if (calibrator := sublayers.calibrator) is not None and calibrator.calibrated:
-        stats = occlusion_stats(sublayers.heads, features, prediction.contests, explained)
+        stats = occlusion_stats(sublayers.heads, features, prediction.head_scores, explained)
         outputs["hidden_share"] = calibrator.hidden_share(stats, inpainted_fraction)
         outputs["familiarity"] = calibrator.familiarity(stats, inpainted_fraction)
     return outputs

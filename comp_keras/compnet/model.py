@@ -420,10 +420,10 @@ class CompositionalNet(Wrapper):
         weights = (
             1.0 if sample_weight is None else ops.reshape(ops.cast(sample_weight, "float32"), (-1,))
         )
-        vmf = sum(map(losses.vmf_loss, y_pred.contests))
+        vmf = sum(map(losses.vmf_loss, y_pred.head_scores))
         mixture = sum(
             losses.mixture_loss(head, head_scores, labels, recipe.mixture_loss)
-            for head, head_scores in zip(self.heads, y_pred.contests, strict=True)
+            for head, head_scores in zip(self.heads, y_pred.head_scores, strict=True)
         )
         terms = (
             self.compiled_loss_mean(y, y_pred.probabilities, sample_weight),

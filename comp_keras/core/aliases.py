@@ -1,7 +1,6 @@
 """Type aliases shared by the whole package."""
 
 import os
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy.typing as npt
@@ -11,4 +10,3 @@ Tensor: TypeAlias = Any  # Eager, graph or symbolic; Keras has no common type fo
 Shape: TypeAlias = tuple[Any, ...]
 Size: TypeAlias = tuple[int, int]  # Height, width.
 PathLike: TypeAlias = str | os.PathLike[str]
-Note: TypeAlias = Callable[[str], None]  # Tells the user of progress.

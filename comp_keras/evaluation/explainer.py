@@ -162,7 +162,7 @@ class Explainer:
         """
         features = self._model.features(self._runner.prepare(tf.cast(images, "float32")))
         prediction = self._model.classify(features)
-        probabilities, head_scores = prediction.probabilities, prediction.contests[self._layer]
+        probabilities, head_scores = prediction.probabilities, prediction.head_scores[self._layer]
         class_id = tf.argmax(probabilities, -1) if labels is None else labels
         runner_up_id = tf.argmax(
             probabilities - 2 * tf.one_hot(class_id, self._model.num_classes), -1
