@@ -18,7 +18,6 @@ from comp_keras.data.photos import Photo, Photos
 
 Source = TypeVar("Source", Path, Photo)
 Data = TypeVar("Data", bound=ImageFolder | Photos)
-_BAR_DELAY = 2  # Seconds until a progress bar appears, so that quick work shows none.
 
 
 class ImageDecoder:
@@ -48,7 +47,7 @@ class ImageDecoder:
     ) -> Iterator[tuple[Source, Array]]:
         """As `decode`, under a progress bar. It is an error if not one of them can be read."""
         count = 0
-        for decoded in self.decode(Progress(True)(sources, title, unit="image", delay=_BAR_DELAY)):
+        for decoded in self.decode(Progress(True)(sources, title, unit="image")):
             count += 1
             yield decoded
         if not count:
