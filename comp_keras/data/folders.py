@@ -13,10 +13,17 @@ import tensorflow as tf
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.checks import as_size
 from comp_keras.core.class_names import canonical_name, match_classes, renumbering, with_class_names
-from comp_keras.data.formats.splits import split_kind
-from comp_keras.data.images import is_system_file, list_files, read_image, to_eight_bits, white_of
+from comp_keras.data.formats.splits import SplitResolver, split_in_folders, split_kind
+from comp_keras.data.images import (
+    IMAGE_SUFFIXES,
+    is_system_file,
+    list_files,
+    read_image,
+    to_eight_bits,
+    white_of,
+)
 from comp_keras.data.masks import box_window, decode_window
-from comp_keras.data.photos import Photo, Photos
+from comp_keras.data.photos import Photo, Photos, Tally, describe_split
 from comp_keras.data.resizing import crop, resize
 
 
@@ -123,26 +130,24 @@ class ImageFolder(LabelledImages):
             case. Not every class needs a subfolder. Defaults to the sorted names of the subfolders.
 
     `skipped` lists the files that are not images, or that lie outside the class folders.
+    `read_class_folders` sets `split` and `assumed`, which mean the same as in `Photos`.
     """
 
     def __init__(self, folder: PathLike, class_names: Sequence[str] | None = None) -> None:
         self.folder = Path(folder)
         images, self.skipped = list_files(self.folder)
-        folders = sorted(
-            (canonical_name(path.name), path)
-            for path in self.folder.iterdir()
-            if path.is_dir() and not is_system_file(Path(path.name))
-        )
+        folders = sorted((canonical_name(path.name), path) for path in _subfolders(self.folder))
         if not folders:
             raise ValueError(
                 f"{folder} has no class folders. Put the images in one subfolder per class."
             )
-        nested = all(len(image.relative_to(self.folder).parts) != 2 for image in images)
-        if nested and all(split_kind(name) for name, _ in folders):
+        if splits := [path for path, name in _split_folders(self.folder).items() if name]:
             raise ValueError(
-                f"{folder} holds the splits {[name for name, _ in folders]} of a data set, which "
-                f"are not classes. Give one of them, such as {folders[-1][1]}."
+                f"{folder} holds the splits {[path.name for path in splits]} of a data set, which "
+                f"are not classes. Give one of them, such as {splits[-1]}."
             )
+        self.split: str | None = None
+        self.assumed = Tally()
         self.class_names = list(class_names or dict(folders))
         folder_labels = match_classes([name for name, _ in folders], self.class_names)
         by_folder: dict[str, list[Path]] = {path.name: [] for _, path in folders}
@@ -166,11 +171,54 @@ class ImageFolder(LabelledImages):
         return read_image(self.paths[row])
 
     def summary(self) -> str:
-        """Say in one line what was read and what was skipped."""
+        """Say what was read, and what was skipped or assumed."""
         text = f"{self.folder}: {len(self)} images in {len(set(self.labels))} classes"
         if self.skipped:
             text += f"; skipped {len(self.skipped)} other files, such as {self.skipped[0]}"
-        return text
+        return "\n".join(
+            [text, f"  class folders {describe_split(self.split)}", *self.assumed.lines("  ")]
+        )
+
+
+def read_class_folders(
+    folder: PathLike, class_names: Sequence[str] | None = None, *, split: str | None = None
+) -> ImageFolder:
+    """Open class folders, which may lie in a folder for each split, as in `train/cat`.
+
+    The split is chosen by the same rule as that of `read_boxes`.
+    """
+    folder = Path(folder)
+    splits = SplitResolver(split or None, folder)
+    if folder.is_dir() and (split_of := _split_folders(folder)):
+        chosen = splits.choose_among(split_of, folder)
+        if len(chosen) > 1:
+            raise ValueError(f"{folder} holds both {chosen[0]} and {chosen[1]}. Give one of them.")
+        folder = chosen[0]
+    name = splits.finish()
+    images = ImageFolder(folder, class_names)
+    images.split, images.assumed = name, splits.assumed
+    return images
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [p for p in sorted(folder.iterdir()) if p.is_dir() and not is_system_file(Path(p.name))]
+
+
+def _split_folders(folder: Path) -> dict[Path, str | None]:
+    """Map each subfolder to its split, or return nothing if the subfolders are classes.
+
+    They are splits if their names say so, and one of them has all its images in subfolders.
+    """
+    split_of = {path: split_in_folders(Path(path.name)) for path in _subfolders(folder)}
+    kinds = {split_kind(name) for name in split_of.values() if name}
+    if len(kinds) < 2 and not all(split_kind(path.name) for path in split_of):
+        return {}
+    holds_classes = any(
+        _subfolders(path) and not any(p.suffix.lower() in IMAGE_SUFFIXES for p in path.iterdir())
+        for path, name in split_of.items()
+        if name
+    )
+    return split_of if holds_classes else {}
 
 
 class PhotoCrops(LabelledImages):

@@ -19,7 +19,12 @@ from comp_keras.data.masks import encode_window as encode_window
 
 MAX_BOXES = 5000  # The limit on boxes per photo. It is set by hand, to bound time and memory.
 # The fields of `Photo` that have one entry per object.
-_PER_OBJECT = ("boxes", "labels", "truncated", "difficult", "occluded", "scores", "run_lengths")
+_PER_OBJECT = (
+    *("boxes", "labels", "truncated", "difficult", "occluded", "scores", "run_lengths"),
+    "visibility",
+)
+# An object counts as hidden below this visibility, where the papers' occlusion level L1 starts.
+_CLEAR_VISIBILITY = 0.8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +45,8 @@ class Photo:
         run_lengths: (N,) each object's mask in COCO's run-length encoding, or None if it has none.
         ignored: (K, 4) boxes of regions that count as neither object nor background: crowds,
             `DontCare` regions and objects of classes that were left out.
-        image_id: The image's id, if it comes from a COCO file.
+        image_id: The image's id exactly as a COCO file states it, if it comes from one.
+        visibility: (N,) the fraction of each object that can be seen, or NaN where it is unknown.
     """
 
     path: Path
@@ -54,6 +60,7 @@ class Photo:
     run_lengths: Array | None = None
     ignored: Array = dataclasses.field(default_factory=lambda: np.zeros((0, 4), "float32"))
     image_id: int | str | None = None
+    visibility: Array | None = None
 
     def read(self) -> Array:
         """Decode the image, as upright (height, width, 3) RGB uint8."""
@@ -97,6 +104,7 @@ class Photos(Sequence[Photo]):
         assumed: How often the files were ambiguous, by the assumption that was made.
         category_ids: The id of each class name, if the source is a COCO file.
         label_files: The files that the labels were read from.
+        format: The format of the labels, such as "coco", or None if they come from no file.
         split: The name of the split that was read, or None if the source was read whole.
     """
 
@@ -112,6 +120,7 @@ class Photos(Sequence[Photo]):
         self.source, self.category_ids = source, dict(category_ids or {})
         self.skipped, self.assumed = Tally(), Tally()
         self.label_files: list[Path] = []
+        self.format: str | None = None
         self.split: str | None = None
 
     def __len__(self) -> int:
@@ -133,7 +142,7 @@ class Photos(Sequence[Photo]):
         names = self.class_names if class_names is None else class_names
         others = Photos(photos, names, source=self.source, category_ids=self.category_ids)
         others.skipped, others.assumed = self.skipped, self.assumed
-        others.label_files, others.split = self.label_files, self.split
+        others.label_files, others.format, others.split = self.label_files, self.format, self.split
         return others
 
     def counts(self) -> dict[str, int]:
@@ -154,7 +163,8 @@ class Photos(Sequence[Photo]):
         """Describe what was read, and what was skipped or assumed, with an example of each."""
         boxes = sum(len(photo.boxes) for photo in self)
         first = f"{self.source}: {len(self)} photos, {boxes} boxes, {len(self.class_names)} classes"
-        first += f" (split: {self.split})" if self.split else ""
+        if self.format:
+            first += f", {self.format} format {describe_split(self.split)}"
         return "\n".join([first, *self.skipped.lines("  skipped "), *self.assumed.lines("  ")])
 
     def __repr__(self) -> str:
@@ -180,9 +190,15 @@ class Tally(Counter[str]):
         ]
 
 
+def describe_split(split: str | None) -> str:
+    return f"(split: {split})" if split else "(read whole)"
+
+
 def marked_hidden(photo: Photo) -> Array | None:
-    """Return which objects are labelled as partly or largely occluded, or None if not stated."""
-    return None if photo.occluded is None else np.isin(photo.occluded, (1, 2))
+    """Return which objects are labelled as occluded or as poorly visible, or None if not stated."""
+    marks = [] if photo.occluded is None else [np.isin(photo.occluded, (1, 2))]
+    marks += [] if photo.visibility is None else [photo.visibility < _CLEAR_VISIBILITY]
+    return np.any(marks, axis=0) if marks else None
 
 
 def keep_objects(photo: Photo, chosen: Array) -> Photo:

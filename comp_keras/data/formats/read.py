@@ -74,13 +74,13 @@ def read_boxes(
             raise FileNotFoundError(f"`images` is {root}, which does not exist. Check the path.")
     if not isinstance(split, str | None):
         raise ValueError(f'`split` must be a name such as "val", but got {split!r}.')
-    splits = SplitResolver(split or None, Path(path), has_images=bool(given))
+    splits = SplitResolver(split or None, Path(path), given)
     format, source = _choose_source(Path(path), format and format.lower(), splits)
     parsed = _READERS[format](Request(source, given, classes, splits))
     split = splits.finish()
     roots = [root for root in given if root.suffix.lower() != ".json"]
     photos = assemble(parsed, roots or parsed.roots, source)
-    photos.split = split
+    photos.format, photos.split = format, split
     photos.assumed.update(splits.assumed)
     _check_usable(photos, bool(roots))
     if classes is not None:

@@ -4,55 +4,72 @@ A source shows its splits by the names of its folders, label files, image lists 
 Whichever code finds such names passes them to `SplitResolver.choose`, which applies this rule:
 
 - A split that is asked for by name is taken under any usual spelling, or else refused.
-- By default, the training split is taken. If there is none, the next best is.
+- `TRAINING` takes the training split. If there is none, it takes the next best.
 - `HELD_OUT` takes the validation split, or else the test split. It gives training images only if
   the user's path or index file points to them, and then reports that.
+- The default is that of `TRAINING`, unless `images` are given, which may belong to any split.
 - A source without splits is read whole, unless a split was asked for by name.
+- A single folder `train` among folders that are no splits is a class.
 """
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from comp_keras.data.photos import Tally
 
-HELD_OUT = "held-out"  # What `evaluate` asks for when the user names no split.
+# What `train` and `evaluate` ask for when the user names no split.
+TRAINING = "for-training"
+HELD_OUT = "held-out"
 
-# The kinds of split that each request accepts, best first.
-_PREFERENCES = {None: ("train", "trainval", "val", "test"), HELD_OUT: ("val", "test")}
-_TRAINING_KINDS = ("train", "trainval")
+_KINDS = ("train", "trainval", "val", "test", "eval")
+_TRAINING_KINDS = _KINDS[:2]
+# The kinds of split that each request without a name accepts, best first.
+_PREFERENCES = {None: _KINDS, TRAINING: _KINDS, HELD_OUT: _KINDS[2:]}
 # The usual spellings of each kind. A year may follow, as in COCO's `val2017`.
 _SPLIT = (
     r"(?P<name>(?:(?P<trainval>train[_-]?val)|(?P<train>train(?:ing)?)"
-    r"|(?P<val>val(?:id(?:ation)?)?)|(?P<test>test(?:ing)?))(?:[_-]?(?:19|20)\d\d)?)"
+    r"|(?P<val>val(?:id(?:at(?:e|ion))?)?)|(?P<test>test(?:ing)?)"
+    r"|(?P<eval>eval(?:uation)?|h[eo]ld[_-]?out))(?:[_-]?(?:19|20)\d\d)?)"
 )
 # A file's name may have the split anywhere, as in `instances_val2017` or `test_labels`.
 _IN_FILE_NAME = re.compile(rf"(?<![a-z]){_SPLIT}(?=set|data|[^a-z]|$)")
 # A folder's name must end with it, so that `obj_train_data` counts but `train_station` does not.
 _IN_FOLDER_NAME = re.compile(rf"(?:.*?[_ -])??{_SPLIT}(?:[_ -]?(?:set|data|images|labels))?")
 # These folders lie within a split, as in `test/labels`.
-_LABEL_FOLDERS = ("annotations", "labels", "label_2", "label_02", "images", "xml", "xmls")
+_INNER_FOLDERS = (
+    *("annotations", "labels", "label_2", "label_02", "xml", "xmls", "gt"),
+    *("images", "jpegimages", "image_2", "image_02", "img1"),
+)
+_SEEN_IN_TRAINING = "training split was read for evaluation, so a model may have seen its images"
+
+Item = TypeVar("Item")
 
 
 class SplitResolver:
-    """Chooses the split during one call of `read_boxes`, and remembers the choice.
+    """Chooses the split while one data set is read, and remembers the choice.
 
     Args:
-        wanted: The name of a split, `HELD_OUT`, or None for the default.
+        wanted: The name of a split, `TRAINING`, `HELD_OUT`, or None for the default.
         path: The path that the user gave. It may itself name a split, as `street/test` does.
-        has_images: Whether the user also gave `images`.
+        images: The image files and folders that the user gave.
 
     Attributes:
+        named: The split that was asked for by name, if any.
         chosen: The names of the split that is being read, as the source spells them. It is empty
             while no split is known.
         assumed: The choices that the user should be told of.
     """
 
-    def __init__(self, wanted: str | None, path: Path, has_images: bool = False) -> None:
-        self.wanted, self.path, self.has_images = wanted, path, has_images
-        self.chosen = self._names_in_path()
+    def __init__(self, wanted: str | None, path: Path, images: Sequence[Path] = ()) -> None:
+        self.wanted, self.path, self.images = wanted, path, images
+        self.named = None if wanted in _PREFERENCES else wanted
+        in_file = self.name_in_file(path) if path.is_file() else None
+        self.chosen = list(dict.fromkeys(filter(None, (in_file, split_of_place(path)))))
         self.assumed = Tally()
+        self._taken_for_class: str | None = None
 
     def choose(self, names: Iterable[str], source: Path) -> list[str]:
         """Return those of a source's splits that are to be read, or refuse the request.
@@ -61,7 +78,7 @@ class SplitResolver:
         """
         names = list(dict.fromkeys(names))
         if matching := self._matching(names):
-            if len(matching) < len(names) and self.wanted in _PREFERENCES:
+            if len(matching) < len(names) and not self.named:
                 listed, read = ", ".join(names), ", ".join(matching)
                 self.assumed.add(f"of the splits {listed} was read: {read}; `split` chooses", "")
             self.chosen = matching
@@ -76,7 +93,7 @@ class SplitResolver:
 
     def reads_all(self, names: Iterable[str]) -> bool:
         """Tell whether to read all these splits, because `images` may belong to any of them."""
-        if self.wanted is not None or not self.has_images:
+        if self.wanted is not None or not self.images:
             return False
         if len(names := list(dict.fromkeys(names))) > 1:
             cause = f"choice of `images` was looked up in all the splits {', '.join(names)}"
@@ -84,15 +101,42 @@ class SplitResolver:
         self.chosen = names if len(names) == 1 else []
         return True
 
+    def choose_among(
+        self, split_of: Mapping[Item, str | None], source: Path, *, can_join: bool = True
+    ) -> list[Item]:
+        """Keep the folders, files or groups of images that belong to the wanted split.
+
+        Args:
+            split_of: The split of each item, or None if it shows none.
+            source: The path that holds the items, for messages.
+            can_join: Whether the caller is able to read several splits as one.
+        """
+        names = sorted({name for name in split_of.values() if name})
+        others = [item for item, name in split_of.items() if not name]
+        if not names or (others and self._is_class(names)) or (can_join and self.reads_all(names)):
+            return list(split_of)
+        chosen = self.choose(names, source)
+        if others:
+            cause = "folders, files or groups of labels belong to no split, and were left out"
+            self.assumed.add(cause, ", ".join(map(str, others[:5])), len(others))
+        return [item for item, name in split_of.items() if name in chosen]
+
     def choose_files(self, files: list[Path], folder: Path) -> list[Path]:
         """Keep the label files of the wanted split, if subfolders of `folder` divide them so."""
-        name_of = {p: split_in_folders(p.relative_to(folder)) for p in {f.parent for f in files}}
-        names = sorted({name for name in name_of.values() if name})
-        # A single folder `train` among other folders is more likely a class than a split.
-        if not names or (len(names) == 1 and not all(name_of.values())) or self.reads_all(names):
-            return files
-        chosen = self.choose(names, folder)
-        return [file for file in files if name_of[file.parent] in chosen]
+        parts = {p: p.relative_to(folder).parts for p in dict.fromkeys(f.parent for f in files)}
+        tops = {split_in_folders(Path(*names[:1])) for names in parts.values()}
+        # Where each class has its own splits, `train/val` holds trains for validation.
+        start = int(tops == {None, "train"})
+        split_of = {
+            parent: split_in_folders(Path(*names[start:])) or split_in_folders(Path(*names))
+            for parent, names in parts.items()
+        }
+        kept = set(self.choose_among(split_of, folder))
+        return [file for file in files if file.parent in kept]
+
+    def name_of(self, name: str) -> str | None:
+        """Return a name if it is that of a split: a usual one, or the one that was asked for."""
+        return name if split_kind(name) or (name and name == self.named) else None
 
     def name_in_file(self, file: Path) -> str | None:
         """Return the split that the name of a label file mentions last, if any."""
@@ -100,18 +144,24 @@ class SplitResolver:
         if names := [match["name"] for match in _IN_FILE_NAME.finditer(words)]:
             return names[-1]
         # An unusual name such as `minival` counts only for the split that was asked for.
-        return self.wanted if self.wanted and self.wanted.lower() in words else None
+        return self.named if self.named and self.named.lower() in words else None
 
     def report_if_training(self, names: Iterable[str]) -> None:
         """Tell the user if held-out images were wanted, but these splits are for training."""
         if self.wanted == HELD_OUT and any(split_kind(name) in _TRAINING_KINDS for name in names):
-            cause = "training split was read for evaluation, so a model may have seen its images"
-            self.assumed[cause] = 1
+            self.assumed[_SEEN_IN_TRAINING] = 1
 
-    def finish(self) -> str | None:
-        """Return the name of the split that was read, or None if the source was read whole."""
+    def finish(self, class_names: Iterable[str] = ()) -> str | None:
+        """Return the name of the split that was read, or None if the source was read whole.
+
+        The `class_names` that were read show whether a folder was rightly taken for a class.
+        """
+        if self._taken_for_class and self._taken_for_class not in map(str.lower, class_names):
+            cause = f"folder or group `{self._taken_for_class}` was not taken for a split"
+            self.assumed[f"{cause}, and was read with the others; `split` chooses"] = 1
+            self.report_if_training([self._taken_for_class])
         matching = self._matching(self.chosen)
-        if not matching and self.wanted not in _PREFERENCES:
+        if not matching and self.named:
             content = f"It holds only {self.chosen[0]!r}" if self.chosen else "It is not divided"
             raise ValueError(
                 f"{self.path} has no split {self.wanted!r}. {content}, so leave `split` (--split) "
@@ -120,35 +170,47 @@ class SplitResolver:
         self.report_if_training(matching or self.chosen)
         return ", ".join(matching or self.chosen) or None
 
+    def _is_class(self, names: list[str]) -> bool:
+        """Tell whether the only split among other folders is rather a class, as `train` may be."""
+        kinds = set(map(split_kind, names))
+        is_asked_for = self.named or (self.wanted == HELD_OUT and kinds == {"val"})
+        if len(kinds) > 1 or (is_asked_for and self._matching(names)):
+            return False
+        self._taken_for_class = names[0].lower()
+        return True
+
     def _matching(self, names: list[str]) -> list[str]:
         """Return the names that fit the request best, or none."""
         kinds: Iterable[str | None]
-        if self.wanted is None or self.wanted == HELD_OUT:
+        if not self.named:
             kinds = _PREFERENCES[self.wanted]
-        elif exact := [name for name in names if name.lower() == self.wanted.lower()]:
+            if self.wanted is None and self.images:
+                kinds = (split_kind(split_of_place(self.images[0]) or ""), *kinds)
+        elif exact := [name for name in names if name.lower() == self.named.lower()]:
             return exact
         else:  # A request with a year is not met by another year.
-            kinds = [split_kind(self.wanted)] if self.wanted.isalpha() else []
+            kinds = [split_kind(self.named)] if self.named.isalpha() else []
         groups = ([name for name in names if kind and split_kind(name) == kind] for kind in kinds)
         return next(filter(None, groups), [])
 
-    def _names_in_path(self) -> list[str]:
-        folder, in_file = Path(os.path.normpath(self.path.absolute())), None
-        if folder.is_file():
-            folder, in_file = folder.parent, self.name_in_file(folder)
-        while folder.name.lower() in _LABEL_FOLDERS:
-            folder = folder.parent
-        return list(dict.fromkeys(filter(None, (in_file, split_in_folders(Path(folder.name))))))
-
 
 def split_kind(name: str) -> str | None:
-    """Return "train", "val", "test" or "trainval" if the name is a usual spelling of that split.
+    """Return the kind of split, such as "train" or "val", of which the name is a usual spelling.
 
     >>> split_kind("Validation"), split_kind("train2017"), split_kind("trains")
     ('val', 'train', None)
     """
     match = re.fullmatch(_SPLIT, name.lower())
-    return next((kind for kind in _PREFERENCES[None] if match and match[kind]), None)
+    return next((kind for kind in _KINDS if match and match[kind]), None)
+
+
+def split_of_place(path: Path) -> str | None:
+    """Return the split whose folder a path is, or lies in, as `val/images/a.jpg` does."""
+    folder = Path(os.path.normpath(path.absolute()))
+    folder = folder.parent if folder.is_file() else folder
+    while folder.name.lower() in _INNER_FOLDERS:
+        folder = folder.parent
+    return split_in_folders(Path(folder.name))
 
 
 def split_in_folders(folders: Path) -> str | None:
