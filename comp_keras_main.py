@@ -18,7 +18,8 @@ from types import ModuleType
 from typing import Any
 
 DEFAULT_BACKBONE = "timm/resnet18.a1_in1k"
-_PHOTOS_HELP = "photos with boxes (a COCO or CSV file, a data.yaml, or a VOC, YOLO or KITTI folder)"
+LABEL_FORMATS = ("coco", "voc", "yolo", "kitti", "csv", "labelme", "cvat", "mot")
+_PHOTOS_HELP = "photos with boxes (a label file or a folder, in any format that --format lists)"
 _DATA_HELP = f"{_PHOTOS_HELP}, or a folder with one subfolder per class"
 
 
@@ -124,7 +125,7 @@ def _add_train(commands: Any) -> None:
     train.add_argument(
         "--cache", type=Path, metavar="DIR", help="keep the images' features there for the next run"
     )
-    _add_label_options(train)
+    _add_data_options(train, "train")
 
 
 def _add_teach(commands: Any) -> None:
@@ -163,7 +164,7 @@ def _add_teach(commands: Any) -> None:
     teach.add_argument(
         "--plain", action="store_true", help="write a plain Keras classifier, without the optimizer"
     )
-    _add_label_options(teach)
+    _add_data_options(teach, "train")
 
 
 def _add_predict(commands: Any) -> None:
@@ -175,7 +176,8 @@ def _add_predict(commands: Any) -> None:
         "--boxes", type=Path, metavar="LABELS", help="their labels, or a detector's results"
     )
     boxes.add_argument("--coco", type=Path, metavar="FILE", help="write the boxes' masks as COCO")
-    _add_format_options(boxes)
+    _add_format_option(boxes)
+    _add_split_option(boxes, "those that the images are in")
     predict.add_argument(
         "--maps", type=Path, metavar="DIR", help="draw what is hidden in each image there"
     )
@@ -212,7 +214,7 @@ def _add_evaluate(commands: Any) -> None:
         "--plots", type=Path, metavar="DIR", help="write --occlusion's plots there"
     )
     evaluate.add_argument("--seed", type=_at_least(0), default=0, help="seeds the occluders")
-    _add_label_options(evaluate)
+    _add_data_options(evaluate, "val, or else test")
     _add_plain_classifier_options(evaluate)
 
 
@@ -230,7 +232,7 @@ def _add_explain(commands: Any) -> None:
     explain.add_argument(
         "--preprocess", metavar="NAME", help="needed if the model was wrapped without it"
     )
-    _add_label_options(explain)
+    _add_data_options(explain, "train")
 
 
 def _add_export(commands: Any) -> None:
@@ -279,7 +281,8 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--seed", type=_at_least(0), default=0)
 
 
-def _add_label_options(command: argparse.ArgumentParser) -> None:
+def _add_data_options(command: argparse.ArgumentParser, default_split: str) -> None:
+    _add_split_option(command, default_split)
     labels = command.add_argument_group("for photos with boxes or masks")
     labels.add_argument(
         "--images", type=Path, metavar="DIR", help="default: where the format keeps them"
@@ -293,16 +296,20 @@ def _add_label_options(command: argparse.ArgumentParser) -> None:
     labels.add_argument(
         "--classes", nargs="+", metavar="NAME", help="keep only these, or name numbered ones"
     )
-    _add_format_options(labels)
+    _add_format_option(labels)
 
 
-def _add_format_options(group: Any) -> None:
-    formats = ("coco", "voc", "yolo", "kitti", "csv")
+def _add_format_option(group: Any) -> None:
     group.add_argument(
-        "--format", choices=formats, help="needed if it cannot be told from the files"
+        "--format", choices=LABEL_FORMATS, help="needed if it cannot be told from the files"
     )
+
+
+def _add_split_option(group: Any, default: str) -> None:
     group.add_argument(
-        "--split", metavar="NAME", help="train, val or test, where there are several"
+        "--split",
+        metavar="NAME",
+        help=f"train, val or test, if there are several; default: {default}",
     )
 
 

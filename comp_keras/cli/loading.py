@@ -19,8 +19,9 @@ from comp_keras.core.aliases import Size
 from comp_keras.core.checks import checked_size
 from comp_keras.core.files import named_write_errors
 from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA
-from comp_keras.data.folders import ImageFolder, LabelledImages, PhotoCrops
+from comp_keras.data.folders import ImageFolder, LabelledImages, PhotoCrops, read_class_folders
 from comp_keras.data.formats.read import LabelWarning, holds_boxes, read_boxes
+from comp_keras.data.formats.splits import TRAINING
 from comp_keras.data.photos import Photos, keep_objects
 from comp_keras.data.resizing import MARGIN
 from comp_keras.models.base import Wrapper, load_model
@@ -122,30 +123,31 @@ def _family_of(application: Any) -> str:
 def load_data(
     args: argparse.Namespace,
     folder_classes: Sequence[str] | None = None,
-    default_split: str | None = None,
+    default_split: str = TRAINING,
 ) -> ImageFolder | Photos:
     """Open `args.data` as photos with boxes, or else as class folders, and print its summary.
 
     Args:
         args: The command's arguments.
         folder_classes: A model's class names, by which class folders are then numbered.
-        default_split: The split of the photos to read if the user gave no `--split`.
+        default_split: The split to read if the user gave no `--split`.
     """
+    split = args.split or default_split
     if args.format or holds_boxes(args.data):
-        return _load_photos(args, args.split or default_split)
-    if args.classes or args.coco_sub or args.images or args.min_area or args.split:
+        return _load_photos(args, split)
+    if args.classes or args.coco_sub or args.images or args.min_area:
         raise ValueError(
-            "--classes, --coco-sub, --images, --min-area and --split are for a COCO file or other "
-            f"labels with boxes, but {args.data} holds class folders."
+            "--classes, --coco-sub, --images and --min-area are for a COCO file or other labels "
+            f"with boxes, but {args.data} holds class folders."
         )
-    folder = ImageFolder(args.data, folder_classes)
+    folder = read_class_folders(args.data, folder_classes, split=split)
     note(folder.summary())
     if any(path.suffix.lower() in _LABEL_SUFFIXES for path in folder.skipped):
         note("  If those are labels with boxes, pass --format to use them.")
     return folder
 
 
-def _load_photos(args: argparse.Namespace, split: str | None) -> Photos:
+def _load_photos(args: argparse.Namespace, split: str) -> Photos:
     """Read the photos, and keep the objects that --classes, --min-area or --coco-sub ask for."""
     classes, min_area = args.classes, args.min_area
     if args.coco_sub:

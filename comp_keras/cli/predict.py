@@ -36,7 +36,7 @@ from comp_keras.core.sequences import batched, read_ahead
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.formats.finding import MISSING, ImageFinder
 from comp_keras.data.images import list_files, read_header
-from comp_keras.data.photos import Photo, Photos
+from comp_keras.data.photos import Photo, Photos, describe_split
 from comp_keras.evaluation.outcomes import PRESENT
 from comp_keras.evaluation.photo_plot import plot_photo
 from comp_keras.evaluation.plots import plot_hidden
@@ -122,7 +122,7 @@ def _list_images(given: Sequence[Path], decoder: ImageDecoder) -> Listing:
         others += skipped
     source = given[0] if len(given) == 1 else f"{given[0]} and {len(given) - 1} more"
     count = sum(len(images) for _, images in listing)
-    summary = f"{source}: {count} images (format: image files, split: none)"
+    summary = f"{source}: {count} image files without labels {describe_split(None)}"
     note(summary + (f"; skipped {len(others)} other files, such as {others[0]}" if others else ""))
     return listing
 

@@ -38,7 +38,7 @@ MAX_MISTAKES = 24  # How many mistakes a report shows. This limit keeps the page
 PRESENT = 0.5
 # How a label file can mark an object. It is clean if the file has marks, but none on it.
 CLEAN, OCCLUDED, TRUNCATED, DIFFICULT = "clean", "occluded", "truncated", "difficult"
-UNKNOWN = "occlusion unknown"  # KITTI's occlusion level 3.
+UNKNOWN = "occlusion unknown"  # KITTI's occlusion level 3, or a visibility that is left open.
 
 # Takes files or photos, and yields each with its pixels. It may leave out those that are damaged.
 Decode = Callable[[Sequence[Any]], Iterable[tuple[Any, Array]]]
@@ -233,10 +233,16 @@ def mark_of(photo: Photo, row: int) -> str:
         DIFFICULT: photo.difficult,
         TRUNCATED: photo.truncated,
         OCCLUDED: marked_hidden(photo),
-        UNKNOWN: photo.occluded,  # This is what remains of the levels above 0.
+        UNKNOWN: _occlusion_unknown(photo),
     }
     stated = {mark: column[row] for mark, column in columns.items() if column is not None}
     return next((mark for mark, value in stated.items() if value), CLEAN if stated else "")
+
+
+def _occlusion_unknown(photo: Photo) -> Array | None:
+    if photo.occluded is not None:
+        return ~np.isin(photo.occluded, (0, 1, 2))
+    return None if photo.visibility is None else np.isnan(photo.visibility)
 
 
 def _occlusion_level(photo: Photo, row: int) -> str:

@@ -76,6 +76,35 @@ def arguments_of(module, step, run, *command):
     return reached.value.args
 
 
+def test_each_command_takes_its_split_of_class_folders_and_says_so(run, capsys):
+    small_cnn().save("base.keras")
+    for per_class, split in enumerate(("test", "Validation", "train"), start=1):
+        write_folder(Path("set", split), per_class)
+    options = ("--backbone", "base.keras", "--out", "new.keras")
+    assert len(arguments_of(train, "_train", run, "train", "set", *options)[2]) == 9
+    assert len(arguments_of(explain, "Explainer", run, "explain", NET, "set", "--out", "x")[1]) == 9
+    assert capsys.readouterr().err.count("class folders (split: train)") == 2
+
+    command = ("evaluate", save_colour_classifier(), "set", *PLAIN)
+    output = run(*command)
+    assert "of 6 images" in output.out and "class folders (split: validation)" in output.err
+    assert "of 3 images" in run(*command, "--split", "testing").out
+    shutil.rmtree("set/test"), shutil.rmtree("set/Validation")
+    assert "no validation or test split" in run(*command, status=1).err
+
+
+def test_training_takes_the_training_split_even_where_the_images_are_given(run):
+    small_cnn().save("base.keras")
+    for split, count in (("train", 3), ("val", 2)):
+        Path("set/images", split).mkdir(parents=True), Path("set/labels", split).mkdir(parents=True)
+        for stem in (f"{split}{number}" for number in range(count)):
+            Image.new("RGB", (32, 32)).save(f"set/images/{split}/{stem}.png")
+            Path(f"set/labels/{split}/{stem}.txt").write_text("0 .3 .3 .4 .4\n1 .7 .7 .4 .4\n")
+    options = ("set", "--images", "set/images", "--backbone", "base.keras", "--out", "new.keras")
+    assert len(arguments_of(train, "_train", run, "train", *options)[2]) == 3
+    assert len(arguments_of(teach, "_with_masks", run, "teach", *options)[0]) == 3
+
+
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 def test_a_report_changes_no_figure_and_decodes_no_photo_again(run, decoded, activation):
     write_disc_photos(Path("photos"), 4)
@@ -152,7 +181,7 @@ def test_predict_names_every_damaged_photo_and_answers_for_the_given_others(run)
         assert {json.loads(line)["file"] for line in output.out.splitlines()} == {"given/3.png"}
         assert all(f"given/{stem}.png is not a readable" in output.err for stem in range(3))
         assert "have no box" not in output.err
-        assert ("given: 4 images (format: image files" in output.err) != bool(boxes)
+        assert ("given: 4 image files without labels (read whole)" in output.err) != bool(boxes)
 
 
 @pytest.mark.parametrize(

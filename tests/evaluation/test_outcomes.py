@@ -13,6 +13,10 @@ def test_an_unknown_occlusion_is_not_clean():
     assert [mark_of(photo, row) for row in range(5)] == [
         *("clean", "occluded", "occluded", "occlusion unknown", "truncated")
     ]
+    photo = Photo(
+        photo.path, (9, 9), photo.boxes, photo.labels, visibility=np.array([1, 0.3, np.nan])
+    )
+    assert [mark_of(photo, row) for row in range(3)] == ["clean", "occluded", "occlusion unknown"]
 
 
 def test_multi_label_mistakes_are_ordered_by_how_wrong_they_are():
