@@ -10,7 +10,7 @@ install: .venv/installed
 
 .venv/installed: requirements.txt setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --requirement requirements.txt --editable .
 	touch $@
 
 demo: install
@@ -35,7 +35,7 @@ oldest: .venv-oldest/installed
 
 .venv-oldest/installed: requirements-oldest.txt setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --requirement $< --editable '.[dev]'
+	.venv-oldest/bin/pip install --quiet --no-compile --requirement $< --editable '.[dev]'
 	touch $@
 
 # Runs the demo from a wheel and from the last commit, each in a new environment outside the checkout.
@@ -48,10 +48,10 @@ installs:
 		env/bin/comp-keras demo; \
 	done
 
-# An older TensorFlow with its add-ons, for the slow tests in tests/serving. It needs Python 3.11 on x86.
+# An older TensorFlow, for the slow tests in tests/serving. It needs Python 3.11 on x86.
 legacy: .venv-legacy/installed
 
 .venv-legacy/installed: tests/serving/requirements-legacy.txt
 	$(PYTHON) -m venv .venv-legacy
-	.venv-legacy/bin/pip install --quiet --requirement $<
+	.venv-legacy/bin/pip install --quiet --no-compile --requirement $<
 	touch $@

@@ -1,5 +1,8 @@
 import contextlib
+import functools
+import gc
 import os
+from pathlib import Path
 
 import filelock
 import keras
@@ -9,33 +12,46 @@ import pytest
 import comp_keras as ck
 from tests import helpers
 
-SLOW_FILES = [
+# These files take longest, and start in this order.
+LONGEST_FILES = [
     "test_strategies",
     "test_notebooks",
-    "test_thin_occluders",
-    "test_docs",
-    "test_package",
+    "test_thin_filter",
+    "test_signatures",
     "test_runtimes",
+    "test_model",
+    "test_package",
+    "test_commands",
+    "test_docs",
+    "test_wrapping",
     "test_single_files",
 ]
 
 
 def pytest_configure():
-    """Keep woken threads from cutting in: on busy cores, closing a dataset stalls for seconds."""
-    with contextlib.suppress(AttributeError, OSError):  # Not every system offers it.
+    # TensorFlow's import leaves a million objects, which Python's collector need not scan again.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    # On busy cores, closing a dataset stalls for seconds unless woken threads wait their turn.
+    with contextlib.suppress(AttributeError, OSError):  # Not every system offers this.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(items):
-    """Start with the slow files, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
+    """Start with the longest files, so that no worker is left alone with one at the end."""
+    rank = {stem: number for number, stem in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
 
 
 @pytest.fixture(scope="session")
 def made_once(tmp_path_factory):
-    """Returns `made_once(name, write)`: a folder that `write` fills once for all workers."""
+    """Returns `made_once(name, write)`: a folder that `write` fills once for all workers.
+
+    `.ci/run` sets `SHARED_TEST_FILES` to a new folder, so that its two runs share these too.
+    """
     root = tmp_path_factory.getbasetemp()
     root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    root = Path(os.environ.get("SHARED_TEST_FILES", root))
 
     def folder_of(name, write):
         folder, done = root / name, root / f"{name}.done"
@@ -81,11 +97,25 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-def adapted():
+def adapted_once(made_once):
+    """Returns a function that adapts a new model in one worker, and loads it in all of them."""
+
+    def load(name, make, *data):
+        def write(folder):
+            model = make()
+            model.adapt(*data, verbose=0)
+            model.save(folder / "model.keras")
+
+        return keras.saving.load_model(made_once(name, write) / "model.keras")
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def adapted(adapted_once):
     """A model under the default recipe. Tests must leave it as it is."""
-    model = helpers.small_net("auto", class_names=helpers.NAMES)
-    model.adapt(*helpers.stripes(20), verbose=0)
-    return model
+    make = functools.partial(helpers.small_net, "auto", class_names=helpers.NAMES)
+    return adapted_once("adapted", make, *helpers.stripes(20))
 
 
 @pytest.fixture(scope="session")
@@ -94,11 +124,10 @@ def disc_photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def box_model(disc_photos):
+def box_model(adapted_once, disc_photos):
     """A model that was adapted on boxes alone. Tests must leave it as it is."""
-    model = helpers.small_net("auto", helpers.small_cnn((64, 64)), layers="conv2")
-    model.adapt(disc_photos, verbose=0)
-    return model
+    make = functools.partial(helpers.small_net, "auto", helpers.small_cnn((64, 64)), layers="conv2")
+    return adapted_once("box_model", make, disc_photos)
 
 
 @pytest.fixture

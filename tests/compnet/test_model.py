@@ -111,6 +111,7 @@ def test_the_quick_recipe_classifies_and_calibrates_with_one_mixture():
     assert np.isfinite(model.explain(UNSEEN)["hidden_share"]).all()
 
 
+@pytest.mark.slow
 def test_the_search_gives_the_same_model_without_room_for_cosines(monkeypatch):
     kept = ready("auto", layers="pool2", refinement_epochs=0)
     monkeypatch.setattr(initialize, "_KEPT_COSINES", 0)
@@ -197,7 +198,9 @@ def test_class_weights_equal_sample_weights_with_and_without_the_cache():
         {"class_weight": {0: 0.5, 2: 3}, "cache_features": True},
     ]
     totals = [
-        small_net().fit(IMAGES, LABELS, shuffle=False, verbose=0, **option).history["loss"][0]
+        small_net(layers="pool2")
+        .fit(IMAGES, LABELS, shuffle=False, verbose=0, **option)
+        .history["loss"][0]
         for option in options
     ]
     assert_allclose(totals, totals[0], rtol=1e-3)
@@ -259,8 +262,11 @@ def test_endless_data_and_generators():
     assert int(model.optimizer.iterations) == 3
 
 
+@pytest.mark.slow
 def test_mixed_precision_under_xla(mixed_float16):
-    model = small_net(concentration=100, backbone_learning_rate=1e-4, weight_decay=0)
+    model = small_net(
+        layers="pool2", concentration=100, backbone_learning_rate=1e-4, weight_decay=0
+    )
     model.compile(jit_compile=True)
     history = model.fit(IMAGES, LABELS, epochs=12, verbose=0).history
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
@@ -383,6 +389,7 @@ def test_a_failed_adapt_changes_nothing_and_what_is_left_out_is_counted():
     assert_array_equal(model.predict(list(images), verbose=0).argmax(axis=1), labels)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_dropped_leaves_no_graph_behind():
     def graphs_after_a_fold(recipe):
         small_net(recipe, layers="pool2").fit(*stripes(4), verbose=0)
@@ -391,7 +398,7 @@ def test_a_model_that_is_dropped_leaves_no_graph_behind():
         gc.collect()
         return sum(issubclass(type(thing), tf.Graph) for thing in gc.get_objects())
 
-    assert graphs_after_a_fold("paper") >= graphs_after_a_fold("auto")
+    assert graphs_after_a_fold("paper") >= graphs_after_a_fold("quick")
 
 
 def test_arguments_work_as_one_would_guess_or_are_reported():

@@ -47,6 +47,7 @@ def megabytes(path):
     return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file()) / 1e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "format"), [(4, "tf_saved_model"), (4, "litert"), (8, "onnx")])
 def test_files_and_exports_are_small_and_answer_alike(bits, format, tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "MOST_EXACT", 0)

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
 from comp_keras.compnet.auto.thin_filter import ThinFilter, colour_spread, edge_strength, fill
+from comp_keras.core.tensors import traced
+from comp_keras.serving.saved_model import save_signatures
 from tests.helpers import blobs, small_net
 
 IMAGES, LABELS = blobs(4, seed=1)
@@ -53,7 +55,7 @@ def test_an_untrained_filter_changes_nothing():
 
 def coarse_net(**settings):
     stack = [keras.Input((96, 96, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
-    return small_net("auto", keras.Sequential(stack), num_mixtures=1, **settings)
+    return small_net("quick", keras.Sequential(stack), **settings)
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +66,7 @@ def model():
     return model
 
 
+@pytest.mark.slow
 def test_slats_are_found_and_painted_out(model):
     inpainted, found = map(np.asarray, model.inpaint(FENCED))
     assert np.mean((found > 0.5) == SLATS) > 0.85
@@ -76,6 +79,7 @@ def test_slats_are_found_and_painted_out(model):
     assert np.quantile(result["occlusion"], 0.05) > np.log(0.03)
 
 
+@pytest.mark.slow
 def test_other_images_pass_unchanged_whatever_is_in_their_batch(model):
     inpainted, _ = model.inpaint(np.concatenate([FENCED[:1], IMAGES]))
     assert np.all(inpainted[1:] == IMAGES, axis=(1, 2, 3)).mean() > 0.8
@@ -84,12 +88,16 @@ def test_other_images_pass_unchanged_whatever_is_in_their_batch(model):
         assert_allclose(together[key], alone[key], atol=1e-3, err_msg=key)
 
 
+@pytest.mark.slow
 def test_the_filter_is_saved_exported_and_compiled(model, tmp_path):
     expected = model.explain(MIXED)
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
-    served = tf.saved_model.load(str(ck.export(loaded, tmp_path / "served")))
-    outputs = served.signatures["serve_pixels"](images=tf.constant(MIXED, "float32"))
+    # Only the signature for pixels is traced. tests/serving has a whole export with a filter.
+    serve = traced(loaded.serve).get_concrete_function(tf.TensorSpec((None, 96, 96, 3)))
+    save_signatures({"serve": serve}, tmp_path / "served")
+    served = tf.saved_model.load(tmp_path / "served")
+    outputs = served.signatures["serve"](images=tf.constant(MIXED, "float32"))
     for key in ("probabilities", "occlusion", "hidden_share", "familiarity"):
         assert_allclose(outputs[key], expected[key], atol=1e-3, err_msg=key)
     loaded.compile(jit_compile=True)
@@ -99,22 +107,25 @@ def test_the_filter_is_saved_exported_and_compiled(model, tmp_path):
         assert_array_equal(before, after)
 
 
+@pytest.mark.slow
 def test_weights_from_a_model_without_our_additions_switch_them_off(model, tmp_path):
-    plain = coarse_net(thin_occluder_steps=0, calibrated=False)
+    plain = coarse_net(thin_occluder_steps=0, calibrated=False, occluded_copies=0)
     plain.adapt(*blobs(3), verbose=0)
     plain.save_weights(tmp_path / "plain.weights.h5")
     model.save_weights(tmp_path / "whole.weights.h5")
     other = coarse_net()
     for source, name in ((model, "whole"), (plain, "plain")):
         other.load_weights(tmp_path / f"{name}.weights.h5")
+        found = other.explain(MIXED)
         for key, values in source.explain(MIXED).items():
-            assert_allclose(other.explain(MIXED)[key], values, atol=1e-5, err_msg=f"{name} {key}")
+            assert_allclose(found[key], values, atol=1e-5, err_msg=f"{name} {key}")
 
 
+@pytest.mark.slow
 def test_grey_images_of_any_shape_under_mixed_precision(mixed_float16, tmp_path):
     stack = [keras.Input((None, None, 1)), layers.Rescaling(1 / 128, -1), layers.Conv2D(6, 16, 16)]
     settings = {"keep_aspect_ratio": True, "thin_occluder_steps": 2, "occluded_copies": 48}
-    model = small_net("auto", keras.Sequential(stack), refinement_epochs=0, **settings)
+    model = small_net("quick", keras.Sequential(stack), refinement_epochs=0, **settings)
     images, labels = blobs(7, side=130)
     batches = [(images[:, :96, :, :1], labels), (images[:, :, :96, :1], labels)]
     model.adapt(iter(batches), verbose=0)

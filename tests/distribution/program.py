@@ -1,5 +1,6 @@
 """One training program, for one device, two logical devices, or one of two workers."""
 
+import gc
 import json
 import os
 import signal
@@ -58,7 +59,9 @@ def train_with_backup(strategy, folder, own_folder, dies):
             os.kill(os.getpid(), signal.SIGKILL)
 
     with strategy.scope():
-        model = small_net("reference", occlusion_prior=0.1, optimizer="sgd", learning_rate=1e-4)
+        model = small_net(
+            "reference", layers="pool2", occlusion_prior=0.1, optimizer="sgd", learning_rate=1e-4
+        )
     callbacks = [
         keras.callbacks.BackupAndRestore(folder / "backup"),
         keras.callbacks.ModelCheckpoint(own_folder / "checkpoint.keras"),
@@ -122,6 +125,7 @@ def plain_keras_trains(strategy, rows):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # As in conftest.py.
     folder, name = Path(sys.argv[1]), sys.argv[2]
     if name == "mirrored":
         (cpu,) = tf.config.list_physical_devices("CPU")

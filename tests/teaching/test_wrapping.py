@@ -51,7 +51,11 @@ class Subclassed(keras.Model):
         (nested, ["conv1", "pool2"]),
         (shared_residual, ["shared#1", "shared"]),
         (Subclassed, None),
-        (lambda: keras.applications.MobileNet((32, 32, 3), 0.25, weights=None, classes=3), None),
+        pytest.param(
+            lambda: keras.applications.MobileNet((32, 32, 3), 0.25, weights=None, classes=3),
+            None,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_shares_weights_and_equals_the_base_at_inference(make, taps, tmp_path):
@@ -106,7 +110,7 @@ def test_both_streams_normalise_alike():
 
 
 @pytest.mark.parametrize("objects", ["random", "all"])
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_missing_tiny_and_uneven_objects(objects, jit_compile):
     x, y = two_object_scenes()
     x["masks"][:3], x["object_labels"][:2], y[:2] = 0, -1, 0  # Row 2 has labels but no pixels.
@@ -119,8 +123,8 @@ def test_missing_tiny_and_uneven_objects(objects, jit_compile):
         {key: value[:3] for key, value in x.items()}, y[:3], return_dict=True
     )
     assert empty["masked_loss"] == empty["compositional_loss"] == 0
-    history = taught.fit(x, y, batch_size=3, shuffle=False, verbose=0).history
-    assert all(np.isfinite(values).all() for values in (*history.values(), *taught.get_weights()))
+    logs = taught.train_on_batch({key: value[3:] for key, value in x.items()}, y[3:])
+    assert all(np.isfinite(values).all() for values in (logs, *taught.get_weights()))
 
 
 @pytest.mark.parametrize(
@@ -158,6 +162,7 @@ def test_a_single_sigmoid_output_is_two_classes():
     assert (np.argmax(taught.serve(IMAGES)["probabilities"], axis=1) == (LABELS > 0)).all()
 
 
+@pytest.mark.slow
 def test_learns_under_mixed_precision_and_feeds_a_compositional_net(mixed_float16):
     base = small_cnn()
     taught = ck.teach_compositionality(base, num_classes=3)

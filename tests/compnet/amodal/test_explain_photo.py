@@ -80,7 +80,9 @@ def test_bad_boxes_are_refused_by_their_row(box_model, boxes, message):
         ck.explain_photo(box_model, np.zeros((30, 40, 3), "uint8"), boxes)
 
 
-@pytest.mark.parametrize("name", ["compositional_net", "free_size"])
+@pytest.mark.parametrize(
+    "name", ["compositional_net", pytest.param("free_size", marks=pytest.mark.slow)]
+)
 def test_a_model_of_crops_gives_what_it_can_and_is_not_kept_alive(name):
     model = keras.saving.load_model(FIXTURES / "format_1" / f"{name}.keras")
     image, masks = disc_photo(BOXES, [0, 2, 1], np.random.default_rng(5))

@@ -16,7 +16,9 @@ BOXES = np.float32([[10, 10, 50, 50], [32, 14, 72, 54], [90, 30, 126, 66]])
 
 def test_fit_matches_classes_by_name_and_needs_no_size(disc_photos):
     names = NAMES[::-1]
-    model = small_net("paper", small_cnn((None, None)), class_names=names, image_size=32)
+    model = small_net(
+        "paper", small_cnn((None, None)), layers="pool1", class_names=names, image_size=32
+    )
     history = model.fit(disc_photos[:20], validation_split=0.25, epochs=2, verbose=0)
     assert model.knows_boxes and len(history.history["val_accuracy"]) == 2
     image, _ = disc_photo(BOXES, [0, 2, 1], np.random.default_rng(5))
