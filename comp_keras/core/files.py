@@ -1,6 +1,7 @@
 """Writing files safely: whole or not at all, by one process at a time, and with clear errors."""
 
 import contextlib
+import errno
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,14 @@ from pathlib import Path
 import filelock
 
 from comp_keras.core.aliases import PathLike
+
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space, or choose another place."),
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Get the permission, or choose another place."),
+    errno.ENOENT: "Make its folder first, or choose another place.",
+    errno.EISDIR: "Name a file, not a folder.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+}
 
 
 @contextlib.contextmanager
@@ -31,15 +40,14 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def named_write_errors(path: PathLike) -> Iterator[None]:
-    """Make an error of the operating system, such as a full disk, name what was being written."""
+    """Make an error of the operating system, such as a full disk, name the file and a remedy."""
     try:
         yield
     except OSError as error:
         if error.errno is None:
             raise
-        raise type(error)(
-            f"Cannot write to {path} ({error.strerror}). Free some space, or choose another place."
-        ) from error
+        remedy = _REMEDIES.get(error.errno, "Choose another place.")
+        raise type(error)(f"Cannot write to {path} ({error.strerror}). {remedy}") from error
 
 
 @contextlib.contextmanager
