@@ -48,8 +48,7 @@ class FeatureCache:
     def serving_adapt(self) -> Iterator[None]:
         """Let `adapt` and `fit` take their features from here. The first outputs are theirs."""
 
-        def make_store(_: Any, layer_names: list[str], *__: Any) -> FeatureStore:
-            count = len(layer_names)
+        def make_store(_: Any, count: int, *__: Any) -> FeatureStore:
             return FeatureStore(lambda x: [unit_length(m).numpy() for m in self(x)[:count]], count)
 
         with mock.patch.object(compnet_model, "unit_feature_store", make_store):

@@ -75,7 +75,7 @@ class FeatureDataset:
     store: FeatureStore  # Holds the features, scaled to length 1, with one column per layer.
     clean: list[Example]  # Clustering uses only these.
     backgrounds: list[int]  # The rows of the background images.
-    white_and_noise: list[list[int]]  # The rows of the white image, and those of the noise images.
+    white_and_noise: list[list[int]]  # The rows of those two kinds, if the recipe has them.
     augmented: Sequence[Example] = ()  # The difficult objects, and then the augmented images.
 
     @property
@@ -165,9 +165,10 @@ def add_backgrounds(
     images = _background_images(backgrounds, image_format, len(subset.clean), recipe, rng, progress)
     background_rows = rows_of(images)
     painter, shape = Occluders(value_range=image_format.value_range), image_format.shape
-    white = rows_of([painter.fill("white", shape, rng)])
-    noise = rows_of([painter.fill("noise", shape, rng) for _ in range(_NOISE_IMAGES)])
-    return FeatureDataset(subset.store, subset.clean, background_rows, [white, noise])
+    white = [painter.fill("white", shape, rng)]
+    noise = [painter.fill("noise", shape, rng) for _ in range(_NOISE_IMAGES)]
+    plain_rows = [rows_of(white), rows_of(noise)] if recipe.white_and_noise else []
+    return FeatureDataset(subset.store, subset.clean, background_rows, plain_rows)
 
 
 def occluders_from(backgrounds: Sequence[Array], image_format: ImageFormat) -> Occluders:

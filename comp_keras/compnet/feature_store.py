@@ -12,22 +12,21 @@ import os
 import tempfile
 import threading
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 from keras import ops
 
 from comp_keras.compnet.batches import Batch
 from comp_keras.core.aliases import Array, Shape, Size, Tensor
-from comp_keras.core.files import atomic_write, named_write_errors
+from comp_keras.core.files import atomic_write, exclusive_lock, named_write_errors
 from comp_keras.core.progress import Progress
 from comp_keras.core.tensors import traced, unit_length
 
+_SIGNATURE = b"comp_keras features "  # How our files start. No other file is ever written to.
 _KEY_BYTES = 16  # The length of an image's hash.
 _MOST_UNUSED = 0.25  # A file is rewritten once more than this fraction of its rows is unused.
 
@@ -54,7 +53,7 @@ class FeatureStore:
         extract: Maps a batch of images to one batch of maps per column.
         columns: The number of maps per image.
         path: A file that outlives the process. A later run reuses the maps of each image that has
-            the same pixels. Defaults to a temporary file.
+            the same pixels. Hold `claimed_file` around its use. Defaults to a temporary file.
         salt: A checksum of `extract`. Maps that were stored under another are not reused.
     """
 
@@ -63,10 +62,10 @@ class FeatureStore:
         extract: Callable[[Array], Sequence[Array]],
         columns: int,
         path: Path | None = None,
-        salt: int = 0,
+        salt: str = "",
     ) -> None:
         self.columns, self._extract, self._path = columns, extract, path
-        self._title = f"comp_keras features {columns} {salt}\n".encode()
+        self._title = _SIGNATURE + f"{columns} {salt}\n".encode()
         self._keys: list[bytes] = []  # Each row's key, which finds it in the file.
         self._lock = threading.Lock()
         self._open()
@@ -191,19 +190,40 @@ def _header_size(columns: int) -> int:
     return _KEY_BYTES + 4 * 3 * columns
 
 
+@contextlib.contextmanager
+def claimed_file(path: Path | None) -> Iterator[None]:
+    """Lock a user's cache file during a block. Refuse it if it holds anything but our features."""
+    if path is None:
+        yield
+        return
+    if path.exists() and not _is_ours(path):
+        raise FileExistsError(
+            f"{path} exists, and is not a feature cache of comp_keras. Name a new file for "
+            "`cache_features`."
+        )
+    target = path.resolve()  # All links to one file share its lock.
+    busy = f"Another run uses the feature cache {path}. Wait for it, or name another file."
+    with exclusive_lock(target.with_name(f".{target.name}.comp_keras-lock"), busy):
+        yield
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SIGNATURE)) in (_SIGNATURE, b"")
+
+
 def unit_feature_store(
     features: Callable[[Tensor], Sequence[Tensor]],
-    layer_names: Sequence[str],
-    sources: Iterable[keras.Layer],
-    path: Path | None,
+    columns: int,
+    path: Path | None = None,
+    salt: str = "",
 ) -> FeatureStore:
     """Return a store of unit-length features, which fit float16 whatever the backbone's scale.
 
-    Args:
-        features: Maps a batch of images to one batch of maps per layer.
-        layer_names: The names of those layers.
-        sources: The preprocessing and the backbone. Features from others are not reused.
-        path: As for `FeatureStore`.
+    `features` maps a batch of images to one batch of maps per layer. The other arguments are those
+    of `FeatureStore`.
     """
 
     @traced(reduce_retracing=True)
@@ -213,13 +233,7 @@ def unit_feature_store(
     def extract(images: Array) -> list[Array]:
         return [maps.numpy() for maps in unit_features(images)]
 
-    salt = zlib.crc32(repr(list(layer_names)).encode())
-    for source in sources if path else ():
-        if not isinstance(source, keras.Model):  # A model's config holds names that vary by run.
-            salt = zlib.crc32(repr(source.get_config()).encode(), salt)
-        for weight in source.get_weights():
-            salt = zlib.crc32(weight.tobytes(), salt)
-    return FeatureStore(extract, len(layer_names), path, salt)
+    return FeatureStore(extract, columns, path, salt)
 
 
 class CachedData:

@@ -125,7 +125,7 @@ class Initializer:
         directions = clustering.directions(vectors, center)
         nearest = (directions @ self._centers(directions, count).T).argmax(axis=1)
         groups = [vectors[nearest == number] for number in np.resize(np.unique(nearest), count)]
-        for rows in self.dataset.white_and_noise if self._recipe.white_and_noise else ():
+        for rows in self.dataset.white_and_noise:
             maps = self.dataset.store.stack(rows, self.layer)
             groups.append(maps.reshape(-1, maps.shape[-1]))
         return groups

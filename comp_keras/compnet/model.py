@@ -30,7 +30,12 @@ from comp_keras.compnet.batches import (
     with_class_ids,
 )
 from comp_keras.compnet.examples import ImageFormat, select_training_subset
-from comp_keras.compnet.feature_store import CachedData, FeatureStore, unit_feature_store
+from comp_keras.compnet.feature_store import (
+    CachedData,
+    FeatureStore,
+    claimed_file,
+    unit_feature_store,
+)
 from comp_keras.compnet.head import CompositionalHead, blank_head, check_head_size
 from comp_keras.compnet.inference import CALIBRATED_OUTPUTS, Prediction, Sublayers
 from comp_keras.compnet.packing import round_mixtures
@@ -41,6 +46,7 @@ from comp_keras.core.checks import check_count, checked_size
 from comp_keras.core.labels import Crossentropy, check_labels, label_columns
 from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import read_ahead
+from comp_keras.core.tensors import computation_digest
 from comp_keras.data.photos import Photos
 from comp_keras.data.resizing import MARGIN
 from comp_keras.models.base import Wrapper, check_base, policy_of
@@ -248,8 +254,8 @@ class CompositionalNet(Wrapper):
             batch_size: How many images of an array go through the backbone at once.
             steps: How many batches to read. It is needed if `x` never ends.
             verbose: 0 hides the progress on standard error.
-            cache_features: A file in which to keep the features. A later call reuses those of the
-                same images.
+            cache_features: A file in which to keep the features. A later call with the same backbone
+                reuses those of the same images. A file that holds anything else is refused.
         """
         names, progress = class_names_for(self, x), Progress(bool(verbose))
         if batch_size and (is_stream(x) or isinstance(x, Photos)):
@@ -260,9 +266,10 @@ class CompositionalNet(Wrapper):
             batches = self._crops(data.x, with_margin=True).batches(self._rng())
         else:
             batches = read_batches(data.x, data.y, batch_size=batch_size, steps=steps)
-        store = self._feature_store(cache_features)
-        self._adapt(self._checked(batches, progress), backgrounds, data.x, store, progress)
-        store.finish(progress)
+        with claimed_file(path := self._cache_path(cache_features)):
+            store = self._feature_store(path)
+            self._adapt(self._checked(batches, progress), backgrounds, data.x, store, progress)
+            store.finish(progress)
         self.class_names = names
 
     def fit(
@@ -298,14 +305,15 @@ class CompositionalNet(Wrapper):
             )
         call.split_off_validation()
         restores = self.built and distribution.has_backup(self.distribute_strategy, call.callbacks)
-        self._prepare_data(call, backgrounds, cache_features, adapts=is_new and not restores)
-        self.class_names = call.class_names
         call.options["callbacks"] = [*self._decay_callbacks(), *call.callbacks]
-        self._awaits_backup = restores  # Under a strategy, Keras traces before it restores.
-        try:
-            history = self.run_fit(call)
-        finally:
-            self._awaits_backup = False
+        with claimed_file(self._cache_path(cache_features)):
+            self._prepare_data(call, backgrounds, cache_features, adapts=is_new and not restores)
+            self.class_names = call.class_names
+            self._awaits_backup = restores  # Under a strategy, Keras traces before it restores.
+            try:
+                history = self.run_fit(call)
+            finally:
+                self._awaits_backup = False
         if self.recipe.rounded and self.recipe.train_mixtures:
             round_mixtures([head.mixture.mixtures for head in self.heads])
         return history
@@ -367,8 +375,7 @@ class CompositionalNet(Wrapper):
 
     def backbone_features(self, images: Tensor) -> list[Tensor]:
         """As `features`, without the thin filter."""
-        # BatchNormalization keeps its statistics, and dropout is off, even if the backbone trains.
-        return keras.tree.flatten(self.backbone(self.prepare(images), training=False))
+        return self._run_backbone(self.checked(images))
 
     def classify(self, features: Sequence[Tensor]) -> Prediction:
         return inference.classify(self.sublayers, features)
@@ -534,8 +541,8 @@ class CompositionalNet(Wrapper):
         # Only epochs need the features of all images. Adapting takes at most 1,000 of each class.
         caches = cache and call.options.get("epochs", 1) > call.options.get("initial_epoch", 0)
         if adapts or caches:
-            store, batches = self._feature_store(cache), one_pass(training, self._rng())
-            cached = CachedData(store)
+            store = self._feature_store(self._cache_path(cache))
+            cached, batches = CachedData(store), one_pass(training, self._rng())
             if adapts:  # With a cache, this one pass over the data also fills it.
                 batches = map(cached.add, batches) if caches else batches
                 self._adapt(batches, backgrounds, training.x, store, progress)
@@ -549,7 +556,7 @@ class CompositionalNet(Wrapper):
         rng = self._rng() if training.shuffles else None
         call.training = training.served_as(cached.dataset(training.batch_size, rng))
         if validation is not None:
-            cached = CachedData(unit_feature_store(self.features, self.layer_names, (), None))
+            cached = CachedData(unit_feature_store(self.features, len(self.heads)))
             cached.add_all(one_pass(validation, None))
             call.validation = LabelledData(cached.dataset(validation.batch_size))
 
@@ -571,13 +578,20 @@ class CompositionalNet(Wrapper):
         size, margin = self.image_size or DEFAULT_SIZE, MARGIN if with_margin else 0
         return CropStream(photos, size, self.image_shape[2], margin)
 
-    def _feature_store(self, cache: bool | PathLike) -> FeatureStore:
+    def _cache_path(self, cache: bool | PathLike) -> Path | None:
+        """Return the user's cache file. Workers may share a disk, so only the chief uses it."""
+        is_used = cache and distribution.is_chief(self.distribute_strategy)
+        return Path(cache) if is_used and not isinstance(cache, bool) else None
+
+    def _feature_store(self, path: Path | None) -> FeatureStore:
         """Return a store for training images. They skip the thin filter, which learns from them."""
-        # Workers may share a file system, so only the chief keeps its features in the user's file.
-        keeps = cache and distribution.is_chief(self.distribute_strategy)
-        path = Path(cache) if keeps and not isinstance(cache, bool) else None
-        sources = [layer for layer in (self.preprocess, self.backbone) if layer is not None]
-        return unit_feature_store(self.backbone_features, self.layer_names, sources, path)
+        salt = computation_digest(self._run_backbone, self.backbone.input_shape) if path else ""
+        return unit_feature_store(self.backbone_features, len(self.heads), path, salt)
+
+    def _run_backbone(self, images: Tensor) -> list[Tensor]:
+        images = images if self.preprocess is None else self.preprocess(images, training=False)
+        # BatchNormalization keeps its statistics, and dropout is off, even if the backbone trains.
+        return keras.tree.flatten(self.backbone(images, training=False))
 
     def _decay_callbacks(self) -> list[keras.callbacks.Callback]:
         """Return the recipe's decay of the learning rate, unless the optimizer is the user's."""
@@ -620,9 +634,7 @@ class CompositionalNet(Wrapper):
             self.image_shape = (*self.image_size, self.image_shape[2])
 
     def _map_shapes(self, image_shape: Shape) -> list[Shape]:
-        images = keras.Input(image_shape)
-        images = images if self.preprocess is None else self.preprocess(images)
-        return [maps.shape for maps in keras.tree.flatten(self.backbone(images))]
+        return [maps.shape for maps in self._run_backbone(keras.Input(image_shape))]
 
 
 def _with_details(data: Any) -> Any:

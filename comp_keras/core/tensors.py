@@ -1,12 +1,14 @@
-"""Tensor helpers that the whole package uses. They all convert to LiteRT and ONNX."""
+"""Helpers for graphs and tensors. Those for tensors all convert to LiteRT and ONNX."""
 
 import functools
+import hashlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.core.aliases import Tensor
+from comp_keras.core.aliases import Shape, Tensor
 
 BATCH_SIZE = 16  # Images that go through a backbone at once, where the user gives no number.
 
@@ -19,6 +21,37 @@ def traced(function: Any = None, **options: Any) -> Any:
     return tf.function(
         tf.autograph.experimental.do_not_convert(function), autograph=False, **options
     )
+
+
+def computation_digest(function: Callable[[Tensor], Any], input_shape: Shape) -> str:
+    """Return a hash of all that a function's result depends on: operations, constants and weights.
+
+    It is taken from the traced graph, so it covers the code of custom layers too. Names are left
+    out, because they differ between runs.
+    """
+    concrete = traced(function).get_concrete_function(tf.TensorSpec(input_shape))
+    graph, digest = concrete.graph.as_graph_def(), hashlib.sha256()
+    library = {entry.signature.name: entry for entry in graph.library.function}
+
+    def add_nodes(nodes: Sequence[Any], arguments: Sequence[Any] = ()) -> None:
+        number = {node.name: str(index) for index, node in enumerate([*arguments, *nodes])}
+        for node in nodes:
+            inputs = [name.lstrip("^").partition(":") for name in node.input]
+            digest.update(
+                repr([node.op, *(number[name] + ":" + rest for name, _, rest in inputs)]).encode()
+            )
+            for key, value in sorted(node.attr.items()):
+                if value.HasField("func"):
+                    called = library[value.func.name]
+                    add_nodes(called.node_def, called.signature.input_arg)
+                elif not key.startswith("_"):
+                    digest.update(key.encode() + value.SerializeToString(deterministic=True))
+
+    add_nodes(graph.node)
+    constants = [tensor for tensor in concrete.captured_inputs if tensor.dtype != tf.resource]
+    for values in (*constants, *concrete.variables):
+        digest.update(values.numpy().tobytes())
+    return digest.hexdigest()
 
 
 def unit_length(vectors: Tensor) -> Tensor:

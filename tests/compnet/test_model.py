@@ -430,4 +430,4 @@ def test_the_cache_holds_only_the_features_that_are_used(tmp_path, monkeypatch, 
     sizes = {path.name: path.stat().st_size for path in tmp_path.iterdir()}
     assert sizes["adapt"] == sizes["fit_0"] < 0.7 * sizes["fit_1"]
     small_net().adapt(IMAGES, LABELS, cache_features=tmp_path / "adapt")
-    assert "Took the features of 27 pictures" in capsys.readouterr().err  # With 21 backgrounds.
+    assert "Took the features of 22 pictures" in capsys.readouterr().err  # With 16 backgrounds.
