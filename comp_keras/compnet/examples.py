@@ -49,6 +49,7 @@ class Example:
     inpainted_fraction: float = 0.0  # The fraction that the thin filter inpainted.
     masks: Sequence[Array] = ()  # If augmented, per layer (h, w): how much of a cell is covered.
     box: BoxInfo | None = None  # If the image is the crop of a box in a photo.
+    marked: bool = False  # Its label says that it may be hidden in part, but not where or how much.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,7 @@ def select_training_subset(
 ) -> TrainingSubset:
     """Take the first 1,000 images of each class, in one pass, and mark every fifth as held out.
 
-    Images with a sample weight of 0 are skipped.
+    Images with a sample weight of 0 are skipped. Crops of photos bring their own held-out mark.
 
     Args:
         batches: The labelled training data.
@@ -131,8 +132,10 @@ def select_training_subset(
         else:
             rows = [batch.rows[index] for index in rank_in_class]
         for row, (index, rank) in zip(rows, rank_in_class.items(), strict=True):
-            held_out, box = rank % HELD_OUT_EVERY == _FIRST_HELD_OUT, boxes[index]
-            example = Example(row, labels[index], held_out, box=box)
+            if box := boxes[index]:
+                example = Example(row, labels[index], box.held_out, box=box, marked=box.marked)
+            else:
+                example = Example(row, labels[index], rank % HELD_OUT_EVERY == _FIRST_HELD_OUT)
             if box and box.difficult:
                 difficult.append(dataclasses.replace(example, kind=DIFFICULT))
                 continue
@@ -202,7 +205,7 @@ class ExampleBatch(NamedTuple):
     features: Array  # (B, h, w, D) float16
     labels: Array  # (B,) int32
     covered: Array  # (B, h, w) float32: the fraction of each cell that an occluder covers.
-    is_known: Array  # (B,) float32: 0 for a difficult object, whose occluder has no mask.
+    is_known: Array  # (B,) float32: 0 for a marked object, whose occluder has no mask.
 
 
 def example_batches(
@@ -215,7 +218,7 @@ def example_batches(
         clear = np.zeros(features.shape[1:3], "float32")
         covered = np.stack([example.masks[layer] if example.masks else clear for example in batch])
         labels = np.array([example.label for example in batch], "int32")
-        is_known = np.array([example.kind != DIFFICULT for example in batch], "float32")
+        is_known = np.array([not example.marked for example in batch], "float32")
         yield ExampleBatch(features, labels, covered, is_known)
 
 

@@ -3,7 +3,7 @@ import scipy.special
 from numpy.testing import assert_allclose
 
 from comp_keras.compnet.auto.refine import refine, refinement_loss
-from comp_keras.compnet.examples import CLEAN, DIFFICULT, Example
+from comp_keras.compnet.examples import Example
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.progress import Progress
 from comp_keras.layers import CompositionalHead
@@ -37,8 +37,8 @@ def test_refining_moves_alpha_and_the_prior_toward_the_masks():
     assert float(head.competition.occlusion_prior) > 0.62
 
 
-def test_a_difficult_object_does_not_teach_that_its_occluder_is_part_of_the_class():
-    def weight_of_the_occluders_kernel(kind):
+def test_a_marked_object_does_not_teach_that_its_occluder_is_part_of_the_class():
+    def weight_of_the_occluders_kernel(marked):
         store, kernels = (
             FeatureStore(lambda x: [x], 1),
             np.eye(12, dtype="float32").reshape(3, 4, 12),
@@ -47,7 +47,7 @@ def test_a_difficult_object_does_not_teach_that_its_occluder_is_part_of_the_clas
         maps = np.tile(kernels[[0, 1, 0], None, None], (1, 2, 2, 1))
         maps[2, 0] = kernels[2]  # The third image is of class 0, and half hidden.
         rows = store.extend(maps)
-        examples = list(map(Example, rows, [0, 1, 0], [False] * 3, [CLEAN, CLEAN, kind]))
+        examples = [Example(row, row % 2, False, marked=marked and row == 2) for row in rows]
         alpha = np.tile(
             np.float32([[1, 0, 0.01], [0, 1, 0.01]])[:, None, None, None], (1, 1, 2, 2, 1)
         )
@@ -56,8 +56,8 @@ def test_a_difficult_object_does_not_teach_that_its_occluder_is_part_of_the_clas
         return head.mixture.mixtures.numpy()[0, 0, 0, 0, 2]
 
     assert (
-        weight_of_the_occluders_kernel(CLEAN)
+        weight_of_the_occluders_kernel(marked=False)
         > 0.02
         > 0.011
-        > weight_of_the_occluders_kernel(DIFFICULT)
+        > weight_of_the_occluders_kernel(marked=True)
     )

@@ -9,9 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from pycocotools import mask as mask_tools
 
-from comp_keras.compnet.amodal.grid import paste_mask
+from comp_keras.compnet.amodal.grid import enlarge_mask
 from comp_keras.compnet.amodal.pipeline import (
     LEAST_SIDE,
     clipped,
@@ -26,7 +25,13 @@ from comp_keras.core.distribution import on_one_device
 from comp_keras.core.labels import check_labels
 from comp_keras.core.progress import Progress
 from comp_keras.core.tensors import traced
-from comp_keras.data.photos import MAX_BOXES, Photo, Photos, box_window, count_without_mask
+from comp_keras.data.photos import (
+    MAX_BOXES,
+    Photo,
+    Photos,
+    count_without_mask,
+    encode_window,
+)
 from comp_keras.data.resizing import crops
 from comp_keras.models.fit_data import check_is_data
 from comp_keras.models.image_runner import ImageRunner
@@ -251,8 +256,8 @@ def _with_masks(photo: Photo, net: CompositionalNet, classes: Any) -> Photo:
     known = classes if classes.min() >= 0 else None
     visible, masks = explain_photo(net, photo.read(), photo.boxes, known)["visible"], masks.copy()
     for row in missing:
-        mask = paste_mask(visible[row], photo.boxes[row], photo.size)
-        if not mask.any():  # The label says that an object is there, so use the whole box.
-            mask[box_window(photo.boxes[row])] = True
-        masks[row] = mask_tools.encode(mask)
+        window, probabilities = enlarge_mask(visible[row], photo.boxes[row])
+        mask = probabilities > 0.5
+        # If nothing was found, the label still says that an object is there, so use the whole box.
+        masks[row] = encode_window(mask | ~mask.any(), window, photo.size)
     return dataclasses.replace(photo, run_lengths=masks)

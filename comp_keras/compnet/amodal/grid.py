@@ -38,7 +38,9 @@ class BoxInfo(NamedTuple):
     layout: CellLayout
     mask: Array | None  # The object's mask within its box, if the label file has one.
     whole: bool  # It is not truncated, difficult or occluded, so it shows its class's shape.
-    difficult: bool  # It is marked difficult or occluded, so it is neither clustered nor augmented.
+    marked: bool  # It is marked difficult or occluded, so it may not be fully visible.
+    difficult: bool  # It is marked and its class can spare it, so it is not clustered or augmented.
+    held_out: bool  # This is the same for all crops of a photo, because they may overlap.
 
 
 def layout_of(box: Tensor, others: Tensor, size: Tensor) -> CellLayout:

@@ -2,7 +2,8 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -10,10 +11,11 @@ from PIL import Image
 
 from comp_keras.compnet.amodal.grid import MASK_SIDE, BoxInfo, CellLayout, layout_of
 from comp_keras.compnet.batches import Batch
+from comp_keras.compnet.examples import HELD_OUT_EVERY
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.sequences import batched
 from comp_keras.core.tensors import BATCH_SIZE, traced
-from comp_keras.data.photos import Photo, Photos, marked_hidden
+from comp_keras.data.photos import Photo, Photos, box_window, decode_window, marked_hidden
 from comp_keras.data.resizing import crop
 
 # All of these were set by hand.
@@ -39,7 +41,7 @@ class CropStream:
     def __init__(self, photos: Photos, size: Size, channels: int, margin: float) -> None:
         self.photos, self.shape = photos, (*size, channels)
         self._unmarked = Counter(
-            label for photo in photos for label in photo.labels[~_is_difficult(photo)].tolist()
+            label for photo in photos for label in photo.labels[~_is_marked(photo)].tolist()
         )
 
         def cut(image: Array, box: Array) -> Array:
@@ -51,7 +53,11 @@ class CropStream:
     def batches(self, rng: np.random.Generator | None, size: int = BATCH_SIZE) -> Iterator[Batch]:
         """Decode one photo at a time, in a random order if there is an `rng`."""
         order = rng.permutation(len(self.photos)) if rng else range(len(self.photos))
-        objects = (entry for row in order for entry in self._objects(self.photos[int(row)]))
+        photos = [self.photos[int(row)] for row in order]
+        held_out = self._held_out(photos)
+        objects = (
+            entry for photo in photos for entry in self._objects(photo, held_out[photo.path])
+        )
         for batch in batched(objects, size):
             images, labels, boxes = zip(*batch, strict=True)
             yield Batch(np.stack(images), np.array(labels), None, boxes)
@@ -65,19 +71,45 @@ class CropStream:
         count = -(-sum(self.photos.counts().values()) // batch_size)
         return batches.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
 
-    def _objects(self, photo: Photo) -> Iterator[tuple[Array, int, BoxInfo]]:
+    def _held_out(self, photos: Sequence[Photo]) -> dict[Path, bool]:
+        """Choose whole photos to hold out, so that they have about a fifth of each class's objects.
+
+        A photo is held out if that brings its classes nearer to a fifth. The first two objects of
+        a class are always kept for training.
+        """
+        seen, held = np.zeros((2, len(self.photos.class_names)))
+        chosen: dict[Path, bool] = {}
+        for number, photo in enumerate(photos, start=1):
+            counts = np.bincount(photo.labels[~self._is_difficult(photo)], minlength=len(seen))
+            if counts.any():
+                shortfall = (seen + counts) / HELD_OUT_EVERY - (held + counts / 2)
+                is_held = counts @ shortfall >= 0 and (seen - held)[counts > 0].min() >= 2
+            else:
+                is_held = number % HELD_OUT_EVERY == 0
+            is_held = chosen.setdefault(photo.path, bool(is_held))
+            seen, held = seen + counts, held + is_held * counts
+        return chosen
+
+    def _is_difficult(self, photo: Photo) -> Array:
+        """Return which objects are marked, in a class that has enough unmarked ones."""
+        can_spare = [self._unmarked[label] >= FEWEST_UNMARKED for label in photo.labels.tolist()]
+        return _is_marked(photo) & np.array(can_spare, bool)
+
+    def _objects(self, photo: Photo, held_out: bool) -> Iterator[tuple[Array, int, BoxInfo]]:
         if not len(photo.boxes):
             return
         image, regions = tf.constant(photo.read()), np.concatenate([photo.boxes, photo.ignored])
-        difficult = _is_difficult(photo)
-        whole = ~difficult & ~_is_set(photo.truncated, photo)
+        marked, difficult = _is_marked(photo), self._is_difficult(photo)
+        whole = ~marked & ~_is_set(photo.truncated, photo)
         for row, (box, label) in enumerate(zip(photo.boxes, photo.labels, strict=True)):
             layout = _traced_layout()(box, np.delete(regions, row, axis=0), photo.size)
             info = BoxInfo(
                 CellLayout(*(np.asarray(cells, bool) for cells in layout)),
                 mask=_box_mask(photo, row),
                 whole=bool(whole[row]),
-                difficult=bool(difficult[row]) and self._unmarked[label] >= FEWEST_UNMARKED,
+                marked=bool(marked[row]),
+                difficult=bool(difficult[row]),
+                held_out=held_out,
             )
             yield self._cut(image, box).numpy(), label, info
 
@@ -114,7 +146,7 @@ def _traced_layout() -> tf.types.experimental.PolymorphicFunction:
     return traced(layout_of, input_signature=signature)
 
 
-def _is_difficult(photo: Photo) -> Array:
+def _is_marked(photo: Photo) -> Array:
     """Return which objects the label file marks as difficult or as occluded."""
     return _is_set(photo.difficult, photo) | _is_set(marked_hidden(photo), photo)
 
@@ -125,7 +157,11 @@ def _is_set(column: Array | None, photo: Photo) -> Array:
 
 def _box_mask(photo: Photo, row: int) -> Array | None:
     """Return the label file's mask of one object, resized to span its box."""
-    if (mask := photo.mask(row)) is None:
+    if photo.run_lengths is None or photo.run_lengths[row] is None:
         return None
-    image, box = Image.fromarray(mask.astype("uint8") * 255), tuple(photo.boxes[row].tolist())
-    return np.asarray(image.resize((MASK_SIDE,) * 2, Image.Resampling.BILINEAR, box)) > 127
+    box = photo.boxes[row]
+    reach = np.tile((box[2:] - box[:2]) / MASK_SIDE + 1, 2)  # The filter reads this far outside.
+    rows, columns = window = box_window(box + reach * [-1, -1, 1, 1])
+    image = Image.fromarray(decode_window(photo.run_lengths[row], window).astype("uint8") * 255)
+    inside = tuple((box - [columns.start, rows.start] * 2).tolist())
+    return np.asarray(image.resize((MASK_SIDE,) * 2, Image.Resampling.BILINEAR, inside)) > 127

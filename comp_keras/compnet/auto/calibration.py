@@ -52,7 +52,7 @@ FEWEST_IMAGES = 15  # Per class. With fewer, under three are held out, and the u
 _MOST_EXAMPLES, _FEWEST_PER_CLASS = 20_000, 50  # These bound the examples for the class means.
 # The weight of each kind of example in the curve of the hidden share, where it is not 1. Whole
 # objects count more, because they are harder to notice than patches and are what photos show.
-_KIND_WEIGHTS = {FROM_SIDE: 3, OTHER_CLASS: 3, THIN: 0, DIFFICULT: 0}
+_KIND_WEIGHTS = {FROM_SIDE: 3, OTHER_CLASS: 3, THIN: 0}
 _FAMILIAR_KINDS = (CLEAN, PASTED, FROM_SIDE)  # These show one known class, framed as usual.
 _TAIL = 10.0  # Standard deviations by which the quantiles reach past the most extreme known image.
 
@@ -215,8 +215,9 @@ def _fit_hidden_shares(calibrator: Calibrator, held_out: HeadOutputs) -> None:
     """Fit a rising curve to the true hidden shares. Two added points fix its ends at 0 and 1."""
     occluded = np.append(held_out.stats.occluded, [0, 1])
     true_shares = np.append(held_out.column("occluded_fraction"), [0, 1])
-    weights = [*(_KIND_WEIGHTS.get(kind, 1) for kind in held_out.column("kind")), 1, 1]
-    curve = IsotonicRegression().fit(occluded, true_shares, weights)
+    # The true share of a marked object is unknown.
+    weights = [0 if e.marked else _KIND_WEIGHTS.get(e.kind, 1) for e in held_out.examples]
+    curve = IsotonicRegression().fit(occluded, true_shares, [*weights, 1, 1])
     calibrator.hidden_shares.assign(curve.predict(OCCLUDED_STEPS))
 
 

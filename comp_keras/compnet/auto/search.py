@@ -64,14 +64,15 @@ Scorer = Callable[[Sequence[Example]], Scored]
 
 def split_examples(dataset: FeatureDataset, recipe: Recipe, rng: np.random.Generator) -> Split:
     """Separate the examples that are marked as held out, and keep at most 1,000 of them."""
-    needed = bool(recipe.open_settings) or recipe.calibrated
+    held_out_images = sum(example.held_out for example in dataset.clean)
+    needed = held_out_images and (recipe.open_settings or recipe.calibrated)
     held_out = [example for example in dataset.examples if example.held_out and needed]
     kept = np.sort(rng.permutation(len(held_out))[:_MOST_VALIDATION_EXAMPLES])
     return Split(
         training=[example for example in dataset.examples if not example.held_out],
         clean_training=[example for example in dataset.clean if not example.held_out],
         validation=[held_out[index] for index in kept],
-        held_out_images=sum(example.held_out for example in dataset.clean),
+        held_out_images=held_out_images,
     )
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 
 import comp_keras as ck
 from comp_keras.compnet import adapt
@@ -56,10 +57,10 @@ def test_crops_carry_the_marks_of_their_boxes(disc_photos):
 
     def flags(photos):
         batch = next(CropStream(photos.replace(map(marked, photos)), (8, 8), 3, 0).batches(None))
-        return [(box.whole, box.difficult) for box in batch.boxes[:3]]
+        return [(box.whole, box.marked, box.difficult) for box in batch.boxes[:3]]
 
-    assert flags(disc_photos) == [(False, False), (False, True), (True, False)]
-    assert flags(disc_photos[:2])[1] == (False, False)  # Too few to spare any.
+    assert flags(disc_photos) == [(False, False, False), (False, True, True), (True, False, False)]
+    assert flags(disc_photos[:2])[1] == (False, True, False)  # Too few to spare any.
 
 
 def test_backgrounds_touch_no_box_and_no_ignored_region(disc_photos):
@@ -84,3 +85,32 @@ def test_the_blend_is_fitted_at_the_final_temperature_without_augmented_images(
     model = small_net("quick", layers="pool2", occluded_copies=0, refinement_epochs=0)
     model.adapt(disc_photos[:5], verbose=0)
     assert [float(head.temperature) for head in seen] == [float(model.heads[0].temperature)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whole_photos_are_held_out_with_a_fifth_of_each_class(disc_photos, seed):
+    rng = np.random.default_rng(seed)
+    photos = disc_photos.replace(
+        dataclasses.replace(photo, labels=rng.choice(2, 3, p=[0.7, 0.3]).astype("int32"))
+        for photo in disc_photos
+    )
+    photos[seed].labels[:] = 2  # This class lies in one photo alone.
+    (batch,) = CropStream(photos, (4, 4), 3, 0).batches(rng, size=120)
+    held_out = np.array([box.held_out for box in batch.boxes])
+    assert not np.ptp(held_out.reshape(-1, 3).astype(int), axis=1).any()
+    fractions = [held_out[batch.labels == label].mean() for label in range(3)]
+    assert fractions == pytest.approx([0.2, 0.2, 0], abs=0.08) and not fractions[2]
+
+
+def test_a_training_mask_is_the_whole_mask_resized_to_its_box(tmp_path):
+    rng = np.random.default_rng(0)
+    labels = write_disc_photos(tmp_path, 2, masks=lambda mask, box: rng.random(mask.shape) < 0.5)
+    photos = ck.data.read_boxes(labels)
+    for photo in photos:
+        photo.boxes[:] = np.clip(photo.boxes + rng.uniform(-15, 15, (3, 4)), 0, [130, 70] * 2)
+    (batch,) = CropStream(photos, (4, 4), 3, 0).batches(None)
+    pairs = [pair for photo in photos for pair in zip(photo.masks, photo.boxes, strict=True)]
+    for info, (mask, box) in zip(batch.boxes, pairs, strict=True):
+        whole = Image.fromarray(mask.astype("uint8") * 255)
+        expected = whole.resize((48, 48), Image.Resampling.BILINEAR, tuple(box.tolist()))
+        assert np.mean(info.mask != (np.asarray(expected) > 127)) < 0.002
