@@ -43,7 +43,7 @@ from comp_keras.compnet.recipe import OPTIMIZER_NAME, Recipe, Settings, make_rec
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike, Shape, Size, Tensor
 from comp_keras.core.checks import check_count, checked_size
-from comp_keras.core.labels import Crossentropy, check_labels, label_columns
+from comp_keras.core.labels import Crossentropy, check_labels, label_columns, single_class
 from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import read_ahead
 from comp_keras.core.tensors import computation_digest
@@ -423,7 +423,8 @@ class CompositionalNet(Wrapper):
     ) -> Tensor:
         if not isinstance(y_pred, Prediction):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        labels, recipe = ops.argmax(label_columns(y, self.num_classes), axis=-1), self.recipe
+        labels, recipe = single_class(label_columns(y, self.num_classes)), self.recipe
+        labels, has_class = ops.maximum(labels, 0), ops.cast(labels >= 0, "float32")
         weights = (
             1.0 if sample_weight is None else ops.reshape(ops.cast(sample_weight, "float32"), (-1,))
         )
@@ -436,7 +437,7 @@ class CompositionalNet(Wrapper):
             self.compiled_loss_mean(y, y_pred.probabilities, sample_weight),
             losses.weight_loss(self.backbone.trainable_weights),
             distribution.replica_mean(weights * vmf),
-            distribution.replica_mean(weights * mixture),
+            distribution.replica_mean(weights * has_class * mixture),
         )
         self.track_losses(dict(zip(losses.LOSS_NAMES, terms, strict=True)), ops.shape(labels)[0])
         return distribution.replica_loss(losses.total_loss(terms, recipe), ops.shape(labels)[0])

@@ -40,6 +40,13 @@ def label_columns(labels: Tensor, num_outputs: int) -> Tensor:
     return ops.one_hot(numbers, num_outputs, dtype="float32")
 
 
+def single_class(columns: Tensor) -> Tensor:
+    """Return the class that each (B, classes) label row names, or -1 if it names none or several."""
+    largest = ops.max(columns, axis=-1, keepdims=True)
+    is_single = ops.sum(ops.cast((columns == largest) & (columns > 0), "int32"), axis=-1) == 1
+    return ops.where(is_single, ops.argmax(columns, axis=-1), -1)
+
+
 def assert_in_range(numbers: Tensor, start: int, stop: int, what: str) -> None:
     """Stop a running graph at a number out of range. XLA drops this check."""
     inside = ops.all((numbers >= start) & (numbers < stop))

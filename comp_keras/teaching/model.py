@@ -324,7 +324,7 @@ class TaughtModel(Wrapper):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if y is None:
             raise ValueError("Teaching needs image labels: pass `y`, or yield `(x, y)` batches.")
-        objects = choose_objects(x, y, self.num_outputs, how, self.seed_generator)
+        objects = choose_objects(x, y, self.num_classes, how, self.seed_generator)
         images = x["images"]
         if swap_share:
             images = swap_backgrounds(x, y, self.num_outputs, swap_share, self.seed_generator)

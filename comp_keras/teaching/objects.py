@@ -9,7 +9,7 @@ from keras import ops
 
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.distribution import batch_uniform
-from comp_keras.core.labels import assert_in_range, has_class_columns, label_columns
+from comp_keras.core.labels import assert_in_range, has_class_columns, label_columns, single_class
 
 KEYS = ("images", "masks", "object_labels")
 _WIDTHS = tuple(4**power for power in range(2, 10))  # What XLA's `object_labels` are padded to.
@@ -25,9 +25,13 @@ class Objects(NamedTuple):
 
 
 def numbered_objects(
-    x: dict[str, Tensor], y: Tensor, num_outputs: int
+    x: dict[str, Tensor], y: Tensor, num_classes: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Check a batch, and return its (B, H, W) object numbers, and (B, K) labels and areas."""
+    """Check a batch, and return its (B, H, W) object numbers, and (B, K) labels and areas.
+
+    Without `object_labels`, an image's object has the image's class. If the image's label names no
+    class or several, the object gets the label -1, and is never shown alone.
+    """
     _check_shapes(x)
     masks = ops.cast(x["masks"], "int32")
     if len(masks.shape) == 4:
@@ -35,23 +39,24 @@ def numbered_objects(
     if "object_labels" in x:
         labels = ops.cast(x["object_labels"], "int32")
         labels = labels[:, None] if len(labels.shape) == 1 else labels
-        _assert_objects(labels, masks, num_outputs)
+        _assert_objects(labels, masks, num_classes)
         if not labels.shape[1]:  # A batch without any object may have no column.
             missing = ops.maximum(1 - ops.shape(labels)[1], 0)
             labels = ops.pad(labels, [[0, 0], [0, missing]], constant_values=-1)
     else:
         masks = ops.minimum(masks, 1)
-        single = ops.argmax(y, -1) if num_outputs > 1 and has_class_columns(y, num_outputs) else y
-        labels = ops.cast(ops.reshape(single, (-1, 1)), "int32")
+        if num_classes == 1 or has_class_columns(y, num_classes):
+            y = single_class(label_columns(y, num_classes))
+        labels = ops.cast(ops.reshape(y, (-1, 1)), "int32")
     numbers = 1 + ops.arange(ops.shape(labels)[1], dtype="int32")[:, None, None]
     return masks, labels, ops.sum(ops.cast(masks[:, None] == numbers, "float32"), axis=(2, 3))
 
 
 def choose_objects(
-    x: dict[str, Tensor], y: Tensor, num_outputs: int, how: str, seed: keras.random.SeedGenerator
+    x: dict[str, Tensor], y: Tensor, num_classes: int, how: str, seed: keras.random.SeedGenerator
 ) -> Objects:
     """Choose among each image's labelled, visible objects: `"all"`, `"random"` or `"largest"`."""
-    masks, labels, areas = numbered_objects(x, y, num_outputs)
+    masks, labels, areas = numbered_objects(x, y, num_classes)
     masks = masks[:, None]
     numbers = ops.ones_like(labels) + ops.arange(ops.shape(labels)[1], dtype="int32")
     usable = ops.cast((labels >= 0) & (areas > 0), "float32")

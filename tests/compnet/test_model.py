@@ -431,3 +431,11 @@ def test_the_cache_holds_only_the_features_that_are_used(tmp_path, monkeypatch, 
     assert sizes["adapt"] == sizes["fit_0"] < 0.7 * sizes["fit_1"]
     small_net().adapt(IMAGES, LABELS, cache_features=tmp_path / "adapt")
     assert "Took the features of 22 pictures" in capsys.readouterr().err  # With 16 backgrounds.
+
+
+def test_a_label_row_of_zeros_trains_no_class_s_mixtures(adapted):
+    prediction = adapted({"images": UNSEEN[:2]})
+    adapted.reset_metrics()
+    adapted.compute_loss(None, tf.zeros((2, 3)), prediction)
+    logs = {tracker.name: float(tracker.result()) for tracker in adapted.loss_trackers}
+    assert logs["classification_loss"] == logs["mixture_loss"] == 0 < logs["vmf_loss"]

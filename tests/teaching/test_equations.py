@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit, log_softmax
 
 import comp_keras as ck
+from comp_keras.teaching.objects import choose_objects
 from tests.helpers import two_object_scenes
 
 GAMMA, LAMBDAS = 0.3, (0.7, 2.0)
@@ -168,3 +169,19 @@ def test_the_default_lambda_is_ten_but_keeps_lc_under_half_of_ld(scale):
     limits = [ten["compositional_loss"], ten["discriminative_loss"] / 2]
     assert auto["compositional_loss"] == pytest.approx(min(limits), rel=1e-4)
     assert np.argmin(limits) == (scale == 1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "expected"),
+    [
+        ([[0, 1, 0], [0, 0, 0], [1, 0, 1], [0.1, 0.1, 0.8]], 3, [1, -1, -1, 2]),
+        ([[1], [0]], 1, [0, -1]),  # One class of a multi-label model: present, and absent.
+        ([[1], [0]], 2, [1, 0]),  # One output that tells two classes apart.
+    ],
+)
+def test_an_object_without_its_own_label_gets_a_class_only_if_its_image_names_one(
+    rows, classes, expected
+):
+    x = {"images": np.zeros((len(rows), 4, 4, 3)), "masks": np.ones((len(rows), 4, 4), "int32")}
+    objects = choose_objects(x, np.float32(rows), classes, "all", None)
+    assert np.where(objects.weights, objects.labels, -1).ravel().tolist() == expected
