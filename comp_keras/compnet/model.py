@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -46,7 +47,7 @@ from comp_keras.core.checks import check_count, checked_size
 from comp_keras.core.labels import Crossentropy, check_labels, label_columns, single_class
 from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import read_ahead
-from comp_keras.core.tensors import computation_digest
+from comp_keras.core.tensors import BATCH_SIZE, computation_digest
 from comp_keras.data.photos import Photos
 from comp_keras.data.resizing import MARGIN
 from comp_keras.models.base import Wrapper, check_base, policy_of
@@ -254,8 +255,8 @@ class CompositionalNet(Wrapper):
             batch_size: How many images of an array go through the backbone at once.
             steps: How many batches to read. It is needed if `x` never ends.
             verbose: 0 hides the progress on standard error.
-            cache_features: A file in which to keep the features. A later call with the same backbone
-                reuses those of the same images. A file that holds anything else is refused.
+            cache_features: A file in which to keep the features. A later call with the same
+                backbone reuses those of the same images. Any other existing file is refused.
         """
         names, progress = class_names_for(self, x), Progress(bool(verbose))
         if batch_size and (is_stream(x) or isinstance(x, Photos)):
@@ -271,6 +272,7 @@ class CompositionalNet(Wrapper):
             self._adapt(self._checked(batches, progress), backgrounds, data.x, store, progress)
             store.finish(progress)
         self.class_names = names
+        self.record_training_photos(data.x)
 
     def fit(
         self,
@@ -307,8 +309,10 @@ class CompositionalNet(Wrapper):
         restores = self.built and distribution.has_backup(self.distribute_strategy, call.callbacks)
         call.options["callbacks"] = [*self._decay_callbacks(), *call.callbacks]
         with claimed_file(self._cache_path(cache_features)):
+            source = call.training.x
             self._prepare_data(call, backgrounds, cache_features, adapts=is_new and not restores)
             self.class_names = call.class_names
+            self.record_training_photos(source)
             self._awaits_backup = restores  # Under a strategy, Keras traces before it restores.
             try:
                 history = self.run_fit(call)
@@ -386,6 +390,17 @@ class CompositionalNet(Wrapper):
         features = self.backbone_features(images)
         prediction = self.classify(features)
         return inference.describe(self.sublayers, features, prediction, inpainted, class_id)
+
+    def photo_data(self, data: LabelledData, with_margin: bool = False) -> LabelledData:
+        crops = self._crops(data.x, with_margin or self.knows_boxes)
+        rng = self._rng() if data.shuffles else None
+        return data.served_as(crops.dataset(data.batch_size or BATCH_SIZE, rng))
+
+    def photo_images(self, photos: Photos, batch_size: int) -> tf.data.Dataset:
+        if not any(photos.counts().values()):
+            raise ValueError(f"{photos.source} has no box to classify. Pass photos with boxes.")
+        crops = self._crops(photos, self.knows_boxes).dataset(batch_size, None)
+        return crops.map(lambda images, labels: images)
 
     def build(self, input_shape: Shape | None = None) -> None:
         if not self.heads[0].built:
@@ -533,12 +548,6 @@ class CompositionalNet(Wrapper):
                 return self._checked(self._crops(data.x, with_margin).batches(rng), progress)
             return self._checked(read_epoch(data, is_training=data is training), progress)
 
-        def as_crops(data: LabelledData) -> LabelledData:
-            if not isinstance(data.x, Photos) or data.batch_size is None:
-                return data
-            rng = self._rng() if data.shuffles else None
-            return data.served_as(self._crops(data.x, with_margin).dataset(data.batch_size, rng))
-
         # Only epochs need the features of all images. Adapting takes at most 1,000 of each class.
         caches = cache and call.options.get("epochs", 1) > call.options.get("initial_epoch", 0)
         if adapts or caches:
@@ -551,7 +560,7 @@ class CompositionalNet(Wrapper):
                 cached.add_all(batches)
             store.finish(progress)
         if not caches:
-            call.training, call.validation = as_crops(training), validation and as_crops(validation)
+            call.replace_photos(functools.partial(self.photo_data, with_margin=with_margin))
             return
         cached.weigh_classes(call.options.pop("class_weight", None) or {})
         rng = self._rng() if training.shuffles else None

@@ -41,7 +41,7 @@ def label_columns(labels: Tensor, num_outputs: int) -> Tensor:
 
 
 def single_class(columns: Tensor) -> Tensor:
-    """Return the class that each (B, classes) label row names, or -1 if it names none or several."""
+    """Return the class that each (B, classes) label row names, or -1 for none or several."""
     largest = ops.max(columns, axis=-1, keepdims=True)
     is_single = ops.sum(ops.cast((columns == largest) & (columns > 0), "int32"), axis=-1) == 1
     return ops.where(is_single, ops.argmax(columns, axis=-1), -1)

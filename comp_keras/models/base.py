@@ -17,14 +17,22 @@ from keras import ops
 
 from comp_keras.backbones.graph import PROBE_SIDE, image_shape
 from comp_keras.core import distribution
-from comp_keras.core.aliases import Shape, Size, Tensor
+from comp_keras.core.aliases import PathLike, Shape, Size, Tensor
 from comp_keras.core.class_names import checked_class_names
 from comp_keras.core.distribution import patched_strategy
 from comp_keras.core.files import atomic_write
-from comp_keras.models import runtimes
-from comp_keras.models.fit_data import FitCall, check_is_data, read_labelled, stacked
+from comp_keras.core.tensors import BATCH_SIZE
+from comp_keras.data.photos import Photos
+from comp_keras.models import fingerprint, runtimes
+from comp_keras.models.fit_data import (
+    FitCall,
+    LabelledData,
+    check_takes_photos,
+    read_labelled,
+    stacked,
+)
 
-FORMAT_VERSION = 3  # `docs/architecture.md` says what each version has added.
+FORMAT_VERSION = 4  # `docs/architecture.md` says what each version has added.
 _BATCH_THEM = (
     "Give a single image a batch axis with `image[None]`, and a dataset with `.batch(32)`."
 )
@@ -50,11 +58,13 @@ class Wrapper(keras.Model):
         class_names: Sequence[str] | None,
         loss_names: Iterable[str],
         format_version: int = FORMAT_VERSION,
+        training_files: str = "",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.num_classes = num_classes
         self.preprocess = preprocess
+        self.training_files = training_files  # See `fingerprint.py`.
         self.class_names = checked_class_names(class_names, num_classes)
         self.loss_trackers = [keras.metrics.Mean(name=name) for name in loss_names]
 
@@ -115,15 +125,49 @@ class Wrapper(keras.Model):
             self.check_image_shape(images.shape)
             self.check_scale(images)
 
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras. `x` may also be photos from `read_boxes`, whose labels are not used.
+
+        A CompositionalNet then gives one row per box, in the photos' order. A taught model, which
+        classifies whole photos, gives one row per photo.
+        """
+        if isinstance(x, Photos):
+            check_takes_photos(self)
+            x = self.photo_images(x, batch_size or BATCH_SIZE)
         x = stacked(x)
         self.check_images(x)
-        return super().predict(x, *args, **kwargs)
+        return super().predict(x, batch_size, *args, **kwargs)
 
-    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        check_is_data(x)
-        data = read_labelled(self, self.class_names, x, y)
-        return super().evaluate(data.x, data.y, *args, **kwargs)
+    def evaluate(
+        self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As in Keras. `x` may also be photos from `read_boxes`, as for `fit`."""
+        data = read_labelled(self, self.class_names, x, y, kwargs.get("sample_weight"))
+        if isinstance(x, Photos):
+            data.batch_size, data.shuffle = batch_size or BATCH_SIZE, False
+            data = self.photo_data(data)
+        return super().evaluate(data.x, data.y, batch_size, *args, **kwargs)
+
+    def photo_data(self, data: LabelledData) -> LabelledData:
+        """Serve labelled photos as the batches that the model is trained and evaluated on."""
+        raise NotImplementedError
+
+    def photo_images(self, photos: Photos, batch_size: int) -> tf.data.Dataset:
+        """Serve the images of those batches alone, in order, whatever the photos' classes are."""
+        raise NotImplementedError
+
+    def record_training_files(self, paths: Iterable[PathLike]) -> None:
+        """Remember that the model was trained on these files. They are saved as hashes."""
+        self.training_files = fingerprint.with_files(self.training_files, paths)
+
+    def record_training_photos(self, x: Any) -> None:
+        """As `record_training_files`, if some training data is photos."""
+        if isinstance(x, Photos):
+            self.record_training_files(photo.path for photo in x)
+
+    def count_training_files(self, paths: Iterable[PathLike]) -> int:
+        """Count the files that the model is known to have been trained on."""
+        return fingerprint.count_known(self.training_files, paths)
 
     @property
     def label_columns(self) -> int:
@@ -225,6 +269,7 @@ class Wrapper(keras.Model):
             "format_version": FORMAT_VERSION,
             "preprocess": keras.saving.serialize_keras_object(self.preprocess),
             "class_names": list(self.class_names),
+            "training_files": self.training_files,
         }
 
     @classmethod

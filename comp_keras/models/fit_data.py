@@ -9,7 +9,7 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -113,9 +113,17 @@ class FitCall:
         self.training = first
         self.validation = dataclasses.replace(last, **self._validation_settings)
 
+    def replace_photos(self, serve: Callable[[LabelledData], LabelledData]) -> None:
+        """Replace photos in the training or validation data with what `serve` makes of them."""
+        if isinstance(self.training.x, Photos):
+            self.training = serve(self.training)
+        if self.validation and isinstance(self.validation.x, Photos):
+            self.validation = serve(self.validation)
+
     def keras_arguments(self) -> dict[str, Any]:
         data = self.training
-        is_dataset = isinstance(data.x, tf.data.Dataset)  # Keras warns if asked to shuffle one.
+        # Keras shuffles arrays and a `PyDataset`, and warns if asked to shuffle anything else.
+        can_shuffle = not isinstance(data.x, tf.data.Dataset | Iterator)
         arguments = {
             **self.options,
             "x": data.x,
@@ -123,7 +131,7 @@ class FitCall:
             "sample_weight": data.sample_weight,
             "batch_size": data.batch_size,
             "steps_per_epoch": data.steps,
-            "shuffle": not is_dataset if data.shuffle is None else data.shuffle,
+            "shuffle": can_shuffle if data.shuffle is None else data.shuffle,
         }
         if (validation := self.validation) is None:
             return arguments
@@ -151,10 +159,14 @@ def read_labelled(
             check_labels(y := np.asarray(y), model.label_columns, what)
         return LabelledData(renumber_dataset(stacked(x), class_names), y, sample_weight)
     refuse_beside_photos(y=y, sample_weight=sample_weight)
-    if model.image_shape[2] not in (1, 3):
-        raise ValueError(f"The model takes {model.image_shape[2]} channels, but photos are RGB.")
+    check_takes_photos(model)
     check_known_classes(x, class_names, needs_all)
     return LabelledData(x.with_classes(class_names))
+
+
+def check_takes_photos(model: keras.Model) -> None:
+    if model.image_shape[2] not in (1, 3):
+        raise ValueError(f"The model takes {model.image_shape[2]} channels, but photos are RGB.")
 
 
 def class_names_for(model: keras.Model, x: Any) -> list[str]:

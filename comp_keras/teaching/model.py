@@ -19,10 +19,15 @@ from comp_keras.core.checks import check_between, check_choice, checked_size
 from comp_keras.core.labels import Crossentropy, has_class_columns
 from comp_keras.data.photos import Photos, count_without_mask
 from comp_keras.models.base import Wrapper, check_base, policy_of
-from comp_keras.models.fit_data import FitCall, LabelledData, read_labelled
+from comp_keras.models.fit_data import FitCall, LabelledData
 from comp_keras.teaching.classifier import with_head
 from comp_keras.teaching.objects import Objects, check_arrays, choose_objects, fit_for_xla
-from comp_keras.teaching.photos import as_batches, check_one_class_each, with_masks
+from comp_keras.teaching.photos import (
+    check_one_class_each,
+    image_batches,
+    labelled_batches,
+    with_masks,
+)
 from comp_keras.teaching.streams import (
     AUTO,
     AUTO_WEIGHTS,
@@ -205,26 +210,21 @@ class TaughtModel(Wrapper):
             check_arrays(data.x, self.num_classes)
             self.check_scale(data.x.get("images"))
         call.split_off_validation()
-        call.training = self._as_batches(call.training)
-        call.validation = call.validation and self._as_batches(call.validation)
+        self.record_training_photos(call.training.x)
+        call.replace_photos(self.photo_data)
         if self.jit_compile is True and isinstance(call.training.x, tf.data.Dataset):
             pads = self.objects != "all"
             call.training.x = fit_for_xla(call.training.x, self.num_outputs, pads)
         self.class_names = call.class_names
         return self.run_fit(call)
 
-    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(x, Photos):
-            data = read_labelled(self, self.class_names, x, y)
-            data.batch_size, data.shuffle = kwargs.pop("batch_size", None) or _BATCH_SIZE, False
-            x = self._as_batches(data).x
-        return super().evaluate(x, y, *args, **kwargs)
-
-    def _as_batches(self, data: LabelledData) -> LabelledData:
-        if not isinstance(data.x, Photos):
-            return data
+    def photo_data(self, data: LabelledData) -> LabelledData:
         check_one_class_each(self, data.x)
-        return as_batches(self, data)
+        return data.served_as(labelled_batches(self, data))
+
+    def photo_images(self, photos: Photos, batch_size: int) -> tf.data.Dataset:
+        unlabelled = LabelledData(photos, batch_size=batch_size, shuffle=False)
+        return image_batches(self, unlabelled).map(lambda x, y: x["images"])
 
     @property
     def label_columns(self) -> int:

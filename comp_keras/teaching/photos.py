@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from comp_keras.compnet.amodal.explain import add_masks
+from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.photos import Photos, count_without_mask
 from comp_keras.data.scenes import photo_batches
 from comp_keras.models.base import Wrapper
@@ -24,19 +25,21 @@ def with_masks(model: Wrapper, photos: Photos, verbose: Any) -> Photos:
     return _FOUND[model][1]
 
 
-def as_batches(model: Wrapper, data: LabelledData) -> LabelledData:
-    """Serve photos as batches: with masks if every object has one, and else as plain images."""
-    assert data.batch_size is not None
-    size, shuffle = model.image_size or DEFAULT_SIZE, data.shuffles
-    batches = photo_batches(data.x, size, data.batch_size, shuffle=shuffle, seed=model.seed)
-    if model.image_shape[2] == 1:
-        to_grey = tf.image.rgb_to_grayscale
-        batches = batches.map(lambda x, y: ({**x, "images": to_grey(x["images"])}, y))
+def image_batches(model: Wrapper, data: LabelledData) -> tf.data.Dataset:
+    """Serve photos at the model's size and channels, with their masks and multi-hot labels."""
+    size, batch_size = model.image_size or DEFAULT_SIZE, data.batch_size or BATCH_SIZE
+    batches = photo_batches(data.x, size, batch_size, shuffle=data.shuffles, seed=model.seed)
+    if model.image_shape[2] != 1:
+        return batches
+    return batches.map(lambda x, y: ({**x, "images": tf.image.rgb_to_grayscale(x["images"])}, y))
+
+
+def labelled_batches(model: Wrapper, data: LabelledData) -> tf.data.Dataset:
+    """As `image_batches`, with the model's labels, and with masks only if every object has one."""
+    batches = image_batches(model, data)
     if model.num_outputs < model.num_classes:  # One output stands for the second of two classes.
         batches = batches.map(lambda x, y: (x, y[:, 1:]))
-    if count_without_mask(data.x):
-        batches = batches.map(lambda x, y: (x["images"], y))
-    return data.served_as(batches)
+    return batches.map(lambda x, y: (x["images"], y)) if count_without_mask(data.x) else batches
 
 
 def check_one_class_each(model: Wrapper, photos: Photos) -> None:

@@ -183,3 +183,9 @@ def test_older_weights_load_into_a_model_that_was_loaded_or_made_from_a_config()
         model.load_weights(path)
         assert not model.calibrated and not model.knows_boxes
         assert_answers_as_recorded(model, path)
+
+
+def test_the_record_of_training_files_is_kept():
+    old, new = (keras.saving.load_model(FIXTURES / f"format_{n}" / "taught.keras") for n in (3, 4))
+    files = [FIXTURES / "compnet_head.npz", FIXTURES / "README.md"]
+    assert (old.count_training_files(files), new.count_training_files(files)) == (0, 1)

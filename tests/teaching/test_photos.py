@@ -2,7 +2,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
 from comp_keras.data.photos import count_without_mask
@@ -77,6 +77,9 @@ def test_fit_finds_masks_once_and_matches_classes_by_name(tmp_path, monkeypatch)
     assert calls == [boxed] and int(taught.optimizer.iterations) == 3 * 30 + 1
     (scores,) = taught.predict(read_scene(outlined, (32, 32), 0)[0][None], verbose=0)
     assert (scores > 0.5).tolist() == [False, True, True]
+    assert_allclose(
+        taught.predict(boxed[:2], verbose=0)[0], scores, atol=1e-5
+    )  # One row per photo.
     assert list(taught.evaluate(boxed, return_dict=True, verbose=0)) == ["loss"]
 
 

@@ -25,13 +25,8 @@ from comp_keras.core.distribution import on_one_device
 from comp_keras.core.labels import check_labels
 from comp_keras.core.progress import Progress
 from comp_keras.core.tensors import traced
-from comp_keras.data.photos import (
-    MAX_BOXES,
-    Photo,
-    Photos,
-    count_without_mask,
-    encode_window,
-)
+from comp_keras.data.masks import encode_window
+from comp_keras.data.photos import MAX_BOXES, Photo, Photos, count_without_mask
 from comp_keras.data.resizing import crops
 from comp_keras.models.fit_data import check_is_data
 from comp_keras.models.image_runner import ImageRunner

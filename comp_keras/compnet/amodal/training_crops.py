@@ -15,7 +15,8 @@ from comp_keras.compnet.examples import HELD_OUT_EVERY
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.sequences import batched
 from comp_keras.core.tensors import BATCH_SIZE, traced
-from comp_keras.data.photos import Photo, Photos, box_window, decode_window, marked_hidden
+from comp_keras.data.masks import box_window, decode_window
+from comp_keras.data.photos import Photo, Photos, marked_hidden
 from comp_keras.data.resizing import crop
 
 # All of these were set by hand.

@@ -5,6 +5,7 @@ import dataclasses
 import keras
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
@@ -114,3 +115,23 @@ def test_a_training_mask_is_the_whole_mask_resized_to_its_box(tmp_path):
         whole = Image.fromarray(mask.astype("uint8") * 255)
         expected = whole.resize((48, 48), Image.Resampling.BILINEAR, tuple(box.tolist()))
         assert np.mean(info.mask != (np.asarray(expected) > 127)) < 0.002
+
+
+def test_predict_and_evaluate_take_photos_with_one_row_per_box(box_model, tmp_path):
+    photos = ck.data.read_boxes(write_disc_photos(tmp_path, 3, seed=1))
+    labels = np.concatenate([photo.labels for photo in photos])
+    renamed = ck.data.Photos(photos, ["a", "b", "c"])  # Prediction does not look at the labels.
+    probabilities = box_model.predict(renamed, batch_size=4, verbose=0)
+    assert_array_equal(probabilities.argmax(axis=1), labels)
+    logs = box_model.evaluate(photos.with_classes(NAMES[::-1]), return_dict=True, verbose=0)
+    assert logs["accuracy"] == 1
+    expected = -np.log(probabilities[range(9), labels]).mean()
+    assert logs["classification_loss"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_saved_model_knows_its_training_photos_under_any_name(box_model, disc_photos, tmp_path):
+    (tmp_path / "copy.png").write_bytes(disc_photos[3].path.read_bytes())
+    others = ck.data.read_boxes(write_disc_photos(tmp_path, 2, seed=1))
+    paths = [tmp_path / "copy.png", tmp_path / "missing.png", *(photo.path for photo in others)]
+    assert box_model.count_training_files(paths) == 1
+    assert box_model.count_training_files(photo.path for photo in disc_photos) == 40
