@@ -595,7 +595,9 @@ class CompositionalNet(Wrapper):
 
     def _feature_store(self, path: Path | None) -> FeatureStore:
         """Return a store for training images. They skip the thin filter, which learns from them."""
-        salt = computation_digest(self._run_backbone, self.backbone.input_shape) if path else ""
+        weights = [*(self.preprocess.weights if self.preprocess else ()), *self.backbone.weights]
+        shape = self.backbone.input_shape
+        salt = computation_digest(self._run_backbone, shape, weights) if path else ""
         return unit_feature_store(self.backbone_features, len(self.heads), path, salt)
 
     def _run_backbone(self, images: Tensor) -> list[Tensor]:

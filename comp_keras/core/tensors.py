@@ -23,11 +23,14 @@ def traced(function: Any = None, **options: Any) -> Any:
     )
 
 
-def computation_digest(function: Callable[[Tensor], Any], input_shape: Shape) -> str:
+def computation_digest(
+    function: Callable[[Tensor], Any], input_shape: Shape, weights: Sequence[Any]
+) -> str:
     """Return a hash of all that a function's result depends on: operations, constants and weights.
 
     It is taken from the traced graph, so it covers the code of custom layers too. Names are left
-    out, because they differ between runs.
+    out, because they differ between runs. `weights` are the variables that the function reads, in
+    an order that does not.
     """
     concrete = traced(function).get_concrete_function(tf.TensorSpec(input_shape))
     graph, digest = concrete.graph.as_graph_def(), hashlib.sha256()
@@ -49,7 +52,7 @@ def computation_digest(function: Callable[[Tensor], Any], input_shape: Shape) ->
 
     add_nodes(graph.node)
     constants = [tensor for tensor in concrete.captured_inputs if tensor.dtype != tf.resource]
-    for values in (*constants, *concrete.variables):
+    for values in (*constants, *weights):
         digest.update(values.numpy().tobytes())
     return digest.hexdigest()
 

@@ -108,11 +108,11 @@ def test_the_cache_is_keyed_by_all_that_the_features_depend_on_but_not_by_names(
             layers.Conv2D(2, 1, activation=activation, **start),
         ]
         model = keras.Sequential([keras.Input((8, 8, 3)), *stack])
-        return computation_digest(model.__call__, model.input_shape)
+        return computation_digest(model.__call__, model.input_shape, model.weights)
 
     changes = {"scale": 1, "activation": "relu6", "bias": "ones", "power": 3.0, "table": 2.0}
     changed = [
         digest(**{key: value}) for key, value in (changes | {"dtype": "mixed_float16"}).items()
     ]
-    assert digest() == digest()
+    assert len({digest() for _ in range(4)}) == 1
     assert len({digest(), *changed}) == 7
