@@ -136,7 +136,13 @@ def _evaluate(
 
 def _training_warning(args: argparse.Namespace, runner: ImageRunner, scored: list[Path]) -> str:
     """Say how many of the scored files the model was trained on, or return "" for none."""
-    return ""
+    count = runner.model.count_training_files(scored) if isinstance(runner.model, Wrapper) else 0
+    if not count:
+        return ""
+    return (
+        f"{args.model} was trained on {count:,} of these {len(scored):,} images, so the figures "
+        "may be too good. Evaluate it on images that it has not seen."
+    )
 
 
 def _damaged_lines(decoder: ImageDecoder) -> list[str]:

@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
         # The seed moves on with the epochs, or a resumed run would repeat its first batches.
         batches = _training_batches(args, training, backbone.image_size, args.seed + epochs_done)
         model = checkpoint or _new_model(args, backbone, batches, training.class_names)
+        model.record_training_files(photo.path for photo in training)
 
         before = workspace.cached("before", lambda: _measure(model, measured, backbone.image_size))
         _fit(model, batches, args.epochs, epochs_done, workspace)

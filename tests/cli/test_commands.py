@@ -1,5 +1,6 @@
 """Each command from its arguments to its output, and the messages for mistakes."""
 
+import errno
 import inspect
 import json
 import os
@@ -20,6 +21,7 @@ from PIL import Image
 import comp_keras as ck
 from comp_keras.cli import explain, teach
 from comp_keras_main import build_parser, main
+from tests.cli.pages import Page
 from tests.helpers import NAMES, run_python, save_coco, small_classifier, write_coco, write_folder
 from tests.label_writers import CLASSES, voc
 
@@ -67,10 +69,20 @@ def test_teach_has_the_defaults_of_the_library():
 def test_evaluate_gives_the_accuracy_and_the_occlusion_benchmark(work, tmp_path, capsys):
     command = ("evaluate", work / "m.keras", work / "test")
     assert run(*command) == 0
-    assert "Accuracy: 100.0% of 6 images" in capsys.readouterr().out
+    output = capsys.readouterr()
+    assert "Accuracy: 100.0% of 6 images" in output.out and "warning" not in output.err
     assert run(*command, "--occlusion", "--json", "--plots", tmp_path) == 0
     assert len(json.loads(capsys.readouterr().out)["occlusion"]["cells"]) == 13
     assert (tmp_path / "localization.png").is_file()
+
+
+def test_evaluate_warns_of_training_images_under_any_name(work, tmp_path, capsys):
+    mixed = shutil.copytree(work / "test", tmp_path / "mixed")
+    for number in (0, 3):
+        shutil.copy(work / "train" / "blue" / f"{number}.png", mixed / "blue" / f"new{number}.png")
+    assert run("evaluate", work / "m.keras", mixed, "--report", tmp_path) == 0
+    for text in (capsys.readouterr().err, Page(tmp_path / "index.html").text):
+        assert "was trained on 2 of these 8 images" in text
 
 
 def test_export_prints_the_version_that_it_wrote(work, tmp_path, capsys):
@@ -157,10 +169,9 @@ def test_teach_takes_boxes_measures_before_and_after_and_writes_a_plain_model(
 ):
     objects = {f"{n}": [(CLASSES[n % 3], [10, 5, 40, 35])] for n in range(40)}
     photos, out = voc(tmp_path / "voc", objects), tmp_path / "m.keras"
-    rng = np.random.default_rng(0)
     for number, path in enumerate(sorted(photos.rglob("*.jpg"), key=lambda p: int(p.stem))):
         image = Image.open(path)
-        colour = rng.integers(150, 256) * np.eye(3, dtype=int)[number % 3]
+        colour = (150 + 2 * number) * np.eye(3, dtype=int)[number % 3]
         image.paste(tuple(colour), (10, 5, 40, 35))
         image.save(path, quality=100, subsampling=0)
     # The classes differ only in colour. This backbone sees little of it, so its mAP can move.
@@ -172,6 +183,7 @@ def test_teach_takes_boxes_measures_before_and_after_and_writes_a_plain_model(
     measured_kernels, results = [], []
 
     def measure(model, scenes):
+        assert model.count_training_files(photos.rglob("*.jpg")) == 20
         measured_kernels.append(model.base_model.get_weights()[0])
         results.append(ck.evaluation.context_precision(model, scenes))
         return results[-1]
@@ -256,6 +268,16 @@ def test_a_full_disk_is_named_and_leaves_no_half_export(work, tmp_path, capsys):
     assert trained == exported == 1
     assert capsys.readouterr().err.count(f"comp-keras: Cannot write to {tmp_path}") == 2
     assert not list(tmp_path.glob("served/*"))
+
+
+def test_a_download_that_cannot_be_stored_does_not_blame_the_connection(work, monkeypatch, capsys):
+    def refused(include_top, weights):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(keras.applications, "VGG16", refused)
+    assert run("train", work / "train", "--backbone", "VGG16", "--out", work / "x.keras") == 1
+    message = capsys.readouterr().err
+    assert "KERAS_HOME sets (Permission denied)" in message and "connection" not in message
 
 
 def test_a_keras_application_gets_its_familys_preprocessing(work, tmp_path, monkeypatch, capsys):

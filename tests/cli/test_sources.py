@@ -206,5 +206,5 @@ def test_a_refused_permission_is_named_before_any_work(run, monkeypatch, command
     monkeypatch.setattr(Path, "mkdir", refusing)
     output = run(*(NET if word == "NET" else word for word in command.split()), status=1)
     message = output.err.splitlines()[-1]
-    assert "Cannot write to out (Permission denied)" in message
+    assert "Cannot write to out (Permission denied)" in message and "space" not in message
     assert not output.out
