@@ -6,6 +6,7 @@ decoders read otherwise than Pillow are counted and kept too, but are no failure
 """
 
 import argparse
+import base64
 import collections
 import faulthandler
 import io
@@ -24,6 +25,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 from pycocotools import mask as mask_tools
 
 import comp_keras as ck
@@ -57,8 +59,33 @@ def coco_with_masks(folder, objects):
 
 def yolo_polygons(folder, objects):
     writers.yolo_folder(folder, objects)
-    writers.write(folder / "a.txt", "0 0.1 0.1 0.9 0.2 0.5 0.8\n1 0.5 0.5 0.2 0.2 0.9\n")
+    writers.write(folder / "a.txt", "0 0.1 0.1 0.9 0.2 0.5 0.8\n1 0.5 0.5 0.2 0.2 0.9 7\n")
     return folder
+
+
+def labelme_shapes(folder, objects):
+    writers.labelme(folder, objects)
+    Image.new("L", (3, 2), 1).save(file := io.BytesIO(), "PNG")
+    mask = base64.b64encode(file.getvalue()).decode()
+    shapes = [
+        {"points": [[1, 1], [30, 2], [20, 30]], "group_id": 1, "flags": {"occluded": True}},
+        {"points": [[9, 9], [11, 10]], "group_id": 1, "shape_type": "mask", "mask": mask},
+        {"points": [[50, 20], [55, 20]], "shape_type": "circle"},
+    ]
+    content = writers.labelme_json("a", [{"label": "car", **shape} for shape in shapes])
+    writers.write(folder / "a.json", content)
+    return folder
+
+
+def cvat_shapes(folder, objects):
+    shapes = (
+        '<polygon label="car" points="1,1;30,2;20,30" group_id="1"/>'
+        '<mask label="car" rle="1, 4, 1" left="9" top="9" width="3" height="2" group_id="1"/>'
+        '<ellipse label="no" cx="50" cy="20" rx="9" ry="4" rotation="30"/>'
+        + writers.cvat_box([5, 5, 20, 9], 'label="no" rotation="45"')
+    )
+    body = f'<image name="a.jpg" subset="Train" width="80" height="40">{shapes}</image>'
+    return writers.write(writers.cvat(folder, objects) / "annotations.xml", writers.cvat_xml(body))
 
 
 def pictures(folder, _):
@@ -75,6 +102,9 @@ SAMPLES = {
     "yolo": [writers.darknet, writers.ultralytics, writers.roboflow, yolo_polygons],
     "kitti": [writers.kitti],
     "csv": [writers.table, writers.retinanet],
+    "labelme": [writers.labelme, labelme_shapes],
+    "cvat": [writers.cvat, writers.cvat_video, cvat_shapes],
+    "mot": [writers.mot],
     "images": [pictures],
 }
 

@@ -164,7 +164,74 @@ def retinanet(folder, objects):
     return table(folder, objects, header=False)
 
 
+def labelme_json(stem, shapes):
+    sides = {"imageHeight": HEIGHT, "imageWidth": WIDTH}
+    content = {"version": "5.5.0", "flags": {}, "shapes": shapes, "imagePath": f"{stem}.jpg"}
+    return json.dumps({**content, "imageData": None, **sides})
+
+
+def labelme(folder, objects):
+    images(folder, objects)
+    for stem, pairs in objects.items():
+        shapes = [
+            {"label": name, "points": [[r, y], [x, b]], "group_id": None, "shape_type": "rectangle"}
+            for name, (x, y, r, b) in pairs
+        ]
+        write(folder / f"{stem}.json", labelme_json(stem, shapes))
+    return folder
+
+
+def cvat_xml(body):
+    labels = "".join(f"<label><name>{name}</name></label>" for name in CLASSES)
+    meta = f"<version>1.1</version>\n<meta><task><labels>{labels}</labels></task></meta>"
+    return f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n{meta}\n{body}</annotations>'
+
+
+def cvat_box(box, attributes):
+    return '<box xtl="{}" ytl="{}" xbr="{}" ybr="{}" occluded="0" {}/>\n'.format(*box, attributes)
+
+
+def cvat_images(objects, attributes=""):
+    return "".join(
+        f'<image name="{stem}.jpg" width="{WIDTH}" height="{HEIGHT}" {attributes}>'
+        + "".join(cvat_box(box, f'label="{name}"') for name, box in pairs)
+        + "</image>"
+        for stem, pairs in objects.items()
+    )
+
+
+def cvat(folder, objects):
+    images(folder / "images", objects)
+    write(folder / "annotations.xml", cvat_xml(cvat_images(objects)))
+    return folder
+
+
+def cvat_video(folder, objects):
+    """The frames are the images in the order of their names."""
+    images(folder / "images", objects)
+    tracks = [
+        f'<track label="{name}">' + cvat_box(box, f'frame="{frame}" outside="0"') + "</track>"
+        for frame, stem in enumerate(sorted(objects))
+        for name, box in objects[stem]
+    ]
+    write(folder / "annotations.xml", cvat_xml("".join(tracks)))
+    return folder
+
+
+def mot(folder, objects):
+    """As CVAT writes it: the frames are the images in the order of their names."""
+    images(folder / "img1", objects)
+    rows = [
+        f"{frame},{track},{x},{y},{r - x},{b - y},1,{CLASSES.index(name) + 1},1.0\n"
+        for frame, stem in enumerate(sorted(objects), start=1)
+        for track, (name, (x, y, r, b)) in enumerate(objects[stem], start=1)
+    ]
+    write(folder / "gt" / "gt.txt", "".join(rows))
+    write(folder / "gt" / "labels.txt", "\n".join(CLASSES))
+    return folder
+
+
 WRITERS = [
     *(coco, coco_results, voc, label_img, darknet, yolo_folder, ultralytics, roboflow, kitti),
-    *(table, retinanet),
+    *(table, retinanet, labelme, cvat),
 ]

@@ -22,6 +22,7 @@ from comp_keras.data.folders import PhotoCrops
 from comp_keras.data.formats.annotations import Request
 from comp_keras.data.formats.assembly import NO_MASK, assemble_masks
 from comp_keras.data.formats.coco import read_coco
+from comp_keras.data.formats.finding import ImageFinder
 from comp_keras.data.formats.splits import SplitResolver
 from comp_keras.data.images import read_image
 from comp_keras.data.masks import RunLengths, box_window, decode_window, mask_box
@@ -68,9 +69,11 @@ class CocoInstances:
     ) -> None:
         self.path = Path(annotations)
         self.folder = self.path.parent if images is None else Path(images)
-        parsed = read_coco(Request(self.path, [], None, SplitResolver(None, self.path)))
-        roots = parsed.roots if images is None else [self.folder]
-        photos = assemble_masks(parsed, roots, self.path, self.folder)
+        splits = SplitResolver(None, self.path)
+        parsed = read_coco(Request(self.path, [], None, splits))
+        roots, homes = (parsed.roots, None) if images is None else ([self.folder], parsed.roots)
+        finder = ImageFinder(roots, homes, splits.chosen)
+        photos = assemble_masks(parsed, finder, self.path, self.folder)
         self.skipped, self._assumed = photos.skipped, photos.assumed
         self.class_names = list(photos.class_names if classes is None else classes)
 

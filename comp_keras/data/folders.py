@@ -16,9 +16,9 @@ from comp_keras.core.class_names import canonical_name, match_classes, renumberi
 from comp_keras.data.formats.splits import SplitResolver, split_in_folders, split_kind
 from comp_keras.data.images import (
     IMAGE_SUFFIXES,
-    is_system_file,
     list_files,
     read_image,
+    subfolders,
     to_eight_bits,
     white_of,
 )
@@ -136,7 +136,7 @@ class ImageFolder(LabelledImages):
     def __init__(self, folder: PathLike, class_names: Sequence[str] | None = None) -> None:
         self.folder = Path(folder)
         images, self.skipped = list_files(self.folder)
-        folders = sorted((canonical_name(path.name), path) for path in _subfolders(self.folder))
+        folders = sorted((canonical_name(path.name), path) for path in subfolders(self.folder))
         if not folders:
             raise ValueError(
                 f"{folder} has no class folders. Put the images in one subfolder per class."
@@ -200,21 +200,17 @@ def read_class_folders(
     return images
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return [p for p in sorted(folder.iterdir()) if p.is_dir() and not is_system_file(Path(p.name))]
-
-
 def _split_folders(folder: Path) -> dict[Path, str | None]:
     """Map each subfolder to its split, or return nothing if the subfolders are classes.
 
     They are splits if their names say so, and one of them has all its images in subfolders.
     """
-    split_of = {path: split_in_folders(Path(path.name)) for path in _subfolders(folder)}
+    split_of = {path: split_in_folders(Path(path.name)) for path in subfolders(folder)}
     kinds = {split_kind(name) for name in split_of.values() if name}
     if len(kinds) < 2 and not all(split_kind(path.name) for path in split_of):
         return {}
     holds_classes = any(
-        _subfolders(path) and not any(p.suffix.lower() in IMAGE_SUFFIXES for p in path.iterdir())
+        subfolders(path) and not any(p.suffix.lower() in IMAGE_SUFFIXES for p in path.iterdir())
         for path, name in split_of.items()
         if name
     )

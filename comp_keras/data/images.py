@@ -10,7 +10,7 @@ import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -91,6 +91,15 @@ def read_small(path: Path, max_side: int = 512) -> Array:
     return np.asarray(image)
 
 
+def read_mask(file: BinaryIO) -> Array:
+    """Read a PNG image of a mask as booleans, which are True where it is not black."""
+    try:
+        with Image.open(file, formats=("PNG",)) as image:
+            return np.asarray(image.convert("L")) > 0
+    except (*_DECODING_ERRORS, Image.DecompressionBombError) as error:
+        raise ValueError("not a readable PNG image") from error
+
+
 def read_header(path: PathLike) -> Header:
     """Read an image's size and orientation, without decoding it."""
     with _opened(path) as image:
@@ -126,6 +135,11 @@ def list_files(folder: PathLike) -> tuple[list[Path], list[Path]]:
         is_image = path.suffix.lower() in IMAGE_SUFFIXES or _is_image(path)
         (images if is_image else others).append(path)
     return images, others
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """List a folder's own subfolders in sorted order, without hidden ones and those of systems."""
+    return [p for p in sorted(folder.iterdir()) if p.is_dir() and not is_system_file(Path(p.name))]
 
 
 def walk_files(folder: Path) -> Iterator[Path]:

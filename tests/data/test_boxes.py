@@ -177,7 +177,7 @@ def test_yolo_rows_with_scores_tracks_polygons_and_poses(tmp_path):
     photos = read_boxes(tmp_path)
     assert photos.class_names == ["0", "1", "2", "3"]
     assert photos[0].boxes.tolist() == [[20, 10, 60, 30]] * 4
-    assert_array_equal(photos[0].scores, [0.7, np.nan, np.nan, np.nan])
+    assert_array_equal(photos[0].scores, [0.7, np.nan, 0.9, np.nan])
     assert photos[0].masks.sum(axis=(1, 2)).tolist() == [0, 0, 800, 0]
     assert "outside 0 to 1" in photos.summary()
     assert read_boxes(tmp_path, classes=list("wxyz")).counts() == dict.fromkeys("wxyz", 1)

@@ -3,10 +3,12 @@ import shutil
 
 import pytest
 
-from comp_keras.data import read_boxes
-from comp_keras.data.formats.read import LabelWarning
-from comp_keras.data.formats.splits import HELD_OUT
+from comp_keras.data import ImageFolder, read_boxes
+from comp_keras.data.folders import read_class_folders
+from comp_keras.data.formats.read import LabelWarning, holds_boxes
+from comp_keras.data.formats.splits import HELD_OUT, TRAINING
 from tests import label_writers as writers
+from tests.data.layouts import LAYOUTS, coco_files, voc_lists, yolo_index, yolo_subfolders
 from tests.label_writers import CLASSES, as_objects, random_objects, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::comp_keras.data.formats.read.LabelWarning")
@@ -18,58 +20,6 @@ def stems(path, split=None, **options):
     return sorted(photo.path.stem for photo in read_boxes(path, split=split, **options))
 
 
-def voc_lists(folder, splits):
-    for name, objects in splits.items():
-        write(writers.voc(folder, objects) / f"ImageSets/Main/{name}.txt", "\n".join(objects))
-    return folder
-
-
-def voc_devkit(folder, splits):
-    return voc_lists(folder / "VOC2007", splits).parent
-
-
-def voc_subfolders(folder, splits):
-    for name, objects in splits.items():
-        writers.voc(folder, objects, f"Annotations/{name}", f"JPEGImages/{name}")
-    return folder
-
-
-def coco_files(folder, splits):
-    for name, objects in splits.items():
-        writers.images(folder / name, objects)
-        content = json.dumps(writers.coco_content(objects))
-        write(folder / "annotations" / f"instances_{name}.json", content)
-    return folder
-
-
-def yolo_subfolders(folder, splits):
-    for name, objects in splits.items():
-        writers.images(folder / "images" / name, objects)
-        writers.yolo_files(folder / "labels" / name, objects)
-    return folder
-
-
-def yolo_index(folder, splits):
-    keys = "".join(f"{name}: images/{name}\n" for name in splits)
-    return write(yolo_subfolders(folder, splits) / "data.yaml", f"{keys}names: {CLASSES}")
-
-
-def kitti_folders(folder, splits):
-    for name, objects in splits.items():
-        writers.kitti(folder / name, objects)
-    return folder
-
-
-def table_folders(folder, splits):
-    for name, objects in splits.items():
-        writers.table(folder / name, objects)
-    return folder
-
-
-LAYOUTS = [
-    *(voc_lists, voc_devkit, voc_subfolders, coco_files, yolo_subfolders, yolo_index),
-    *(kitti_folders, table_folders),
-]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
 
 
@@ -176,3 +126,112 @@ def test_the_default_choice_among_several_splits_is_reported(tmp_path):
             read_boxes(path, split="test")
     write(writers.voc(tmp_path / "voc", OBJECTS) / "ImageSets/Main/trainval.txt", "z\n")
     assert list(as_objects(read_boxes(tmp_path / "voc", split="trainval"))) == ["z"]
+
+
+@each_layout
+def test_training_takes_one_split_even_if_images_are_given(layout, tmp_path):
+    path = divided(layout, tmp_path, train="train", val="val")
+    assert stems(path, TRAINING) == stems(path, TRAINING, images=tmp_path) == [STEMS["train"]]
+
+
+@each_layout
+def test_one_given_image_is_found_in_its_own_split(layout, tmp_path):
+    path = divided(layout, tmp_path, train="train", test="test")
+    assert stems(path, images=next(tmp_path.rglob("z.jpg"))) == ["z"]
+
+
+def test_the_summary_states_the_format_the_split_and_the_counts(tmp_path):
+    photos = read_boxes(divided(voc_lists, tmp_path / "a", train="train", val="valid"), split="val")
+    assert photos[:1].summary().endswith("1 photos, 3 boxes, 3 classes, voc format (split: valid)")
+    assert "cvat format (read whole)" in read_boxes(writers.cvat(tmp_path / "b", OBJECTS)).summary()
+
+
+@pytest.mark.parametrize("writer", [writers.label_img, writers.labelme, writers.voc])
+@pytest.mark.parametrize("classes", [("bus", "car", "train"), ("bus", "Train")])
+def test_a_class_called_train_is_a_class(writer, classes, tmp_path):
+    for name in classes:
+        writer(tmp_path / name, {"a": [(name, [1, 2, 30, 20])]})
+    for split in (None, TRAINING, HELD_OUT):
+        photos = read_boxes(tmp_path, split=split)
+        assert (photos.counts(), photos.split) == (dict.fromkeys(classes, 1), None)
+        assert not photos.assumed
+
+
+def test_a_class_called_train_may_have_splits_and_lie_in_one(tmp_path):
+    for name in ("bus", "train"):
+        for split in ("train", "val"):
+            objects = {split: [(name, [1, 2, 30, 20])]}
+            writers.label_img(tmp_path / "by_class" / name / split, objects)
+            writers.label_img(tmp_path / "by_split" / split / name, objects)
+    for path in tmp_path.iterdir():
+        assert (stems(path), stems(path, HELD_OUT)) == (["train"] * 2, ["val"] * 2)
+
+
+def test_folders_beside_the_splits_are_never_dropped_or_scored_in_silence(tmp_path):
+    for name, stem in (("train", "a"), ("extra", "z")):
+        writers.label_img(tmp_path / name, {stem: OBJECTS[stem]})
+    assert "training split was read" in read_boxes(tmp_path, split=HELD_OUT).summary()
+    assert stems(tmp_path, "train") == ["a"]
+    writers.label_img(tmp_path / "eval", {"b": OBJECTS["a"]})
+    assert (stems(tmp_path), stems(tmp_path, HELD_OUT)) == (["a"], ["b"])
+    assert f"left out, such as {tmp_path / 'extra'}" in read_boxes(tmp_path).summary()
+
+
+def test_lists_that_overlap_or_leave_files_out_are_reported(tmp_path):
+    lists = writers.voc(tmp_path, OBJECTS) / "ImageSets" / "Main"
+    write(lists / "trainval.txt", "a\nz\n")
+    write(lists / "val.txt", "z\n")
+    summary = read_boxes(tmp_path, split=HELD_OUT).summary()
+    assert "training split was read" in summary
+    assert "2 label files are in no list" in summary
+    write(lists / "train.txt", "a\n")
+    assert "training split was read" not in read_boxes(tmp_path, split=HELD_OUT).summary()
+
+
+def test_one_file_is_divided_by_the_folders_of_its_images(tmp_path):
+    for split in ("train", "val"):
+        writers.images(tmp_path / "test" / split, [split])
+    rows = "".join(f"test/{split}/{split}.jpg,1,2,30,20,car\n" for split in ("train", "val"))
+    path = write(tmp_path / "boxes.csv", rows)
+    assert (stems(path), stems(path, HELD_OUT)) == (["train"], ["val"])
+    assert stems(write(tmp_path / "val.csv", rows), HELD_OUT) == ["train", "val"]
+
+
+def test_the_standard_folders_of_coco_and_label_studio(tmp_path):
+    coco = divided(coco_files, tmp_path / "coco", train="train2017", val="val2017")
+    for file in list((coco / "annotations").iterdir()):
+        for task in ("captions", "person_keypoints"):
+            shutil.copy(file, file.with_name(file.name.replace("instances", task)))
+    assert holds_boxes(coco)
+    assert (stems(coco), stems(coco, HELD_OUT)) == ([STEMS["train"]], [STEMS["val"]])
+    writers.images(tmp_path / "studio" / "images", OBJECTS)
+    writers.yolo_files(tmp_path / "studio" / "labels", OBJECTS)
+    write(tmp_path / "studio" / "notes.json", json.dumps({"categories": [], "info": {}}))
+    assert read_boxes(tmp_path / "studio").format == "yolo"
+
+
+def test_data_sets_side_by_side_are_no_classes_and_metadata_is_no_label(tmp_path):
+    for name in ("bus", "car", "train"):
+        writers.images(tmp_path / "classes" / name, ["a"])
+        writers.voc(tmp_path / "devkit" / name, OBJECTS)
+        writers.mot(tmp_path / "mot" / name, OBJECTS)
+    write(tmp_path / "classes" / "credits.json", json.dumps([{"file_name": "bus/a.jpg"}]))
+    write(tmp_path / "classes" / "train" / "a.xml", writers.voc_xml(OBJECTS["a"]))
+    assert [holds_boxes(tmp_path / name) for name in ("classes", "devkit", "mot")] == [0, 1, 1]
+    assert read_class_folders(tmp_path / "classes").class_names == ["bus", "car", "train"]
+
+
+def test_class_folders_are_divided_by_the_same_rule(tmp_path):
+    for split in ("Train", "validation"):
+        for name in ("bus", "train"):
+            writers.images(tmp_path / split / name, [split])
+    writers.images(tmp_path / "test", ["unlabelled"])
+    assert not holds_boxes(tmp_path)
+    for split, name in ((TRAINING, "Train"), (HELD_OUT, "validation"), ("val", "validation")):
+        folder = read_class_folders(tmp_path, split=split)
+        assert [path.stem for path in folder.paths] == [name] * 2
+        assert f"(split: {name.lower()})" in folder.summary()
+    with pytest.raises(ValueError, match="no split 'val'"):
+        read_class_folders(tmp_path / "Train", split="val")
+    with pytest.raises(ValueError, match="holds the splits"):
+        ImageFolder(tmp_path)

@@ -4,7 +4,9 @@ The records hold labels as the files state them. They are checked later, in `ass
 Opening a file never runs code from it, and never expands an XML entity.
 """
 
+import contextlib
 import dataclasses
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,11 +24,16 @@ from comp_keras.data.photos import Tally
 
 # These limits are set by hand, well above the sizes of real files.
 MAX_DATASET_BYTES = 2_000_000_000  # A JSON or CSV file. MS-COCO's training file has 470 MB.
+# A CVAT or MOT file, or one of labelme, which holds a copy of its image.
+MAX_EXPORT_BYTES = 200_000_000
 MAX_TEXT_BYTES = 20_000_000  # The label file of one photo, or a list of names or paths.
 MAX_YAML_BYTES = 2_000_000
 MAX_XML_DEPTH = 100
+# Coordinates from 0 to 1 exceed 1 where a corner lies past the image's edge. Set by hand.
+MAX_NORMALIZED = 1.5
 
 _TOO_DEEP = "is nested far more deeply than labels are. Export it again."
+_DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]{1,50}encoding\s*=\s*["']([\w.-]+)""")
 _THOUSANDS = re.compile(r"[1-9],\d{3}")  # "1,234" could mean 1234 or 1.234.
 
 
@@ -39,22 +46,24 @@ class Annotation:
     where: str  # The file and line, for messages.
     normalized: bool = False  # Whether coordinates run from 0 to 1 instead of in pixels.
     ignored: bool = False  # Whether it is a crowd or a `DontCare` region, and not one object.
-    segmentation: Any = None  # The mask in one of COCO's forms: polygons or run lengths.
+    segmentation: Any = None  # The mask as `Pieces`, or as COCO's polygons or run lengths.
     truncated: float | None = None
     difficult: bool | None = None
     occluded: int | None = None
     scores: float | None = None
+    visibility: float | None = None
 
 
 @dataclasses.dataclass(slots=True)
 class ImageAnnotations:
     """The labels of one image."""
 
-    names: list[str]  # Possible file names, likeliest first. They may lack the suffix.
+    names: list[str]  # Possible file names, likeliest first. The suffix may be `ANY_SUFFIX`.
     where: str
     annotations: list[Annotation] = dataclasses.field(default_factory=list)
     size: Size | None = None  # The height and width that the label file states.
     image_id: int | str | None = None
+    split: str | None = None  # The subset that the label file puts it in.
 
 
 @dataclasses.dataclass
@@ -69,6 +78,16 @@ class ParsedLabels:
     keeps_unlabelled: bool = False  # Whether images without a label file count as empty photos.
     skipped: Tally = dataclasses.field(default_factory=Tally)
     assumed: Tally = dataclasses.field(default_factory=Tally)
+
+    @contextlib.contextmanager
+    def skipping(self, cause: str) -> Iterator[None]:
+        """Count an invalid file as skipped, so that the others are still read."""
+        try:
+            yield
+        except LimitError:
+            raise
+        except ValueError as error:
+            self.skipped.add(cause, error)
 
 
 class Request(NamedTuple):
@@ -94,15 +113,20 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     return text
 
 
+def read_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[tuple[str, str]]:
+    """Yield the location and the text of each line that is neither empty nor a comment."""
+    for number, line in enumerate(read_text(path, limit).split("\n"), start=1):
+        if (line := line.strip()) and not line.startswith("#"):
+            yield f"{path} line {number}", line
+
+
 def read_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yield the location and the words of each line that is neither empty nor a comment."""
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if (words := line.split()) and not words[0].startswith("#"):
-            yield f"{path} line {number}", words
+    """Yield the location and the words of each line, as `read_lines` chooses them."""
+    return ((where, line.split()) for where, line in read_lines(path))
 
 
-def read_json(path: Path) -> Any:
-    content = _check_file_size(path, MAX_DATASET_BYTES).read_bytes()
+def read_json(path: Path, limit: int = MAX_DATASET_BYTES) -> Any:
+    content = _check_file_size(path, limit).read_bytes()
     try:
         return json.loads(content)
     except RecursionError as error:
@@ -122,16 +146,20 @@ def read_yaml(path: Path) -> Any:
         raise ValueError(f"{path} is not valid YAML ({cause}). Correct that place.") from error
 
 
-def read_xml(path: Path) -> Element:
+def read_xml(path: Path, limit: int = MAX_TEXT_BYTES) -> Element:
     """Return the root element. All tags are in lower case and without their namespace."""
-    depth = 0
+    content, depth = _check_file_size(path, limit).read_bytes(), 0
     try:
-        with _check_file_size(path, MAX_TEXT_BYTES).open("rb") as file:
-            for event, element in defusedxml.ElementTree.iterparse(file, ("start", "end")):
-                depth += 1 if event == "start" else -1
-                if depth > MAX_XML_DEPTH:
-                    raise LimitError(f"{path} {_TOO_DEEP}")
-                element.tag = element.tag.rpartition("}")[2].lower()
+        # The parser cannot decode by itself the encodings of Chinese, Japanese and Korean systems.
+        declared = _DECLARED_ENCODING.match(content)
+        file = (
+            io.StringIO(content.decode(declared[1].decode())) if declared else io.BytesIO(content)
+        )
+        for event, element in defusedxml.ElementTree.iterparse(file, ("start", "end")):
+            depth += 1 if event == "start" else -1
+            if depth > MAX_XML_DEPTH:
+                raise LimitError(f"{path} {_TOO_DEEP}")
+            element.tag = element.tag.rpartition("}")[2].lower()
     except defusedxml.DefusedXmlException as error:
         raise ValueError(f"{path} declares entities, which are not read. Remove them.") from error
     except LimitError:
@@ -151,9 +179,9 @@ def as_number(value: Any) -> float:
         return float("nan")
 
 
-def as_flag(value: Any) -> bool:
-    """Parse a yes-or-no value, in any of the spellings that labelling tools write."""
-    return str(value).strip().lower() in ("1", "1.0", "true", "yes")
+def is_fractional_box(box: Sequence[float]) -> bool:
+    """Tell whether a box has fractions from about 0 to 1, which make no sense as pixels."""
+    return max(box) <= MAX_NORMALIZED and any(value % 1 > 0 for value in box)
 
 
 def _check_file_size(path: Path, limit: int) -> Path:

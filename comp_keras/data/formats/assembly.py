@@ -15,10 +15,12 @@ from pycocotools import mask as mask_tools
 from comp_keras.core.aliases import Size
 from comp_keras.core.class_names import canonical_name, folded_name
 from comp_keras.data.formats.annotations import (
+    MAX_NORMALIZED,
     Annotation,
     ImageAnnotations,
     LimitError,
     ParsedLabels,
+    is_fractional_box,
 )
 from comp_keras.data.formats.finding import ImageFinder
 from comp_keras.data.formats.run_lengths import polygons_of, to_run_lengths
@@ -32,17 +34,22 @@ OTHER_SIZE = "photos of another size than their boxes were drawn on"
 NO_MASK = "annotations without a usable mask"
 
 # The optional fields of an object, and the value of each where only other objects state it.
-_FIELD_DEFAULTS = {"truncated": False, "difficult": False, "occluded": 0, "scores": math.nan}
-_MAX_NORMALIZED = 1.01  # Normalized coordinates may exceed 1 through rounding. Set by hand.
+_FIELD_DEFAULTS = {
+    "truncated": False,
+    "difficult": False,
+    "occluded": 0,
+    "scores": math.nan,
+    "visibility": math.nan,
+}
 
 
 Box = tuple[float, float, float, float]
 
 
-def assemble(parsed: ParsedLabels, roots: Sequence[Path], source: Path) -> Photos:
-    """Build upright photos, from the images that are found in `roots` and have a valid header."""
+def assemble(parsed: ParsedLabels, finder: ImageFinder, source: Path) -> Photos:
+    """Build upright photos, from the images that are found and have a valid header."""
     _detect_normalized(parsed)
-    located = _locate(parsed, ImageFinder(roots))
+    located = _locate(parsed, finder)
     # If one image's stated size is its size before the EXIF rotation, the labelling tool must have
     # ignored the rotation of all images.
     rotation_ignored = any(_states_stored_size(image, header) for _, image, header in located)
@@ -54,7 +61,8 @@ def assemble(parsed: ParsedLabels, roots: Sequence[Path], source: Path) -> Photo
             checked = dataclasses.replace(image, annotations=annotations)
             usable.append((path, header.size, checked))
     found = {a.name for *_, image in usable for a in image.annotations if not a.ignored}
-    names = list(dict.fromkeys(map(canonical_name, parsed.class_names or sorted(found))))
+    listed = (name.strip() for name in parsed.class_names or sorted(found))
+    names = list(dict.fromkeys(map(canonical_name, listed)))
     _report_similar_names(names, parsed.assumed)
     label_of = {name: label for label, name in enumerate(names)}
     photos = []
@@ -67,19 +75,19 @@ def assemble(parsed: ParsedLabels, roots: Sequence[Path], source: Path) -> Photo
 
 
 def assemble_masks(
-    parsed: ParsedLabels, roots: Sequence[Path], source: Path, default_folder: Path
+    parsed: ParsedLabels, finder: ImageFinder, source: Path, default_folder: Path
 ) -> Photos:
     """Build photos from masks alone, without opening any image.
 
-    Each photo has the size that the label file states. An image that is not found in `roots` gets
-    a path in `default_folder`, so that it is reported when it is read. The objects are sorted from
-    largest to smallest, and their boxes are the bounds of their masks. A crowd stays an object
-    with its mask, and has the label -1.
+    Each photo has the size that the label file states. An image that is not found gets a path in
+    `default_folder`, so that it is reported when it is read. The objects are sorted from largest to
+    smallest, and their boxes are the bounds of their masks. A crowd stays an object with its mask,
+    and has the label -1.
     """
     _detect_normalized(parsed)
     names = parsed.class_names or []
     label_of = {name: label for label, name in enumerate(names)}
-    located = ImageFinder(roots).find_all([image.names for image in parsed.images])
+    located = finder.find_all([image.names for image in parsed.images])
     photos = []
     for image, found in zip(parsed.images, located, strict=True):
         if image.size is None or math.prod(image.size) > MAX_PIXELS:
@@ -94,7 +102,7 @@ def assemble_masks(
 
 
 def _detect_normalized(parsed: ParsedLabels) -> None:
-    """If no coordinate in the labels exceeds 1, treat them all as normalized to the image size."""
+    """If no coordinate is far above 1, treat them all as normalized to the image size."""
     annotations = [
         annotation
         for image in parsed.images
@@ -110,12 +118,12 @@ def _detect_normalized(parsed: ParsedLabels) -> None:
 
 def _looks_normalized(annotation: Annotation) -> bool:
     if annotation.box is not None:
-        return not any(value > _MAX_NORMALIZED for value in annotation.box)
+        return not any(value > MAX_NORMALIZED for value in annotation.box)
     try:
         polygons = polygons_of(annotation.segmentation)
     except ValueError:
         return False
-    return all(points.max() <= _MAX_NORMALIZED for points in polygons)
+    return all(points.max() <= MAX_NORMALIZED for points in polygons)
 
 
 def _locate(
@@ -128,14 +136,18 @@ def _locate(
         if found.path is None:
             parsed.skipped.add(found.cause, image.where)
             continue
-        if found.moved and not Path(image.names[0]).is_absolute():
-            parsed.assumed.add("images were found by name in another folder", found.path)
+        if found.doubt:
+            parsed.assumed.add(found.doubt, found.path)
         if images.setdefault(found.path, image) is not image:
             images[found.path].annotations += image.annotations
     # An image whose label file is unreadable must not pass for one without objects.
     labelled = {file.stem for file in parsed.files}
     for path in finder.files if parsed.keeps_unlabelled else ():
-        if path not in images and path.stem not in labelled:
+        if (
+            path not in images
+            and labelled.isdisjoint((path.stem, path.name))
+            and not finder.is_mask(path)
+        ):
             images[path] = ImageAnnotations([path.name], str(path))
     located = []
     for path, image in images.items():
@@ -211,6 +223,8 @@ def _checked(annotation: Annotation, frame: Header, skipped: Tally) -> Annotatio
     if not annotation.name.strip():
         raise ValueError("boxes without a class")
     size, mask, box = frame.stored_size, None, annotation.box
+    if box is not None and not annotation.normalized and is_fractional_box(box):
+        raise ValueError("boxes with values from 0 to 1, among boxes in pixels")
     if box is not None and annotation.normalized:
         box = [value * side for value, side in zip(box, size[::-1] * 2, strict=True)]
     if annotation.segmentation is not None and not (annotation.ignored and box is not None):

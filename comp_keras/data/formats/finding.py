@@ -1,23 +1,37 @@
 """Finding the images that label files refer to.
 
 The stated names are often out of date: files get moved, converted or renamed in another letter
-case, and some tools write the paths of the machine that they ran on.
+case, and some tools write the paths of the machine that they ran on. Yet labels must never land on
+another photo that merely has the same name.
 """
 
+import contextlib
+import filecmp
 import functools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from comp_keras.core.class_names import folded_name
+from comp_keras.data.formats.splits import split_in_folders, split_kind, split_of_place
 from comp_keras.data.images import IMAGE_SUFFIXES, walk_files
 
 # The causes for which an image is not found.
 MISSING = "missing images"
 AMBIGUOUS = "images whose name fits several files"
+ANY_SUFFIX = ".*"  # The suffix of an image's name where the labels state none.
+
+_MOVED = "images were found by name in another folder"
+_OTHER_SPLIT = "images were found only in the folder of another split"
+_OTHER_CONTENT = "given images differ from the labelled files of the same name"
 _EXACT = 1000  # The rank of a path that exists as stated. No path has this many matching folders.
+# These folders hold masks as PNG files, which are named after their photos.
+_MASK_FOLDER = re.compile(r"segmentation(class|object)\w*|masks|panoptic_\w+", re.IGNORECASE)
+
+Rank = tuple[int, ...]  # How well a file fits an image's names. Higher is better.
 
 
 class Found(NamedTuple):
@@ -25,15 +39,27 @@ class Found(NamedTuple):
 
     path: Path | None
     cause: str = ""
-    moved: bool = False  # Whether it lies in another folder than the labels say.
+    doubt: str = ""  # What the user should be told, if the file may be another photo.
 
 
 class ImageFinder:
-    """Searches for images. Each root is a folder to search at any depth, or a single file."""
+    """Searches for images.
 
-    def __init__(self, roots: Sequence[Path]) -> None:
+    Args:
+        roots: Folders to search at any depth, or single files.
+        homes: The folders in which the labels keep their images, if the user gave other `roots`.
+            Only files under `roots` are then found.
+        splits: The names of the split that is being read.
+    """
+
+    def __init__(
+        self, roots: Sequence[Path], homes: Sequence[Path] | None = None, splits: Iterable[str] = ()
+    ) -> None:
         self.roots = [root for root in dict.fromkeys(roots) if root.exists()]
         self._folders = [root for root in self.roots if root.is_dir()]
+        self._homes, self._kinds = homes, set(map(split_kind, splits))
+        self._real = functools.cache(os.path.realpath)
+        self._stems_in = functools.cache(_stems_in)
 
     def find_all(self, names: Sequence[Sequence[str]]) -> list[Found]:
         """Find one image for each list of possible names, in which the likeliest name is first.
@@ -43,33 +69,38 @@ class ImageFinder:
         fits best gets the file, and the other images count as missing.
         """
         matches = [self._best_match(candidates) for candidates in names]
-        names_by_rank: dict[Path, dict[tuple[int, ...], set[str]]] = defaultdict(
-            lambda: defaultdict(set)
-        )
+        names_by_rank: dict[Path, dict[Rank, set[str]]] = defaultdict(lambda: defaultdict(set))
         for candidates, (rank, found) in zip(names, matches, strict=True):
             if found.path:
-                names_by_rank[found.path][rank].add(candidates[0])
+                names_by_rank[self._key(found.path)][rank].add(candidates[0])
 
-        def resolve(rank: tuple[int, ...], found: Found) -> Found:
+        def resolve(rank: Rank, found: Found) -> Found:
             if found.path is None:
                 return found
-            if rank < max(names_by_rank[found.path]):
+            rivals = names_by_rank[self._key(found.path)]
+            if rank < max(rivals):
                 return Found(None, MISSING)
-            is_sure = rank[1] == _EXACT or len(names_by_rank[found.path][rank]) == 1
-            return found if is_sure else Found(None, AMBIGUOUS)
+            return found if rank[1] == _EXACT or len(rivals[rank]) == 1 else Found(None, AMBIGUOUS)
 
         return [resolve(*match) for match in matches]
 
     @functools.cached_property
     def files(self) -> list[Path]:
         """All images under the roots, each listed once."""
-        found = (
-            path
-            for root in self.roots
-            for path in (walk_files(root) if root.is_dir() else [root])
-            if path.suffix.lower() in IMAGE_SUFFIXES or path == root
+        roots, listed = set(self.roots), self._listed.values()
+        return [path for path in listed if path.suffix.lower() in IMAGE_SUFFIXES or path in roots]
+
+    def is_mask(self, path: Path) -> bool:
+        """Tell whether a file lies in a subfolder that data sets keep their masks in."""
+        return path.suffix.lower() == ".png" and any(
+            _MASK_FOLDER.fullmatch(name) for name in self._below_root(path).parent.parts
         )
-        return list({(path.parent.resolve(), path.name): path for path in found}.values())
+
+    @functools.cached_property
+    def _listed(self) -> dict[Path, Path]:
+        """All files under the roots as the user spells them, by their real place."""
+        paths = (p for root in self.roots for p in (walk_files(root) if root.is_dir() else [root]))
+        return {self._key(path): path for path in paths}
 
     @functools.cached_property
     def _by_stem(self) -> dict[str, list[Path]]:
@@ -78,49 +109,124 @@ class ImageFinder:
             index[folded_name(path.stem)].append(path)
         return index
 
-    def _best_match(self, names: Sequence[str]) -> tuple[tuple[int, ...], Found]:
-        """Return the file that fits an image's names best, and a rank that is higher if better."""
-        for position, name in enumerate(names):
-            stated = Path(name.strip().replace("\\", "/"))
-            for path in (folder / stated for folder in self._folders):
-                if os.path.isfile(path):  # noqa: PTH113 (`Path` raises for an overlong name.)
-                    return (-position, _EXACT), Found(path)
-            has_suffix = stated.suffix.lower() in IMAGE_SUFFIXES
-            same_stem = self._by_stem.get(
-                folded_name(stated.stem if has_suffix else stated.name), []
-            )
-            if ranks := {path: _similarity(stated, path) for path in same_stem}:
-                rank = max(ranks.values())
-                best = [path for path in same_stem if ranks[path] == rank]
-                if len(best) > 1:  # Prefer a file in the stated folder to those in its subfolders.
-                    best = [path for path in best if self._is_in_place(stated, path)]
-                if len(best) != 1:
-                    return (), Found(None, AMBIGUOUS)
-                return (-position, *rank), Found(best[0], moved=rank[0] < len(stated.parts) - 1)
+    @functools.cached_property
+    def _image_folders(self) -> set[str]:
+        return {self._real(path.parent) for path in self.files}
+
+    @functools.cached_property
+    def _has_split_folder(self) -> bool:
+        return any(
+            self._split_of(p) in self._kinds for p in {p.parent: p for p in self.files}.values()
+        )
+
+    def _best_match(self, names: Sequence[str]) -> tuple[Rank, Found]:
+        """Return the file that fits an image's names best, and its rank."""
+        paths = [Path(name.strip().replace("\\", "/").replace("\0", "")) for name in names]
+        # A given file that is the labels' own image belongs to them, whatever else has its name.
+        own = next(filter(None, map(self._at_home, paths)), None)
+        if own and (given := self._listed.get(self._key(own))):
+            return (1, _EXACT), Found(given)
+        for position, stated in enumerate(paths):
+            rank, found = self._match(stated)
+            if found.path and own:
+                found = _as_copy(found.path, own)
+            if found.cause != MISSING:
+                return (-position, *rank), found
         return (), Found(None, MISSING)
 
-    def _is_in_place(self, stated: Path, path: Path) -> bool:
-        return any(path.parent == (folder / stated).parent for folder in self._folders)
+    def _at_home(self, stated: Path) -> Path | None:
+        """Return the file that a name points to where the labels keep their images."""
+        for path in (home / stated for home in self._homes or ()):
+            if os.path.isfile(path):  # noqa: PTH113 (`Path` raises for an overlong name.)
+                return path
+            if len(fitting := self._stems_in(path.parent).get(_stems(stated)[-1], [])) == 1:
+                return fitting[0]
+        return None
+
+    def _match(self, stated: Path) -> tuple[Rank, Found]:
+        may_leave_roots = stated.is_absolute() or ".." in stated.parts
+        for path in (folder / stated for folder in self._folders):
+            if not os.path.isfile(path):  # noqa: PTH113
+                continue
+            if self._homes is None or not may_leave_roots:
+                return (_EXACT,), Found(path)
+            if given := self._listed.get(self._key(path)):
+                return (_EXACT,), Found(given)
+        places = {self._real((folder / stated).parent) for folder in self._folders}
+        places &= self._image_folders
+        ranks = {
+            path: (*_similarity(stated, path), self._split_of(path) in self._kinds)
+            for path in self._candidates(stated, places)
+        }
+        if not ranks:
+            return (), Found(None, MISSING)
+        rank = max(ranks.values())
+        best = [path for path in ranks if ranks[path] == rank]
+        in_place = [path for path in best if self._real(path.parent) in places]
+        if len(best := in_place or best) != 1:
+            return (), Found(None, AMBIGUOUS)
+        has_moved = rank[0] < len(stated.parts) - 1 or (places and not in_place)
+        doubt = _MOVED if has_moved and not stated.is_absolute() else ""
+        if self._split_of(best[0]) not in (None, *self._kinds) and self._has_split_folder:
+            doubt = _OTHER_SPLIT
+        return rank, Found(best[0], doubt=doubt)
+
+    def _candidates(self, stated: Path, places: set[str]) -> list[Path]:
+        """List the files that a name may mean. `places` are its stated folders that hold images."""
+        paths = [path for stem in _stems(stated) for path in self._by_stem.get(stem, ())]
+        # If the stated folder is there, a file of that name in another folder is another photo.
+        if places and stated.parent.name:
+            return [p for p in paths if any(map(self._key(p).is_relative_to, places))]
+        return [p for p in paths if not self.is_mask(p) or p.parent.name == stated.parent.name]
+
+    def _key(self, path: Path) -> Path:
+        return Path(self._real(path.parent), path.name)
+
+    def _below_root(self, path: Path) -> Path:
+        root = next((root for root in self._folders if path.is_relative_to(root)), path.parent)
+        return path.relative_to(root)
+
+    def _split_of(self, path: Path) -> str | None:
+        """Return the kind of split whose folder holds a file, if one split is being read."""
+        if not any(self._kinds):
+            return None
+        nearest = Path(*reversed(path.parent.parts[-2:]))
+        return split_kind(split_in_folders(nearest) or "")
 
 
-def label_files(path: Path, suffix: str) -> list[Path]:
-    """Return all files with a suffix under a folder. If `path` is a file, return only that."""
-    return [p for p in walk_files(path) if p.suffix.lower() == suffix] if path.is_dir() else [path]
+def _stems(stated: Path) -> list[str]:
+    """List the stems that the file of a name may have. A converted `a.webp` may be `a.webp.jpg`."""
+    if stated.suffix != ANY_SUFFIX:
+        stems = [stated.name, stated.stem][: 1 + (stated.suffix.lower() in IMAGE_SUFFIXES)]
+    elif Path(stated.stem).suffix.lower() in IMAGE_SUFFIXES:  # `a.jpg.txt` may label `a.jpg`.
+        stems = [Path(stated.stem).stem, stated.stem]
+    else:
+        stems = [stated.stem]
+    return list(map(folded_name, stems))
 
 
-def child(folder: Path, *names: str) -> Path | None:
-    """Return a folder's entry with the first of the lower-case names, in any letter case."""
-    entries = {p.name.lower(): p for p in sorted(folder.iterdir())} if folder.is_dir() else {}
-    return next((entries[name] for name in names if name in entries), None)
+def _stems_in(folder: Path) -> dict[str, list[Path]]:
+    index = defaultdict(list)
+    for path in folder.iterdir() if os.path.isdir(folder) else ():  # noqa: PTH112
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            index[folded_name(path.stem)].append(path)
+    return index
 
 
-def existing(paths: Iterable[Path | None]) -> list[Path]:
-    return [path for path in paths if path is not None and os.path.exists(path)]  # noqa: PTH110
+def _as_copy(given: Path, own: Path) -> Found:
+    """Decide whether a given file stands for the labels' own image of the same name."""
+    with contextlib.suppress(OSError):  # The file is reported as unreadable when it is opened.
+        if filecmp.cmp(given, own):
+            return Found(given)
+    kinds = {split_kind(split_of_place(path) or "") for path in (given, own)}
+    return Found(None, MISSING) if len(kinds - {None}) > 1 else Found(given, doubt=_OTHER_CONTENT)
 
 
-def _similarity(stated: Path, path: Path) -> tuple[int, int, int]:
-    """Rank a file by how many of its last folders match, then by its suffix and its spelling."""
+def _similarity(stated: Path, path: Path) -> Rank:
+    """Rank a file by how many of its last folders match, then by its stem, suffix and spelling."""
     folders = (map(folded_name, reversed(p.parts[:-1])) for p in (stated, path.absolute()))
     matches = [ours == theirs for ours, theirs in zip(*folders, strict=False)]
-    same_suffix = stated.suffix.lower() == path.suffix.lower()
-    return [*matches, False].index(False), same_suffix, stated.name in (path.name, path.stem)
+    same_stem = folded_name(path.stem) == _stems(stated)[-1]
+    same_suffix = path.suffix.lower() == stated.suffix.lower() or path.name == stated.stem
+    same_spelling = path.stem in (stated.stem, stated.name)
+    return [*matches, False].index(False), same_stem, same_suffix, same_spelling

@@ -60,6 +60,7 @@ class SplitResolver:
         named: The split that was asked for by name, if any.
         chosen: The names of the split that is being read, as the source spells them. It is empty
             while no split is known.
+        is_divided: Whether any splits were found within the source.
         assumed: The choices that the user should be told of.
     """
 
@@ -69,6 +70,7 @@ class SplitResolver:
         in_file = self.name_in_file(path) if path.is_file() else None
         self.chosen = list(dict.fromkeys(filter(None, (in_file, split_of_place(path)))))
         self.assumed = Tally()
+        self.is_divided = False
         self._taken_for_class: str | None = None
 
     def choose(self, names: Iterable[str], source: Path) -> list[str]:
@@ -76,7 +78,7 @@ class SplitResolver:
 
         There are several only if they are of one kind, as `train2014` and `train2017` are.
         """
-        names = list(dict.fromkeys(names))
+        names, self.is_divided = list(dict.fromkeys(names)), True
         if matching := self._matching(names):
             if len(matching) < len(names) and not self.named:
                 listed, read = ", ".join(names), ", ".join(matching)
@@ -98,7 +100,7 @@ class SplitResolver:
         if len(names := list(dict.fromkeys(names))) > 1:
             cause = f"choice of `images` was looked up in all the splits {', '.join(names)}"
             self.assumed.add(f"{cause}; `split` chooses", "")
-        self.chosen = names if len(names) == 1 else []
+        self.chosen, self.is_divided = names if len(names) == 1 else [], True
         return True
 
     def choose_among(
@@ -113,7 +115,10 @@ class SplitResolver:
         """
         names = sorted({name for name in split_of.values() if name})
         others = [item for item, name in split_of.items() if not name]
-        if not names or (others and self._is_class(names)) or (can_join and self.reads_all(names)):
+        may_be_class = len(others) >= (1 if can_join else 2)
+        if not names or (may_be_class and self._is_class(names)):
+            return list(split_of)
+        if can_join and self.reads_all(names):
             return list(split_of)
         chosen = self.choose(names, source)
         if others:
@@ -173,11 +178,17 @@ class SplitResolver:
     def _is_class(self, names: list[str]) -> bool:
         """Tell whether the only split among other folders is rather a class, as `train` may be."""
         kinds = set(map(split_kind, names))
-        is_asked_for = self.named or (self.wanted == HELD_OUT and kinds == {"val"})
+        is_asked_for = self.named or self.wanted == HELD_OUT
         if len(kinds) > 1 or (is_asked_for and self._matching(names)):
             return False
         self._taken_for_class = names[0].lower()
         return True
+
+    def _split_of_images(self) -> str | None:
+        """Return the split in whose folder the first of the given images lies."""
+        image, root = (Path(os.path.realpath(path)) for path in (self.images[0], self.path))
+        inside = image.relative_to(root) if image.is_relative_to(root) else Path()
+        return split_in_folders(inside) or split_of_place(self.images[0])
 
     def _matching(self, names: list[str]) -> list[str]:
         """Return the names that fit the request best, or none."""
@@ -185,7 +196,7 @@ class SplitResolver:
         if not self.named:
             kinds = _PREFERENCES[self.wanted]
             if self.wanted is None and self.images:
-                kinds = (split_kind(split_of_place(self.images[0]) or ""), *kinds)
+                kinds = (split_kind(self._split_of_images() or ""), *kinds)
         elif exact := [name for name in names if name.lower() == self.named.lower()]:
             return exact
         else:  # A request with a year is not met by another year.

@@ -1,7 +1,7 @@
 """Reading boxes from CSV files.
 
-A file has either a header, as TensorFlow's tutorial and Roboflow write it, or keras-retinanet's
-fixed columns without a header.
+A file has either a header, or keras-retinanet's fixed columns without one. A box may be given by
+its edges, by its size with its top left corner or its centre, or by four corners.
 """
 
 import csv
@@ -9,37 +9,53 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from comp_keras.core.aliases import Size
 from comp_keras.data.formats.annotations import (
     MAX_DATASET_BYTES,
     Annotation,
     ImageAnnotations,
     ParsedLabels,
     Request,
-    as_flag,
     as_number,
     read_text,
 )
-from comp_keras.data.formats.finding import child, existing
+from comp_keras.data.formats.fields import as_size, set_attributes
+from comp_keras.data.formats.layouts import image_folders
+from comp_keras.data.formats.shapes import bounds
 
-_EDGES = ("xmin", "ymin", "xmax", "ymax")
-# The headings under which each column is recognised, in lower case and without punctuation.
-_HEADINGS = {
-    "file": ("filename", "file", "imagepath", "filepath", "path", "imagename", "image"),
-    "class": ("class", "classname", "label", "labelname", "category", "name"),
-    "xmin": ("xmin", "x1", "left"),
-    "ymin": ("ymin", "y1", "top"),
-    "xmax": ("xmax", "x2", "right"),
-    "ymax": ("ymax", "y2", "bottom"),
-    "width": ("width", "imagewidth"),
-    "height": ("height", "imageheight"),
-    "score": ("score", "confidence"),
-    "truncated": ("truncated",),
-    "difficult": ("difficult",),
+# All headings are in lower case and without punctuation, and the likeliest comes first.
+_FILE_HEADINGS = (
+    *("filename", "file", "imagepath", "filepath", "path", "imagename", "image", "imagefilename"),
+    *("imagefile", "imgpath", "imgname", "img", "fname", "imageid", "frame"),
+)
+_CLASS_HEADINGS = (
+    *("class", "classname", "label", "labelname", "category", "categoryname", "name", "labels"),
+    *("classid", "categoryid", "labelid", "cls"),
+)
+_WIDTHS = ("bboxwidth", "boxwidth", "bboxw", "w", "width")
+_HEIGHTS = ("bboxheight", "boxheight", "bboxh", "h", "height")
+_LEFTS = ("xmin", "x0", "x1", "left", "xtl", "bboxxmin", "bboxleft", "bboxx", "x")
+_TOPS = ("ymin", "y0", "y1", "top", "ytl", "bboxymin", "bboxtop", "bboxy", "y")
+# The ways to state a box, each with the possible headings of its columns.
+_BOX_FORMS: dict[str, list[tuple[str, ...]]] = {
+    "corners": [(f"{axis}{corner}",) for corner in "1234" for axis in "xy"],
+    "edges": [
+        *(_LEFTS, _TOPS),
+        ("xmax", "x2", "x1", "right", "xbr", "bboxxmax"),
+        ("ymax", "y2", "y1", "bottom", "ybr", "bboxymax"),
+    ],
+    "centre": [
+        ("xcenter", "xcentre", "centerx", "centrex", "cx", "xc"),
+        ("ycenter", "ycentre", "centery", "centrey", "cy", "yc"),
+        *(_WIDTHS, _HEIGHTS),
+    ],
+    "corner": [_LEFTS, _TOPS, _WIDTHS, _HEIGHTS],
 }
-_RETINANET = ("file", *_EDGES, "class")
+_RETINANET = ("file", "xmin", "ymin", "xmax", "ymax", "class")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20  # How many rows are searched for the header. Set by hand.
 # Where semicolons separate the cells, "1.234" could mean 1234 or 1.234.
@@ -48,47 +64,63 @@ _DOTTED_THOUSANDS = re.compile(r"[1-9]\.\d{3}")
 Row = tuple[int, list[str]]  # The line number and the cells.
 
 
+class Columns(NamedTuple):
+    """What the columns of a table mean. Each is named by its heading."""
+
+    headings: Sequence[str]
+    file: str
+    classes: list[str]  # A table may have both the number and the name of a class.
+    box_form: str
+    box: list[str]
+
+
 def read_table(request: Request) -> ParsedLabels:
-    path, folder = request.path, request.path.parent
+    path = request.path
     text = read_text(path, MAX_DATASET_BYTES)
     if not (layout := find_columns(text, path)):
         raise ValueError(
-            f"{path} has neither a header with filename, class, xmin, ymin, xmax and ymax, nor "
-            "rows of path,x1,y1,x2,y2,class. Name its columns so."
+            f"{path} has neither a header with filename, class, xmin, ymin, xmax and ymax (or x, "
+            "y, width and height), nor rows of path,x1,y1,x2,y2,class. Name its columns so."
         )
     delimiter, first_line, columns = layout
-    roots = [child(folder, path.stem.lower().removesuffix("_labels")), folder]
-    if folder.absolute().name.lower() in ("annotations", "labels", "data"):
-        roots.append(child(folder.absolute().parent, "images"))
-    parsed = ParsedLabels([root for root in existing(roots) if root.is_dir()], [path])
-    images: dict[str, ImageAnnotations] = {}
-    for line, cells in _rows(text, delimiter, path):
-        if line < first_line or _header(cells):
-            continue
-        row = {
-            key: cells[position] if position < len(cells) else ""
-            for key, position in columns.items()
-        }
-        where = f"{path} line {line}"
-        if not row["file"]:
+
+    def records() -> Iterator[tuple[str, dict[str, str]]]:
+        for line, cells in _rows(text, delimiter, path):
+            if line >= first_line and not _header(cells):
+                pairs = itertools.zip_longest(columns.headings, cells, fillvalue="")
+                yield f"{path} line {line}", dict(reversed(list(pairs)))
+
+    parsed = ParsedLabels(image_folders(path), [path])
+    named = (key for key in columns.classes if any(_is_text(row[key]) for _, row in records()))
+    class_column, names = next(named, columns.classes[0]), _class_names(request, parsed)
+    images: dict[tuple[str, str | None], ImageAnnotations] = {}
+    for where, row in records():
+        if not (file := row[columns.file]):
             parsed.skipped.add("rows without a file name", where)
             continue
-        image = images.setdefault(
-            row["file"], ImageAnnotations([row["file"]], f"{row['file']} in {where}")
-        )
-        height, width = (as_number(row.get(side)) for side in ("height", "width"))
-        if 1 < height < math.inf and 1 < width < math.inf:
-            image.size = (int(height), int(width))
-        if delimiter == ";" and any(_DOTTED_THOUSANDS.fullmatch(row[edge]) for edge in _EDGES):
+        split = _first(row, "split", "subset", "set", "partition")
+        image = ImageAnnotations([file], f"{file} in {where}", split=split)
+        image = images.setdefault((file, split), image)
+        image.size = _image_size(row, columns) or image.size
+        name, cells = row[class_column], [row[key] for key in columns.box]
+        if delimiter == ";" and any(map(_DOTTED_THOUSANDS.fullmatch, cells)):
             parsed.skipped.add("boxes with a dot that may mark thousands or decimals", where)
-        elif any(row[key] for key in ("class", *_EDGES)):
-            image.annotations.append(_annotation(row, where))
+        elif name or any(cells):
+            box = _box(columns.box_form, list(map(as_number, cells)))
+            image.annotations.append(Annotation(names.get(name, name), box, where))
+            set_attributes(image.annotations[-1], row)
+            if abs(as_number(_first(row, "angle", "rotation"))) > 0:
+                parsed.assumed.add(
+                    "boxes have an angle of unknown unit, and were not turned", where
+                )
+    if columns.box_form == "corner" and columns.box[0] == "x":
+        parsed.assumed.add("table's x and y were taken for top left corners, not centres", path)
     parsed.images = list(images.values())
     return parsed
 
 
-def find_columns(text: str, path: Path) -> tuple[str, int, dict[str, int]] | None:
-    """Return the delimiter, the first line of data and the column numbers, or None if unknown."""
+def find_columns(text: str, path: Path) -> tuple[str, int, Columns] | None:
+    """Return the delimiter, the first line of data and the columns, or None if they are unknown."""
     for delimiter in _DELIMITERS:
         for line, cells in itertools.islice(_rows(text, delimiter, path), _MAX_TITLE_ROWS):
             if columns := _header(cells):
@@ -97,7 +129,8 @@ def find_columns(text: str, path: Path) -> tuple[str, int, dict[str, int]] | Non
         start = list(itertools.islice(_rows(text, delimiter, path), 50 * _MAX_TITLE_ROWS))
         lines = [line for line, cells in start if len(cells) >= 6 and not any(cells[6:])]
         if any(_is_retinanet_row(cells) for _, cells in start):
-            return delimiter, lines[0], {key: position for position, key in enumerate(_RETINANET)}
+            columns = Columns(_RETINANET, "file", ["class"], "edges", list(_RETINANET[1:5]))
+            return delimiter, lines[0], columns
     return None
 
 
@@ -114,14 +147,21 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
         ) from error
 
 
-def _header(cells: list[str]) -> dict[str, int] | None:
-    """Return the number of each known column, or None if the row is not a complete header."""
+def _header(cells: list[str]) -> Columns | None:
+    """Return the meaning of the columns, or None if the row is not a complete header."""
     if any(cell[:1].isdigit() for cell in cells[1:]):
         return None
-    names = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-    positions = {key: [names.index(h) for h in _HEADINGS[key] if h in names] for key in _HEADINGS}
-    columns = {key: found[0] for key, found in positions.items() if found}
-    return columns if columns.keys() >= set(_RETINANET) else None
+    headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+    # `name` is the file's name if no other column is, and else that of the class.
+    file = next((key for key in (*_FILE_HEADINGS, "name") if key in headings), None)
+    classes = [key for key in _CLASS_HEADINGS if key in headings and key != file]
+    for form, choices in _BOX_FORMS.items():
+        box: list[str] = []
+        for keys in choices:
+            box += [key for key in keys if key in headings and key not in box][:1]
+        if file and classes and len(box) == len(choices):
+            return Columns(headings, file, classes, form, box)
+    return None
 
 
 def _is_retinanet_row(cells: list[str]) -> bool:
@@ -130,9 +170,39 @@ def _is_retinanet_row(cells: list[str]) -> bool:
     return math.isnan(as_number(cells[0])) and all(math.isfinite(as_number(c)) for c in cells[1:5])
 
 
-def _annotation(row: dict[str, str], where: str) -> Annotation:
-    annotation = Annotation(row["class"], [as_number(row[edge]) for edge in _EDGES], where)
-    annotation.scores = as_number(row["score"]) if "score" in row else None
-    annotation.truncated = as_flag(row["truncated"]) if "truncated" in row else None
-    annotation.difficult = as_flag(row["difficult"]) if "difficult" in row else None
-    return annotation
+def _is_text(cell: str) -> bool:
+    return bool(cell) and math.isnan(as_number(cell))
+
+
+def _first(row: Mapping[str, str], *headings: str) -> str | None:
+    return next((row[heading] for heading in headings if heading in row), None)
+
+
+def _image_size(row: Mapping[str, str], columns: Columns) -> Size | None:
+    """Return the image's stated size. `width` and `height` may be those of the box instead."""
+    own = {key: cell for key, cell in row.items() if key not in columns.box}
+    size = as_size(*(_first(own, f"image{s}", f"img{s}", s) for s in ("height", "width")))
+    return None if size is None or 1 in size else size
+
+
+def _box(form: str, values: list[float]) -> Sequence[float]:
+    if form == "edges":
+        return values
+    if form == "corners":
+        return bounds(list(zip(values[::2], values[1::2], strict=True)))
+    x, y, width, height = values
+    left, top = (x - width / 2, y - height / 2) if form == "centre" else (x, y)
+    return left, top, left + width, top + height
+
+
+def _class_names(request: Request, parsed: ParsedLabels) -> dict[str, str]:
+    """Return the names of class ids: from `classes`, or from Open Images' file of descriptions."""
+    if isinstance(request.classes, Mapping):
+        return {str(key): name for key, name in request.classes.items()}
+    names: dict[str, str] = {}
+    for path in sorted(request.path.parent.glob("[!.]*descriptions*.csv")):
+        with parsed.skipping("unreadable lists of classes"):
+            rows = _rows(read_text(path), ",", path)
+            names |= {cells[0]: cells[1] for _, cells in rows if len(cells) == 2}
+            parsed.files.append(path)
+    return names

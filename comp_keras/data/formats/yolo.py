@@ -1,114 +1,79 @@
 """Reading YOLO's text files, which have one row per object.
 
-Darknet keeps them beside the images, while Ultralytics and Roboflow keep them in `labels/`. An
-index file (`data.yaml`, or Darknet's `obj.data`) may name the classes and the images of each split.
-`_find_layout` locates all these files, and `read_yolo` parses the rows.
+A row holds a class number and then a box, a pose or a polygon. A pose is a box followed by
+keypoints. Detectors append a score, a track id, or both in that order. Nothing marks which of these
+a row is, so `_RowStyle` is worked out from all rows together. `yolo_layout.py` finds the files.
 """
 
-import contextlib
-import dataclasses
-import functools
 import math
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from comp_keras.core.class_names import folded_name
+from comp_keras.core.aliases import Array
 from comp_keras.data.formats.annotations import (
+    MAX_NORMALIZED,
     Annotation,
     ImageAnnotations,
-    LimitError,
     ParsedLabels,
     Request,
     as_number,
     read_rows,
-    read_text,
-    read_yaml,
 )
-from comp_keras.data.formats.finding import ImageFinder, child, existing, label_files
-from comp_keras.data.formats.splits import SplitResolver, split_in_folders, split_kind
+from comp_keras.data.formats.fields import as_fraction
+from comp_keras.data.formats.shapes import bounds
+from comp_keras.data.formats.yolo_layout import YoloLayout, find_layout, is_yolo_row
 
-_YAML_SUFFIXES = (".yaml", ".yml")
-_NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "classes.names")
-# Text files with these names are skipped, unless they do hold rows of labels.
-_NOT_LABELS = ("classes", "readme", "license", "train", "val", "valid", "test", "notes")
-_TOLERANCE = 0.01  # How far a normalized coordinate may lie outside 0 to 1. Set by hand.
+# Rows can be poses if this share of their keypoints lies within their boxes, give or take this
+# fraction of the image. Both are set by hand.
+_KEYPOINTS_INSIDE = 0.9
+_TOLERANCE = 0.01
 
 
-@dataclasses.dataclass
-class YoloLayout:
-    """The files of a data set, and what is needed to parse them.
+class _Row(NamedTuple):
+    name: str
+    values: list[float]  # All numbers after the class.
+    last_whole: int | None  # The last of them, if it is written as a whole number.
+    where: str
 
-    Attributes:
-        labels: The name of the image that belongs to each label file.
-        roots: The folders of the images.
-        unlabelled: The images that have no label file. If it is None, every image that is
-            found belongs to the data set.
-        names: The name of each class number, if a file gives them.
-        has_poses: Whether the values after each box are keypoints.
-        files: The other files that were read, such as the index.
-    """
 
-    labels: dict[Path, str] = dataclasses.field(default_factory=dict)
-    roots: list[Path] = dataclasses.field(default_factory=list)
-    unlabelled: list[str] | None = None
-    names: dict[int, str] | None = None
-    has_poses: bool = False
-    files: list[Path] = dataclasses.field(default_factory=list)
+class _RowStyle(NamedTuple):
+    pose_lengths: Mapping[int, int]  # For the length of a pose's row, that of its box and points.
+    is_tracked: bool  # Whether the rows end with a track id.
 
 
 def read_yolo(request: Request) -> ParsedLabels:
-    layout = _find_layout(request)
-    parsed = ParsedLabels(layout.roots, layout.files)
+    layout = find_layout(request)
+    parsed = ParsedLabels(layout.roots, [*layout.files, *layout.labels])
+    parsed.skipped, parsed.assumed = layout.skipped, layout.assumed
     parsed.keeps_unlabelled = layout.unlabelled is None
     names = layout.names
     if names is None and request.classes is not None:
         given = request.classes
         names = dict(given) if isinstance(given, Mapping) else dict(enumerate(given))
-    for path, name in layout.labels.items():
-        image = ImageAnnotations([name], str(path))
-        parsed.files.append(path)
-        try:
-            for where, words in read_rows(path):
-                if annotation := _annotation(words, where, names, layout.has_poses, parsed):
-                    image.annotations.append(annotation)
-        except LimitError:
-            raise
-        except ValueError as error:
-            parsed.skipped.add("unreadable label files", error)
-            continue
-        parsed.images.append(image)
+    rows_of = {}
+    for path in layout.labels:
+        with parsed.skipping("unreadable label files"):
+            rows = (_row(words, where, names, parsed) for where, words in read_rows(path))
+            rows_of[path] = list(filter(None, rows))
+    all_rows = [row for rows in rows_of.values() for row in rows]
+    style = _row_style(all_rows, layout, parsed)
+    for path, own_rows in rows_of.items():
+        annotations = list(filter(None, (_annotation(row, style, parsed) for row in own_rows)))
+        parsed.images.append(ImageAnnotations([layout.labels[path]], str(path), annotations))
     parsed.images += [ImageAnnotations([name], name) for name in layout.unlabelled or ()]
-    annotations = [annotation for image in parsed.images for annotation in image.annotations]
     if names is None:
-        names = {
-            key: str(key) for key in sorted({int(annotation.name) for annotation in annotations})
-        }
+        used = {int(entry.name) for image in parsed.images for entry in image.annotations}
+        names = {number: str(number) for number in used}
         parsed.assumed.add("classes have no name, and are called by number", "", len(names))
     parsed.class_names = list(dict.fromkeys(names[key] for key in sorted(names)))
-    polygons = [annotation for annotation in annotations if annotation.segmentation]
-    if len({len(annotation.segmentation) for annotation in polygons}) == 1 and all(
-        map(_may_be_pose, polygons)
-    ):
-        cause = "rows were read as polygons, but may be poses; then give data.yaml a `kpt_shape`"
-        parsed.assumed.add(cause, polygons[0].where, len(polygons))
     return parsed
 
 
-def is_yolo_row(words: list[str]) -> bool:
-    return len(words) >= 5 and all(math.isfinite(as_number(word)) for word in words)
-
-
-def _annotation(
-    words: list[str],
-    where: str,
-    names: Mapping[int, str] | None,
-    poses: bool,
-    parsed: ParsedLabels,
-) -> Annotation | None:
-    """Parse a class number followed by a box, a pose or a polygon. Return None to skip the row."""
+def _row(
+    words: list[str], where: str, names: Mapping[int, str] | None, parsed: ParsedLabels
+) -> _Row | None:
     index, *values = (as_number(word.replace(",", ".")) for word in words)
     if not is_yolo_row(words[:5]) or not index.is_integer() or index < 0:
         parsed.skipped.add("rows that are not a class number and four more numbers", where)
@@ -116,201 +81,88 @@ def _annotation(
     if names is not None and int(index) not in names:
         parsed.skipped.add("rows whose class number has no name", where)
         return None
-    annotation = Annotation(
-        str(int(index)) if names is None else names[int(index)], None, where, normalized=True
-    )
-    # A keypoint may have a third value, its visibility, which is 0, 1 or 2.
-    visibility = values[6::3] if len(values) % 3 == 1 else []
-    if len(values) < 6 or poses or (2 in visibility and set(visibility) <= {0, 1, 2}):
+    is_whole = values[-1].is_integer() and (words[-1].isdecimal() or not 0 <= values[-1] <= 1)
+    name = str(int(index)) if names is None else names[int(index)]
+    return _Row(name, values, int(values[-1]) if is_whole else None, where)
+
+
+def _row_style(rows: list[_Row], layout: YoloLayout, parsed: ParsedLabels) -> _RowStyle:
+    """Work out which rows are poses and whether they are tracked, and report what is in doubt."""
+    pose_lengths = _pose_lengths([row for row in rows if len(row.values) >= 6], layout, parsed)
+    even = [row for row in rows if len(row.values) % 2 == 0]
+    # A score and the track id 1 look like a polygon's last corner on the image's lower edge.
+    paired = [row for row in even if len(row.values) >= 6 and len(row.values) not in pose_lengths]
+    is_tracked = any(row.last_whole not in (None, 0, 1) for row in paired)
+    if paired and not is_tracked and all(map(_may_be_first_track, even)):
+        cause = "rows end with a whole number, which was taken for a track id and not for a corner"
+        parsed.assumed.add(cause, paired[0].where, len(paired))
+        is_tracked = True
+    return _RowStyle(pose_lengths, is_tracked)
+
+
+def _may_be_first_track(row: _Row) -> bool:
+    """Tell whether a row ends with 0 or 1, although its other points are far from that edge."""
+    heights = row.values[1:-2:2]
+    return row.last_whole is not None and all(abs(y - row.last_whole) > _TOLERANCE for y in heights)
+
+
+def _pose_lengths(rows: list[_Row], layout: YoloLayout, parsed: ParsedLabels) -> dict[int, int]:
+    lengths = {len(row.values) for row in rows}
+    if layout.keypoint_values is not None:
+        return dict.fromkeys(lengths, 4 + layout.keypoint_values)
+    # In labels, a keypoint's third value is its visibility, which is 0, 1 or 2.
+    if labelled := {len(row.values) for row in rows if _has_visibilities(row.values)}:
+        return {length: length for length in labelled}
+    if len(lengths) != 1:  # Polygons differ in length, while poses do not.
+        return {}
+    length = lengths.pop()
+    values = np.array([row.values for row in rows])
+    if length >= 8 and _fit_poses(values, 2):
+        cause = "rows were read as polygons, but may be poses; then give data.yaml a `kpt_shape`"
+        parsed.assumed.add(cause, rows[0].where, len(rows))
+    elif length >= 10 and _fit_poses(values, 3):  # A detector gives each keypoint a confidence.
+        cause = "rows were read as poses, since their points lie within their first four values"
+        parsed.assumed.add(cause, rows[0].where, len(rows))
+        return {length: length - (length - 4) % 3}
+    return {}
+
+
+def _has_visibilities(values: list[float]) -> bool:
+    return len(values) % 3 == 1 and 2 in values[6::3] and set(values[6::3]) <= {0, 1, 2}
+
+
+def _fit_poses(rows: Array, step: int) -> bool:
+    """Tell whether rows could be boxes followed by keypoints of `step` values within them."""
+    count = (rows.shape[1] - 4) // step
+    points = rows[:, 4 : 4 + count * step].reshape(len(rows), count, step)[..., :2]
+    with np.errstate(all="ignore"):
+        inside = np.abs(points - rows[:, None, :2]) <= rows[:, None, 2:4] / 2 + _TOLERANCE
+    # A keypoint that is not seen is written as 0, 0.
+    return bool(np.mean(inside.all(axis=2) | ~points.any(axis=2)) >= _KEYPOINTS_INSIDE)
+
+
+def _annotation(row: _Row, style: _RowStyle, parsed: ParsedLabels) -> Annotation | None:
+    values, is_pose = row.values, len(row.values) in style.pose_lengths
+    if is_pose:
+        end = style.pose_lengths[len(values)]
+    elif len(values) % 2:
+        end = len(values) - 1
+    else:
+        has_pair = style.is_tracked and values[-1].is_integer() and len(values) > 4
+        end = len(values) - 2 * has_pair
+    annotation = Annotation(row.name, None, row.where, normalized=True)
+    if is_pose or end == 4:
         x, y, width, height = coordinates = values[:4]
         annotation.box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        # A fifth value is a detector's score, unless it is a whole number: that is a track id.
-        is_score = len(values) == 5 and values[4] <= 1 and not words[5].isdecimal()
-        annotation.scores = values[4] if is_score else None
-    else:
-        annotation.segmentation = coordinates = values[: len(values) // 2 * 2]
-        points = np.reshape(coordinates, (-1, 2))
-        annotation.box = (*points.min(axis=0), *points.max(axis=0))
-    if min(coordinates) < -_TOLERANCE or max(coordinates) > 1 + _TOLERANCE:
-        parsed.skipped.add("rows with values outside 0 to 1, perhaps in pixels", where)
+    else:  # A turned box is written as the polygon of its four corners.
+        annotation.segmentation = coordinates = values[:end]
+        annotation.box = bounds(list(zip(coordinates[::2], coordinates[1::2], strict=True)))
+    if any(not 1 - MAX_NORMALIZED <= value <= MAX_NORMALIZED for value in coordinates):
+        parsed.skipped.add("rows with values far outside 0 to 1, perhaps in pixels", row.where)
         return None
+    # A single value after the shape is a score, unless it is a whole number: that is a track id.
+    if (extra := values[end:]) and (len(extra) > 1 or row.last_whole is None):
+        annotation.scores = as_fraction(extra[0])
+        if math.isnan(annotation.scores):
+            parsed.assumed.add("rows have a value that is no score, which was left out", row.where)
     return annotation
-
-
-def _may_be_pose(annotation: Annotation) -> bool:
-    """Tell whether a polygon could be a pose, which is a box followed by keypoints inside it.
-
-    The first two points would then be the centre and the size of the box.
-    """
-    centre, sides, *points = np.reshape(annotation.segmentation, (-1, 2))
-    return all(not p.any() or (np.abs(p - centre) <= sides / 2 + _TOLERANCE).all() for p in points)
-
-
-def _find_layout(request: Request) -> YoloLayout:
-    path = request.path
-    if path.suffix.lower() in (*_YAML_SUFFIXES, ".data") and path.is_file():
-        return _from_index(path, request)
-    source = child(path, "labels") or path
-    folder = source if source.is_dir() else source.parent
-    layout = YoloLayout(roots=existing([_sibling(folder, "labels", "images"), folder]))
-    if source.is_dir():
-        layout.labels = _labels_in(folder, Path())
-        _keep_split(layout, folder, request.splits)
-    else:
-        layout.labels, layout.unlabelled = {source: source.stem}, []
-    for place in [folder.absolute(), *folder.absolute().parents][:3]:
-        if index := child(place, "data.yaml", "dataset.yaml", "data.yml"):
-            _read_class_names(layout, index, _read_index(index))
-        elif names := child(place, *_NAME_FILES):
-            _read_class_names(layout, names, {"names": names.name})
-        if layout.files:
-            break
-    return layout
-
-
-def _keep_split(layout: YoloLayout, folder: Path, splits: SplitResolver) -> None:
-    """Keep only the wanted split, if the labels are in subfolders such as `train` and `val`."""
-    kept = splits.choose_files(list(layout.labels), folder)
-    if len(kept) < len(layout.labels):
-        layout.unlabelled = _unlabelled_images(layout, layout.roots, splits.chosen)
-        layout.labels = {file: layout.labels[file] for file in kept}
-
-
-def _unlabelled_images(layout: YoloLayout, roots: list[Path], chosen: list[str]) -> list[str]:
-    """List the images without a label file, except those in the folder of another split."""
-    stems, kinds = {file.stem for file in layout.labels}, set(map(split_kind, chosen))
-    images = []
-    for root in dict.fromkeys(roots):
-        for image in ImageFinder([root]).files:
-            name = split_in_folders(image.relative_to(root).parent)
-            if image.stem not in stems and (name is None or split_kind(name) in kinds):
-                images.append(str(image.absolute()))
-    return images
-
-
-def _from_index(path: Path, request: Request) -> YoloLayout:
-    index, layout = _read_index(path), YoloLayout()
-    _read_class_names(layout, path, index)
-    paths = {key: value for key, value in index.items() if value and split_kind(key)}
-    if not paths:
-        raise ValueError(f"{path} names no `train`, `val` or `test` images. Add one of them.")
-    chosen = list(paths)
-    if request.splits.wanted is None and all(paths[key] == paths[chosen[0]] for key in chosen):
-        chosen = chosen[:1]  # There is no choice to report.
-    if not request.splits.reads_all(chosen):
-        chosen = request.splits.choose(chosen, path)
-        # Some index files give the training images as `val` too.
-        same = [key for key in paths if any(paths[key] == paths[name] for name in chosen)]
-        request.splits.report_if_training(same)
-    for entry in (entry for key in chosen for entry in _as_list(paths[key], key, path)):
-        found = _locate_path(entry, path, index.get("path"))
-        if found and found.is_file():
-            _read_image_list(layout, found, path)
-        elif folder := found or _locate_path(
-            entry.replace("images", "labels"), path, index.get("path")
-        ):
-            layout.roots.append(folder)
-            labels = existing([_sibling(folder, "images", "labels"), folder])[0]
-            layout.labels |= _labels_in(labels, folder.absolute())
-        elif len(chosen) == 1:
-            raise ValueError(f"{path} names {entry}, which does not exist. Correct it.")
-    if request.images and layout.unlabelled is None and len(chosen) < len(paths):
-        layout.unlabelled = _unlabelled_images(layout, request.images, chosen)
-    return layout
-
-
-def _labels_in(folder: Path, images: Path) -> dict[Path, str]:
-    """Map each label file under a folder to the path of its image, without the suffix."""
-    return {
-        file: str(images / file.relative_to(folder).with_suffix(""))
-        for file in label_files(folder, ".txt")
-        if file.name.lower().partition(".")[0] not in _NOT_LABELS or _has_rows(file)
-    }
-
-
-def _has_rows(file: Path) -> bool:
-    with contextlib.suppress(ValueError):
-        return any(is_yolo_row(words) for _, words in read_rows(file))
-    return False
-
-
-def _read_image_list(layout: YoloLayout, listing: Path, index: Path) -> None:
-    """Add the images that a text file lists, one per line, to the layout."""
-    layout.files.append(listing)
-    layout.unlabelled = layout.unlabelled or []
-
-    @functools.cache
-    def look_in(stated: Path) -> tuple[Path, dict[str, Path]]:
-        folder = _locate_path(str(stated), listing, index.parent.absolute()) or listing.parent
-        labels = existing([_sibling(folder, "images", "labels"), folder])[0]
-        layout.roots.append(folder)
-        files = (file for file in labels.iterdir() if file.suffix.lower() == ".txt")
-        return folder.absolute(), {folded_name(file.stem): file for file in files}
-
-    for line in filter(None, map(str.strip, read_text(listing).split("\n"))):
-        image = Path(line.replace("\\", "/"))
-        folder, labels = look_in(image.parent)
-        if file := labels.get(folded_name(image.stem)):
-            layout.labels[file] = str(folder / image.name)
-        else:
-            layout.unlabelled.append(str(folder / image.name))
-
-
-def _read_index(path: Path) -> dict[str, Any]:
-    """Read `data.yaml`, or Darknet's `obj.data`."""
-    if path.suffix.lower() == ".data":
-        pairs = (line.partition("=") for line in read_text(path).split("\n"))
-        return {key.strip().lower(): value.strip() for key, _, value in pairs}
-    if not isinstance(content := read_yaml(path), dict):
-        raise ValueError(f"{path} is not a YOLO data file, which has `names` and `train`.")
-    return {str(key).lower(): value for key, value in content.items()}
-
-
-def _read_class_names(layout: YoloLayout, path: Path, index: dict[str, Any]) -> None:
-    layout.has_poses, names = "kpt_shape" in index, index.get("names")
-    layout.files.append(path)
-    if names and isinstance(names, str):
-        if (file := _locate_path(names, path, None)) is None or not file.is_file():
-            raise ValueError(f"{path} names {names}, which does not exist. Correct it.")
-        names = [line.strip() for line in read_text(file).split("\n") if line.strip()]
-        layout.files.append(file)
-    if isinstance(names, list):
-        names = {str(key): name for key, name in enumerate(names)}
-    if names:
-        if not all(
-            key.isdecimal() and len(key) < 9 and isinstance(n, str) for key, n in names.items()
-        ):
-            raise ValueError(f"`names` in {path} must list the classes, or map numbers to them.")
-        layout.names = {int(key): name.strip() for key, name in names.items()}
-
-
-def _as_list(value: Any, key: str, path: Path) -> list[str]:
-    entries = value if isinstance(value, list) else [value]
-    if not all(isinstance(entry, str) for entry in entries):
-        raise ValueError(f"`{key}` in {path} must be a path, or a list of paths.")
-    return entries
-
-
-def _locate_path(entry: str, file: Path, root: Any) -> Path | None:
-    """Find a path that is stated in `file`, relative to that file or to the data set's `root`.
-
-    The path may start with folders of the machine that it was written on, so its leading folders
-    are dropped one by one until it exists.
-    """
-    stated = Path(entry.replace("\\", "/"))
-    bases = [file.parent / root, file.parent] if isinstance(root, str | Path) else [file.parent]
-    tails = [Path(*stated.parts[start:]) for start in range(min(len(stated.parts), 30) or 1)]
-    if stated.parts[:1] == ("..",):  # Roboflow writes `../train` for a folder beside the file.
-        tails.insert(0, Path(*stated.parts[1:]))
-    tails = [tail for tail in tails if tail.name or not tail.anchor]  # Never search a whole disk.
-    return next(iter(existing(base / tail for tail in tails for base in bases)), None)
-
-
-def _sibling(folder: Path, old: str, new: str) -> Path | None:
-    """Replace the last folder called `old` in a path by `new`, as from `images` to `labels`."""
-    for start in (folder, folder.absolute()):
-        for parent in (start, *start.parents):
-            if parent.name.lower() == old:
-                sibling = child(parent.parent, new)
-                return sibling and sibling / start.relative_to(parent)
-    return None
