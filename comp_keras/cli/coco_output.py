@@ -124,7 +124,9 @@ def _listed_categories(photos: Photos) -> Iterator[tuple[str, Any]]:
     """Yield the name and the id of every category in the COCO files that the photos come from."""
     for path in photos.label_files if photos.category_ids else ():
         if isinstance(content := read_json(path), dict):
-            yield from ((str(entry["name"]), entry["id"]) for entry in content["categories"])
+            yield from (
+                (str(entry["name"]).strip(), entry["id"]) for entry in content["categories"]
+            )
 
 
 def _free_ids(taken: Iterable[Any]) -> Iterator[int | str]:

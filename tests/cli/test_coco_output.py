@@ -52,6 +52,7 @@ def category(key, name, parent=None):
     ("image_ids", "categories", "ids"),
     [
         ([0, 9], [category(0, "Car"), category(7, "bus")], [8, 7, 0]),
+        (["007", "7"], [category("1", "Car"), category("2", "bus")], ["3", "2", "1"]),
         (["b", "a"], [category("c", "car"), category("b", "Bus")], ["1", "b", "c"]),
         ([2**70, 2**70 + 1], [category(1, "car"), category(2, "bus")], [3, 2, 1]),
         # Roboflow's empty parent has the name of a class, or an id above those of the classes.

@@ -20,7 +20,8 @@ from PIL import Image
 
 import comp_keras as ck
 from comp_keras.cli import explain, teach
-from comp_keras_main import build_parser, main
+from comp_keras.data.formats.read import FORMATS
+from comp_keras_main import LABEL_FORMATS, build_parser, main
 from tests.cli.pages import Page
 from tests.helpers import NAMES, run_python, save_coco, small_classifier, write_coco, write_folder
 from tests.label_writers import CLASSES, voc
@@ -64,6 +65,10 @@ def test_teach_has_the_defaults_of_the_library():
     parameters = inspect.signature(ck.teach_compositionality).parameters
     for name in ("layers", "variant", "mask_shrink", "swap_share"):
         assert getattr(args, name) == parameters[name].default
+
+
+def test_every_label_format_of_the_library_is_offered():
+    assert LABEL_FORMATS == FORMATS
 
 
 def test_evaluate_gives_the_accuracy_and_the_occlusion_benchmark(work, tmp_path, capsys):
