@@ -12,12 +12,12 @@ from comp_keras.core.aliases import Array
 from comp_keras.data.occluders import KINDS, LEVELS
 from comp_keras.evaluation.occlusion import CELLS, CLEAN, DIFFUSE_CELLS
 
-PROBE, CUT_PASTE, AUTO = "Probe", "Probe, CutPaste", "auto"
+PROBE, CUT_PASTE, AUTO = "Probe", "Augmented probe", "auto"
 MEAN = "Mean of 13"
 GROUPS = {
     "Clean": [CLEAN],
     MEAN: CELLS,
-    **{kind.capitalize(): [kind] for kind in REAL_KINDS},
+    **{kind.replace("_", " ").capitalize(): [kind] for kind in REAL_KINDS},
     "Diffuse": DIFFUSE_CELLS,
     "Truncated": [TRUNCATED],
     "Difficult": [DIFFICULT],
@@ -53,9 +53,13 @@ def _against_probes(results: dict[str, Result]) -> Iterator[Any]:
     rows = []
     for group, cells in GROUPS.items():
         if set(cells) <= set(results[AUTO]["correct"]):
-            *rivals, own = (_per_image(results[name], cells) for name in (PROBE, CUT_PASTE, AUTO))
-            gains = [interval(own - rival, "+") for rival in rivals]
-            rows.append([group, *(f"{100 * r.mean():.1f}" for r in rivals), interval(own), *gains])
+            *baselines, own = (
+                _per_image(results[name], cells) for name in (PROBE, CUT_PASTE, AUTO)
+            )
+            gains = [interval(own - baseline, "+") for baseline in baselines]
+            rows.append(
+                [group, *(f"{100 * r.mean():.1f}" for r in baselines), interval(own), *gains]
+            )
     yield ["Test", PROBE, CUT_PASTE, AUTO, "Over the probe", "Over CutPaste"], rows
 
 
@@ -75,7 +79,10 @@ def _by_level(results: dict[str, Result]) -> Iterator[Any]:
 
 
 def _hidden_share(results: dict[str, Result]) -> Iterator[Any]:
-    groups = {"12 cells": CELLS[1:], **{kind.capitalize(): [kind] for kind in REAL_KINDS}}
+    groups = {
+        "12 cells": CELLS[1:],
+        **{kind.replace("_", " ").capitalize(): [kind] for kind in REAL_KINDS},
+    }
     groups["Diffuse"], rows = DIFFUSE_CELLS, []
     for name, result in results.items():
         if REAL_KINDS[0] in (said := result.get("hidden_share", ())):

@@ -19,7 +19,7 @@ from comp_keras.data.resizing import resize_array
 from comp_keras.evaluation.occlusion import CELLS, CLEAN, DIFFUSE_CELLS, occluded_batches
 
 SCENARIOS = ("vehicles", "20-classes", "20-per-class", "eth80")
-REAL_KINDS = ("people", "rivals", "slats")
+REAL_KINDS = ("people", "other_vehicles", "slats")
 TRUNCATED, DIFFICULT, UNKNOWN = "truncated", "difficult", "unknown"
 
 # A cell's name, with some of its images, their occluders' masks if any, and their labels.

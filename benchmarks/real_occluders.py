@@ -41,14 +41,16 @@ class RealOccluders:
             if 0.4 <= mask.mean() <= 0.7:
                 return painted, mask
 
-    def rivals(self, image: Array, label: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    def other_vehicles(
+        self, image: Array, label: int, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
         """Hide 20% to 50% behind an object of another class, centred anywhere in the image."""
         height, width = image.shape[:2]
         others = (self.labels != label) & (self.labels != self.person)
         while True:
-            rival = self._scaled(others, rng.uniform(0.6, 1.3) * height, rng)
-            corner = rng.uniform(0, (width, height)) - np.divide(rival.size, 2)
-            painted, mask = _overlaid(image, rival, tuple(corner.astype(int)))
+            other = self._scaled(others, rng.uniform(0.6, 1.3) * height, rng)
+            corner = rng.uniform(0, (width, height)) - np.divide(other.size, 2)
+            painted, mask = _overlaid(image, other, tuple(corner.astype(int)))
             if 0.2 <= mask.mean() <= 0.5:
                 return painted, mask
 

@@ -67,7 +67,7 @@ class Adaptation:
         dataset = self._add_backgrounds()
         for layer, head in enumerate(self.sublayers.heads):
             self._announce(layer)
-            with self.progress.timed("heads"):
+            with self.progress.timed("final fit"):
                 # 2. Cluster the features into kernels, and estimate alpha and beta from them.
                 self._initializer(dataset, layer).initialize(dataset.clean, settings)
                 head.temperature.assign(settings["temperature"])
@@ -127,14 +127,14 @@ class Adaptation:
                     settings = search_settings(initializer, score, split, recipe, self.progress)
                 chosen.append(settings)
             if split.validation:
-                with timed("validation heads"):
+                with timed("validation fit"):
                     initializer.initialize(split.clean_training, settings)
                     if recipe.refinement_epochs:
                         self._refine(dataset, layer, split.training, first_epochs)
                     validation_scores.append(score(split.validation))
                     validation_heads += [copy_head(head)] if recipe.calibrated else []
             self._announce(layer)
-            with timed("heads"):
+            with timed("final fit"):
                 initializer.initialize(dataset.clean, settings)
                 if recipe.refinement_epochs:
                     self._refine(dataset, layer, dataset.examples, recipe.refinement_epochs)
