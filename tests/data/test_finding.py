@@ -56,6 +56,24 @@ def test_a_given_photo_gets_its_own_labels_and_not_those_of_a_namesake(tmp_path)
     assert lefts(tmp_path, path, images=tmp_path / "a.jpg") == {"a.jpg": [1]}
 
 
+def test_a_copy_is_told_from_its_namesakes_by_its_content(tmp_path):
+    for day, colour in (("day1", "red"), ("day2", "blue"), ("chosen", "blue")):
+        (tmp_path / day).mkdir()
+        Image.new("RGB", (80, 40), colour).save(tmp_path / day / "a.jpg")
+    path = write(tmp_path / "boxes.csv", "day1/a.jpg,1,2,9,9,car\nday2/a.jpg,2,2,9,9,car\n")
+    assert lefts(tmp_path, path, images=tmp_path / "chosen") == {"chosen/a.jpg": [2]}
+
+
+@pytest.mark.parametrize("start", ["", "/another/machine/"])
+def test_a_photo_missing_from_its_folder_is_not_replaced_by_a_namesake(start, tmp_path):
+    writers.images(tmp_path / "day1", ["b"])
+    writers.images(tmp_path / "day2", ["a"])
+    path = write(
+        tmp_path / "boxes.csv", "".join(f"{start}day1/{s}.jpg,1,2,9,9,car\n" for s in "ab")
+    )
+    assert lefts(tmp_path, path) == {"day1/b.jpg": [1]}
+
+
 @pytest.mark.parametrize("layout", [coco_files, yolo_index, yolo_subfolders])
 def test_splits_may_number_their_photos_alike(layout, tmp_path):
     path = layout(tmp_path, {"train": {"1": car(1)}, "val": {"1": car(2)}})

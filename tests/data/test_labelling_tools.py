@@ -56,7 +56,8 @@ def test_converted_labels_come_before_their_originals(tmp_path):
 def test_cvat_shapes(tmp_path):
     writers.images(tmp_path / "images", ["a"])
     shapes = (
-        '<polygon label="car" occluded="1" points="0,10;10,10;10,20;0,20" group_id="1"/>'
+        '<polygon label="car" occluded="1" points="0,10;10,10;10,20;0,20" group_id="1">'
+        '<attribute name="occlusion">__undefined__</attribute></polygon>'
         '<mask label="car" rle="1, 4, 1" left="20" top="30" width="3" height="2" group_id="1"/>'
         '<ellipse label="no" cx="60" cy="20" rx="10" ry="5" rotation="90"/>'
         '<box label="no" xtl="1" ytl="2" xbr="3" ybr="4" occluded="0" group_id="2">'

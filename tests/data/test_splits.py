@@ -97,6 +97,7 @@ def test_given_images_are_looked_up_in_all_splits_unless_one_is_named(layout, tm
 def test_images_without_labels_stay_in_their_split(tmp_path):
     path = divided(yolo_subfolders, tmp_path, train="train", test="test")
     writers.images(path / "images" / "train", ["empty"])
+    write(path / "train.txt", "images/train/a.jpg\n")  # The folders count before such a list.
     assert (stems(path), stems(path, "test")) == (["a", "empty"], ["z"])
 
 

@@ -9,8 +9,9 @@ from comp_keras.data.formats.annotations import (
     MAX_DATASET_BYTES,
     read_text,
 )
+from comp_keras.data.formats.finding import IMAGE_FOLDERS
 from comp_keras.data.formats.kitti import is_kitti_row
-from comp_keras.data.formats.layouts import IMAGE_FOLDERS, LABEL_FOLDERS, child, images_in
+from comp_keras.data.formats.layouts import LABEL_FOLDERS, child, images_in
 from comp_keras.data.formats.mot import GROUND_TRUTH, is_mot_row
 from comp_keras.data.formats.splits import SplitResolver, split_in_folders, split_kind
 from comp_keras.data.formats.tables import find_columns

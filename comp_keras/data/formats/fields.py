@@ -67,11 +67,13 @@ def set_attributes(annotation: Annotation, *groups: Any) -> None:
     """Copy the known attributes of an object, in any letter case, from mappings of name to value.
 
     CVAT writes its own `occluded` of 0 beside the attributes that a user has defined. So a later
-    value replaces an earlier one only if it says more than 0.
+    value replaces an earlier one only if it says more than 0 or unknown.
     """
     for group in groups:
         for key, value in group.items() if isinstance(group, Mapping) else ():
             if known := _ATTRIBUTES.get(key.lower()):
                 field, parse = known
-                if (parsed := parse(value)) > 0 or getattr(annotation, field) is None:
+                parsed, earlier = parse(value), getattr(annotation, field)
+                is_unknown = field == "occluded" and parsed == UNKNOWN_OCCLUSION
+                if earlier is None or (parsed > 0 and not is_unknown):
                     setattr(annotation, field, parsed)

@@ -5,7 +5,6 @@ case, and some tools write the paths of the machine that they ran on. Yet labels
 another photo that merely has the same name.
 """
 
-import contextlib
 import filecmp
 import functools
 import os
@@ -23,6 +22,7 @@ from comp_keras.data.images import IMAGE_SUFFIXES, walk_files
 MISSING = "missing images"
 AMBIGUOUS = "images whose name fits several files"
 ANY_SUFFIX = ".*"  # The suffix of an image's name where the labels state none.
+IMAGE_FOLDERS = ("jpegimages", "image_2", "image_02", "images")
 
 _MOVED = "images were found by name in another folder"
 _OTHER_SPLIT = "images were found only in the folder of another split"
@@ -114,6 +114,10 @@ class ImageFinder:
         return {self._real(path.parent) for path in self.files}
 
     @functools.cached_property
+    def _folder_names(self) -> set[str]:
+        return {_own_name(parent.absolute()) for parent in {path.parent for path in self.files}}
+
+    @functools.cached_property
     def _has_split_folder(self) -> bool:
         return any(
             self._split_of(p) in self._kinds for p in {p.parent: p for p in self.files}.values()
@@ -125,11 +129,17 @@ class ImageFinder:
         # A given file that is the labels' own image belongs to them, whatever else has its name.
         own = next(filter(None, map(self._at_home, paths)), None)
         if own and (given := self._listed.get(self._key(own))):
-            return (1, _EXACT), Found(given)
+            return (2, _EXACT), Found(given)
         for position, stated in enumerate(paths):
             rank, found = self._match(stated)
             if found.path and own:
-                found = _as_copy(found.path, own)
+                if _same_content(found.path, own):
+                    return (1, *rank), Found(found.path)
+                # It may be an edited copy, unless it lies in the folder of another split.
+                kinds = {split_kind(split_of_place(path) or "") for path in (found.path, own)}
+                if len(kinds - {None}) > 1:
+                    continue
+                found = found._replace(doubt=_OTHER_CONTENT)
             if found.cause != MISSING:
                 return (-position, *rank), found
         return (), Found(None, MISSING)
@@ -177,6 +187,8 @@ class ImageFinder:
         # If the stated folder is there, a file of that name in another folder is another photo.
         if places and stated.parent.name:
             return [p for p in paths if any(map(self._key(p).is_relative_to, places))]
+        if stated.is_absolute() and (name := _own_name(stated.parent)) in self._folder_names:
+            paths = [p for p in paths if name in map(folded_name, p.absolute().parts)]
         return [p for p in paths if not self.is_mask(p) or p.parent.name == stated.parent.name]
 
     def _key(self, path: Path) -> Path:
@@ -213,13 +225,17 @@ def _stems_in(folder: Path) -> dict[str, list[Path]]:
     return index
 
 
-def _as_copy(given: Path, own: Path) -> Found:
-    """Decide whether a given file stands for the labels' own image of the same name."""
-    with contextlib.suppress(OSError):  # The file is reported as unreadable when it is opened.
-        if filecmp.cmp(given, own):
-            return Found(given)
-    kinds = {split_kind(split_of_place(path) or "") for path in (given, own)}
-    return Found(None, MISSING) if len(kinds - {None}) > 1 else Found(given, doubt=_OTHER_CONTENT)
+def _own_name(folder: Path) -> str:
+    """Return the last name in a folder's path that is not a usual one for any folder of images."""
+    names = (folded_name(name) for name in reversed(folder.parts))
+    return next((name for name in names if name not in (*IMAGE_FOLDERS, "img1")), "")
+
+
+def _same_content(first: Path, second: Path) -> bool:
+    try:
+        return filecmp.cmp(first, second)
+    except OSError:  # The file is reported as unreadable when it is opened.
+        return False
 
 
 def _similarity(stated: Path, path: Path) -> Rank:

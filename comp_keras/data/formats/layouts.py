@@ -7,12 +7,11 @@ from pathlib import Path
 
 from comp_keras.core.class_names import canonical_name
 from comp_keras.data.formats.annotations import ParsedLabels, Request, read_rows
-from comp_keras.data.formats.finding import ANY_SUFFIX
-from comp_keras.data.formats.splits import split_kind
+from comp_keras.data.formats.finding import ANY_SUFFIX, IMAGE_FOLDERS
+from comp_keras.data.formats.splits import split_in_folders, split_kind
 from comp_keras.data.images import IMAGE_SUFFIXES, is_system_file, walk_files
 
 LABEL_FOLDERS = ("annotations", "labels", "label_2", "label_02", "xml", "xmls", "json", "jsons")
-IMAGE_FOLDERS = ("jpegimages", "image_2", "image_02", "images")
 
 
 def label_files(path: Path, suffix: str) -> list[Path]:
@@ -153,8 +152,10 @@ def _image_sets(
                 files_by_root[folder / parent.parent].append(file)
     lists: dict[str, set[Path]] = defaultdict(set)
     named = (request.splits.named or "").lower()
+    # Lists that lie loose in the given folder count only if no subfolders show the splits.
+    in_folders = any(split_in_folders(p.relative_to(folder)) for p in {f.parent for f in files})
     for root, own_files in files_by_root.items():
-        for listing in _listings(root, is_given=root == request.path):
+        for listing in _listings(root, loose=root == request.path and not in_folders):
             name = listing.stem.lower()
             kind = name.removesuffix("_list")  # PaddleX writes `train_list.txt`.
             # KITTI's `test.txt` lists the images of `testing`, which are numbered like the others.
@@ -167,11 +168,11 @@ def _image_sets(
     return {name: listed for name, listed in lists.items() if listed}
 
 
-def _listings(root: Path, is_given: bool) -> list[Path]:
+def _listings(root: Path, loose: bool) -> list[Path]:
     """Return the text files of the first of the usual places for lists that has any."""
     sets = child(root, "imagesets")
     places = [sets and child(sets, "main"), sets, sets and child(sets, "segmentation")]
-    for place in existing([*places, root if is_given else None]):
+    for place in existing([*places, root if loose else None]):
         if listings := sorted(place.glob("[!.]*.[tT][xX][tT]")):
             return listings
     return []

@@ -61,7 +61,7 @@ def is_mot_row(line: str, file: Path) -> bool:
 def _values(line: str) -> list[float]:
     """Split a row at semicolons or tabs if it has any, or else at commas, or else at spaces."""
     separator = next((mark for mark in ";\t," if mark in line), None)
-    return [as_number(cell) for cell in line.strip(",; \t").split(separator)]
+    return [as_number(cell.strip(' "')) for cell in line.strip(",; \t").split(separator)]
 
 
 def _sequence_folder(file: Path) -> Path:
