@@ -159,7 +159,10 @@ def walk_files(folder: Path) -> Iterator[Path]:
         seen.add(target)
         return True
 
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    def report(error: OSError) -> None:
+        warnings.warn(f"Skipped the folder {error.filename} ({error.strerror}).", stacklevel=1)
+
+    for parent, folders, names in os.walk(folder, onerror=report, followlinks=True):
         folders[:] = [
             n for n in sorted(folders) if not is_system_file(Path(n)) and is_new(Path(parent, n))
         ]
@@ -239,6 +242,10 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
             yield image
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{path} does not exist. Check the path.") from error
+    except PermissionError as error:
+        raise PermissionError(
+            f"Cannot read {path} ({error.strerror}). Get the permission."
+        ) from error
     except Image.DecompressionBombError as error:
         raise ValueError(f"{path} has over {MAX_PIXELS:,} pixels. Scale it down.") from error
     except _DECODING_ERRORS as error:

@@ -12,10 +12,6 @@ from pycocotools import mask as mask_tools
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.class_names import match_classes
 from comp_keras.data.images import read_image
-from comp_keras.data.masks import RunLengths as RunLengths
-from comp_keras.data.masks import box_window as box_window
-from comp_keras.data.masks import decode_window as decode_window
-from comp_keras.data.masks import encode_window as encode_window
 
 MAX_BOXES = 5000  # The limit on boxes per photo. It is set by hand, to bound time and memory.
 # The fields of `Photo` that have one entry per object.
@@ -177,17 +173,24 @@ class Tally(Counter[str]):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.examples: dict[str, str] = {}
+        self._all_cases: dict[str, list[str]] = {}
 
     def add(self, cause: str, where: object, count: int = 1) -> None:
         self[cause] += count
         self.examples.setdefault(cause, str(where))
 
+    def add_named(self, cause: str, where: object) -> None:
+        """As `add`, for a cause of which `lines` names every case."""
+        self.add(cause, where)
+        self._all_cases.setdefault(cause, []).append(str(where))
+
     def lines(self, prefix: str = "") -> list[str]:
-        return [
-            f"{prefix}{count} {cause}"
-            + (f", such as {at}" if (at := self.examples.get(cause)) else "")
-            for cause, count in self.items()
-        ]
+        lines = []
+        for cause, count in self.items():
+            example = self.examples.get(cause)
+            lines.append(f"{prefix}{count} {cause}" + (f", such as {example}" if example else ""))
+            lines += [f"{prefix}also {case}" for case in self._all_cases.get(cause, [])[1:]]
+        return lines
 
 
 def describe_split(split: str | None) -> str:

@@ -313,7 +313,9 @@ def load_model(path: Path) -> keras.Model:
     """Open a `.keras` file in safe mode."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file. Give the path of a .keras model.")
-    if path.suffix != ".keras" or not zipfile.is_zipfile(path):
+    with path.open("rb") as file:  # Given a path, `is_zipfile` would hide a refused permission.
+        is_archive = zipfile.is_zipfile(file)
+    if path.suffix != ".keras" or not is_archive:
         raise ValueError(
             f"{path} is not a whole .keras file. Save it with `model.save('name.keras')`."
         )

@@ -4,9 +4,10 @@ import unicodedata
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from PIL import Image
 
-from comp_keras.data import ImageFolder
-from tests.helpers import NAMES, small_net, write_folder
+from comp_keras.data import ImageFolder, read_boxes, read_image, read_images
+from tests.helpers import NAMES, small_net, write_disc_photos, write_folder
 
 
 def test_clutter_is_ignored_and_other_files_are_reported(tmp_path):
@@ -69,3 +70,24 @@ def test_letter_case_matters_only_between_classes_that_differ_in_nothing_else(tm
     upper = [name.upper() for name in NAMES[::-1]]
     assert_array_equal(ImageFolder(tmp_path, upper).labels, [2, 1, 0])
     assert_array_equal(ImageFolder(tmp_path, ["BLUE", *NAMES]).labels, [1, 2, 3])
+
+
+def test_a_refused_permission_is_named_for_a_folder_and_for_an_image(tmp_path, monkeypatch):
+    def refuse(path, *_, **__):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    folder, scan = write_folder(tmp_path, 1), os.scandir
+    monkeypatch.setattr(os, "scandir", lambda p: (refuse if str(p).endswith("blue") else scan)(p))
+    with pytest.warns(UserWarning, match=r"Skipped the folder .*blue \(Permission denied\)"):
+        assert len(read_images(folder)) == 2
+    monkeypatch.setattr(Image, "open", refuse)
+    with pytest.raises(PermissionError, match=r"0\.png \(Permission denied\)\. Get the"):
+        read_image(folder / "blue" / "0.png")
+
+
+def test_every_photo_with_a_damaged_header_is_named(tmp_path):
+    labels = write_disc_photos(tmp_path, 3)
+    for name in ("0.png", "2.png"):
+        (tmp_path / name).write_bytes(b"damaged")
+    with pytest.warns(UserWarning, match=r"(?s)2 unreadable images.*0\.png.*2\.png"):
+        assert len(read_boxes(labels)) == 1

@@ -154,7 +154,7 @@ def _locate(
         try:
             located.append((path, image, read_header(path)))
         except (ValueError, OSError) as error:
-            parsed.skipped.add("unreadable images", error)
+            parsed.skipped.add_named("unreadable images", error)
     return located
 
 
