@@ -1,0 +1,326 @@
+"""A CompositionalNet as a Keras model: its forward pass, its loss and its saved form."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from comp_keras.backbones.copying import restore_frozen_layers
+from comp_keras.compnet import inference, losses
+from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
+from comp_keras.compnet.auto.calibration import Calibrator
+from comp_keras.compnet.auto.linear_term import LinearTerm
+from comp_keras.compnet.auto.thin_filter import ThinFilter
+from comp_keras.compnet.batches import (
+    read_batches,
+    with_class_ids,
+)
+from comp_keras.compnet.head import CompositionalHead, check_head_size
+from comp_keras.compnet.inference import CALIBRATED_OUTPUTS, Prediction, Sublayers
+from comp_keras.compnet.recipe import Recipe
+from comp_keras.core import distribution
+from comp_keras.core.aliases import Array, Shape, Tensor
+from comp_keras.core.labels import Crossentropy, check_labels, label_columns, single_class
+from comp_keras.models.base import Wrapper, policy_of
+from comp_keras.models.fit_data import (
+    stacked,
+)
+from comp_keras.models.image_runner import run_batches
+
+NO_LABELS = "Labels are missing: pass `y`, or yield `(images, labels)` batches."
+
+
+class CompositionalNetwork(Wrapper):
+    """Everything that a `CompositionalNet` computes once it has weights.
+
+    That subclass, in `model.py`, adds how the weights are learned from a user's data.
+    """
+
+    def __init__(
+        self,
+        backbone: keras.Model,
+        num_classes: int,
+        *,
+        layer_names: Sequence[str],
+        recipe: Recipe | dict[str, Any],
+        image_size: Sequence[int] | None,
+        seed: int | None,
+        grids: Sequence[Sequence[int]] | None = None,
+        chosen: Sequence[dict[str, Any]] = (),
+        **kwargs: Any,
+    ) -> None:
+        kwargs.setdefault("dtype", policy_of(backbone.layers))
+        super().__init__(num_classes, loss_names=losses.LOSS_NAMES, autocast=False, **kwargs)
+        self.backbone, self.layer_names, self.seed = backbone, list(layer_names), seed
+        restore_frozen_layers(backbone)
+        self.recipe = recipe if isinstance(recipe, Recipe) else Recipe(**recipe)
+        self.image_shape = tuple(backbone.input_shape[1:])
+        self.keep_aspect_ratio = self.recipe.keep_aspect_ratio and None in self.image_shape[:2]
+        self._chosen = [dict(settings) for settings in chosen]
+        self._awaits_backup = False
+        self._adapted = self.add_weight(
+            (), "zeros", trainable=False, dtype="float32", name="adapted"
+        )
+        self.heads = [
+            CompositionalHead(num_classes, name=f"head_{number}", **self.recipe.head_arguments())
+            for number in range(len(self.layer_names))
+        ]
+        for head in self.heads:
+            head.mixture.trainable = self.recipe.train_mixtures
+        if image_size is not None:
+            self._set_image_size(image_size)
+        if grids or (image_size is not None and not self.keep_aspect_ratio):
+            self._build_sublayers(grids)
+        elif image_size is not None:
+            # The grids will be at least this large, so a head that is too large is refused now.
+            sizes = self.recipe.head_arguments()
+            for shape in self._map_shapes((*image_size, self.image_shape[2])):
+                check_head_size(
+                    (*shape[1:3], num_classes, sizes["num_mixtures"], sizes["num_kernels"])
+                )
+
+    @property
+    def adapted(self) -> bool:
+        """Whether the model was adapted, or got the weights of one that was."""
+        with tf.init_scope():
+            return bool(self._adapted.numpy())
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the model gives `hidden_share` and `familiarity`."""
+        calibrator = self.sublayers.calibrator
+        return calibrator is not None and calibrator.calibrated
+
+    @property
+    def knows_boxes(self) -> bool:
+        """Whether the model was adapted on photos with boxes, and so on crops with a margin."""
+        return self.heads[0].built and self.sublayers.segmentation_head.knows_boxes
+
+    @property
+    def sublayers(self) -> Sublayers:
+        """The heads and our additions. The additions exist only once the heads are built."""
+        kinds = (ThinFilter, LinearTerm, Calibrator, SegmentationHead)
+        additions: list[Any] = [getattr(self, kind.saved_as, None) for kind in kinds]
+        return Sublayers(list(self.heads), *additions)
+
+    @property
+    def fitted_settings(self) -> dict[str, dict[str, Any]]:
+        """For each layer, the values that `adapt` chose or was given."""
+        self.check_ready()
+        chosen = self._chosen or [{}] * len(self.heads)  # A weights file does not hold these.
+        return {
+            name: {
+                **settings,
+                "concentration": float(head.vmf.concentration),
+                "occlusion_prior": float(head.mixture.occlusion_prior),
+                "temperature": float(head.temperature),
+            }
+            for name, head, settings in zip(self.layer_names, self.heads, chosen, strict=True)
+        }
+
+    def check_ready(self) -> None:
+        if not self.adapted and not self._awaits_backup:
+            raise ValueError(
+                "The model has not been adapted to any classes yet. Call `model.fit(images, "
+                "labels)` or `model.adapt(images, labels)` first."
+            )
+
+    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+        """As in Keras, with the recipe's optimizer and cross-entropy as defaults."""
+        if optimizer is None:
+            with self.distribute_strategy.scope():
+                optimizer = self.recipe.make_optimizer()
+        kwargs.setdefault("metrics", ["accuracy"])
+        super().compile(optimizer, loss or Crossentropy(), **kwargs)
+
+    def explain(
+        self, images: Any, class_id: Any = None, *, batch_size: int = 32
+    ) -> dict[str, Array]:
+        """Classify images, and show where the winning class, or the given one, is occluded.
+
+        Args:
+            images: As for `predict`.
+            class_id: One class number, or one per image.
+            batch_size: How many images of an array go through the model at once.
+
+        Returns:
+            `probabilities` (N, classes), and the explained `class_id` (N,). The other outputs are
+            about that class. `occlusion` (N, h, w) is positive where a position is occluded, and
+            `mixture` (N,) is the best viewpoint; both come from the finest layer. `hidden_share`
+            (N,) is the fraction of the image that is occluded. `familiarity` (N,) is the fraction
+            of known images that are less typical of their class, so it is low for an image that is
+            out of distribution. The last two are NaN unless the model is `calibrated`, which the
+            default recipe makes it.
+        """
+        self.check_ready()
+        images, class_ids = stacked(images), None if class_id is None else np.reshape(class_id, -1)
+        if class_ids is not None:
+            check_labels(class_ids, self.num_classes, "`class_id`")
+        if isinstance(images, np.ndarray):
+            self.check_image_shape(images.shape)  # Do this before it is cut along a wrong axis.
+
+        def run(pair: tuple[Array, Array | None]) -> dict[str, Tensor]:
+            self.check_images(pair[0])
+            return self.explain_batch(*pair)
+
+        batches = read_batches(images, batch_size=batch_size)
+        outputs = run_batches(run, with_class_ids(batches, class_ids))
+        unknown = np.full(len(outputs["class_id"]), np.nan, "float32")
+        return outputs | {key: unknown.copy() for key in CALIBRATED_OUTPUTS if key not in outputs}
+
+    def serve(self, images: Tensor) -> dict[str, Tensor]:
+        outputs = self.explain_batch(images)
+        # The exports add `class_id` themselves, in the same way for every kind of model.
+        return {key: value for key, value in outputs.items() if key not in ("class_id", "mixture")}
+
+    def forward(self, inputs: Any, training: bool | None) -> Any:
+        self.check_ready()
+        if not isinstance(inputs, dict):
+            return self.classify(self.features(inputs)).probabilities
+        return self.classify(inputs.get("features") or self.features(inputs["images"]))
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        """Map a batch of images to one batch of (B, h, w, D) maps per feature layer."""
+        return self.backbone_features(self.inpaint(images)[0])
+
+    def inpaint(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the thin filter. Returns the images, and (B, H, W) where it acted, or else None."""
+        thin_filter = self.sublayers.thin_filter
+        return (images, None) if thin_filter is None else thin_filter(self.checked(images))
+
+    def backbone_features(self, images: Tensor) -> list[Tensor]:
+        """As `features`, without the thin filter."""
+        return self._run_backbone(self.checked(images))
+
+    def classify(self, features: Sequence[Tensor]) -> Prediction:
+        return inference.classify(self.sublayers, features)
+
+    def explain_batch(self, images: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
+        """Return all outputs for one batch, for the winning classes or for those given as (B,)."""
+        images, inpainted = self.inpaint(ops.convert_to_tensor(images))
+        features = self.backbone_features(images)
+        prediction = self.classify(features)
+        return inference.describe(self.sublayers, features, prediction, inpainted, class_id)
+
+    def build(self, input_shape: Shape | None = None) -> None:
+        if not self.heads[0].built:
+            self.check_ready()
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], self.num_classes)
+
+    def get_build_config(self) -> None:
+        return None  # `__init__` builds whatever the config describes.
+
+    def train_step(self, data: Any) -> dict[str, Tensor]:
+        rate, weights = self.recipe.backbone_learning_rate, self.backbone.trainable_weights
+        if not rate or not weights:
+            return super().train_step(_with_details(data))
+        # Every optimizer's step is linear in its rate. So scaling the backbone's step afterwards
+        # gives the backbone a rate of its own.
+        before = [tf.identity(weight.value) for weight in weights]
+        factor = ops.divide_no_nan(rate, ops.convert_to_tensor(self.optimizer.learning_rate))
+        logs = super().train_step(_with_details(data))
+        for weight, old in zip(weights, before, strict=True):
+            weight.assign(old + factor * (weight.value - old))
+        return logs
+
+    def test_step(self, data: Any) -> dict[str, Tensor]:
+        return super().test_step(_with_details(data))
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if not isinstance(y_pred, Prediction):
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        labels, recipe = single_class(label_columns(y, self.num_classes)), self.recipe
+        labels, has_class = ops.maximum(labels, 0), ops.cast(labels >= 0, "float32")
+        weights = (
+            1.0 if sample_weight is None else ops.reshape(ops.cast(sample_weight, "float32"), (-1,))
+        )
+        vmf = sum(map(losses.vmf_loss, y_pred.head_scores))
+        mixture = sum(
+            losses.mixture_loss(head, head_scores, labels, recipe.mixture_loss)
+            for head, head_scores in zip(self.heads, y_pred.head_scores, strict=True)
+        )
+        terms = (
+            self.compiled_loss_mean(y, y_pred.probabilities, sample_weight),
+            losses.weight_loss(self.backbone.trainable_weights),
+            distribution.replica_mean(weights * vmf),
+            distribution.replica_mean(weights * has_class * mixture),
+        )
+        self.track_losses(dict(zip(losses.LOSS_NAMES, terms, strict=True)), ops.shape(labels)[0])
+        return distribution.replica_loss(losses.total_loss(terms, recipe), ops.shape(labels)[0])
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        y_pred = y_pred.probabilities if isinstance(y_pred, Prediction) else y_pred
+        return super().compute_metrics(x, y, y_pred, sample_weight)
+
+    def get_config(self) -> dict[str, Any]:
+        built = self.heads[0].built
+        return {
+            **super().get_config(),
+            "backbone": keras.saving.serialize_keras_object(self.backbone),
+            "num_classes": self.num_classes,
+            "layer_names": list(self.layer_names),
+            "recipe": dataclasses.asdict(self.recipe),
+            "image_size": self.image_size and list(self.image_size),
+            "seed": self.seed,
+            "grids": [list(head.mixture.grid) for head in self.heads] if built else None,
+            "chosen": [dict(settings) for settings in self._chosen],
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        model = super().from_config(config, custom_objects)
+        for layer in model.sublayers.additions:
+            layer.required_in_file = config["format_version"] >= layer.since_format
+        return model
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        """As in Keras. Any of our added layers that the file lacks is switched off."""
+        for layer in self.sublayers.additions:
+            layer.required_in_file = False
+        super().load_weights(*args, **kwargs)
+
+    def _run_backbone(self, images: Tensor) -> list[Tensor]:
+        images = images if self.preprocess is None else self.preprocess(images, training=False)
+        # BatchNormalization keeps its statistics, and dropout is off, even if the backbone trains.
+        return keras.tree.flatten(self.backbone(images, training=False))
+
+    def _build_sublayers(self, grids: Sequence[Sequence[int]] | None) -> None:
+        """Make the sublayers' weights, for one (height, width) per layer or for the image size."""
+        assert self.image_size is not None
+        shapes, channels = self._map_shapes(self.image_shape), self.image_shape[2]
+        with self.distribute_strategy.scope():
+            for number, (head, shape) in enumerate(zip(self.heads, shapes, strict=True)):
+                head.build((None, *(grids[number] if grids else shape[1:3]), shape[-1]))
+            sublayers = Sublayers.around(list(self.heads), self.recipe, self.image_size, channels)
+        for layer in sublayers.additions:
+            setattr(self, layer.saved_as, layer)  # The attribute's name is part of the format too.
+        self.build()
+
+    def _set_image_size(self, size: Sequence[int]) -> None:
+        self.image_size = (int(size[0]), int(size[1]))
+        if not self.keep_aspect_ratio:
+            self.image_shape = (*self.image_size, self.image_shape[2])
+
+    def _map_shapes(self, image_shape: Shape) -> list[Shape]:
+        return [maps.shape for maps in self._run_backbone(keras.Input(image_shape))]
+
+
+def _with_details(data: Any) -> Any:
+    """Put a step's images in a dict, which makes `call` return a whole `Prediction`."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    if y is None:
+        raise ValueError(NO_LABELS)
+    return x if isinstance(x, dict) else {"images": x}, y, sample_weight
