@@ -1,18 +1,22 @@
 """Making a backbone: a copy of a user's model, up to the layers whose features we use.
 
 The user's model is never changed. A layer is copied through its config, which a custom layer may
-not fill in completely, so every copy is checked against its original.
+not fill in completely, so every copy is checked against its original. A layer that fails this gets
+a `StandIn` instead.
 """
 
+import contextlib
+import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from comp_keras.backbones.features import find_slots, layer_list, stage_outputs
-from comp_keras.backbones.graph import PROBE_SIDE, Graph, Slot, Step
+from comp_keras.backbones.graph import PROBE_SIDE, Graph, Slot, Step, Values, infer
+from comp_keras.backbones.stand_in import StandIn
 from comp_keras.backbones.tokens import (
     TokensToMap,
     is_transformer,
@@ -21,12 +25,16 @@ from comp_keras.backbones.tokens import (
     token_steps,
     unknown_grid,
 )
-from comp_keras.core.aliases import Array, Shape, Size
+from comp_keras.core.aliases import Array, Shape, Size, Tensor
 
 # A copy's output may differ from the original's by this fraction of its largest value. It was set
 # by hand, to leave room for 16-bit arithmetic.
 _TOLERANCE = 0.02
-_REMEDY = "Give it a `get_config` with all its arguments, and keep its state in weights."
+# Two calls of one layer may differ by this fraction, as the order of a sum may vary between them.
+_REPEAT_TOLERANCE = 1e-4
+_REPEATS = 12  # A random layer, such as a flip, may give the same output a few times by chance.
+# These are raised by a config that is missing, or from which a layer cannot be built.
+_CONFIG_ERRORS = (TypeError, ValueError, NotImplementedError, AttributeError, LookupError)
 
 
 def tap(
@@ -71,37 +79,59 @@ def copy_up_to(
     """Copy the layers and weights that lead to the slots into one flat model.
 
     The model takes images of `shape`, and has one output per slot. If `after` maps a slot to a
-    layer, that layer is applied to the slot's output.
+    layer, that layer is applied to the slot's output. A layer that was called with `training=True`
+    follows the mode of the new model instead.
     """
-    copies: dict[int, Any] = {}
-
-    def call_copy(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        original = step.operation
-        if not isinstance(original, keras.Layer):
-            return original(*args, **kwargs)
-        if id(original) in copies:
-            return copies[id(original)](*args, **kwargs)
-        name = step.name.split("#")[0].replace("/", "_")
-        try:
-            copy = copies[id(original)] = copy_layer(original, name)
-            outputs = copy(*args, **kwargs)
-            copy_weights(original, copy)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            cause = str(error).strip().splitlines()[-1][:200]
-            raise ValueError(
-                f"Layer {step.name!r} cannot be copied ({cause}). {_REMEDY}"
-            ) from error
-        return outputs
-
     images = keras.Input(shape, name="backbone_images")
-    values = graph.run(images, slots, call_copy)
-    _check_copies(graph, slots, copies, shape)
+    values, copies = _call_copies(graph, slots, images, stand_ins=())
+    if unfaithful := _unfaithful_copies(graph, slots, copies, shape):
+        values, _ = _call_copies(graph, slots, images, stand_ins=unfaithful)
     outputs = [after[slot](values[slot]) if slot in after else values[slot] for slot in slots]
     return keras.Model(images, outputs, name="backbone")
 
 
 def copy_layer(layer: keras.Layer, name: str) -> keras.Layer:
-    """Return an unbuilt, trainable layer with the same configuration."""
+    """Return a trainable layer with the same configuration. Build it, then use `copy_weights`."""
+    try:
+        return _from_config(layer, name)
+    except _CONFIG_ERRORS:
+        return StandIn(layer, name)
+
+
+def _call_copies(
+    graph: Graph, slots: Sequence[Slot], images: Tensor, stand_ins: Collection[int]
+) -> tuple[Values, dict[int, keras.Layer]]:
+    """Run the graph on copies of its layers. Return its tensors, and the copies.
+
+    Both the copies and the layers that are to get `stand_ins` go by the `id` of the original.
+    """
+    copies: dict[int, keras.Layer] = {}
+
+    def call_copy(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        original = step.operation
+        if not isinstance(original, keras.Layer):
+            return original(*args, **kwargs)
+        if kwargs.get("training"):
+            kwargs = {key: value for key, value in kwargs.items() if key != "training"}
+        if id(original) in copies:
+            return copies[id(original)](*args, **kwargs)
+
+        def call_first(copy: keras.Layer) -> Any:
+            outputs = copy(*args, **kwargs)
+            copy_weights(original, copy)
+            copies[id(original)] = copy
+            return outputs
+
+        name = step.name.split("#")[0].replace("/", "_")
+        if id(original) not in stand_ins:
+            with contextlib.suppress(*_CONFIG_ERRORS):
+                return call_first(_from_config(original, name))
+        return call_first(StandIn(original, name))
+
+    return graph.run(images, slots, call_copy), copies
+
+
+def _from_config(layer: keras.Layer, name: str) -> keras.Layer:
     if isinstance(layer, keras.layers.Lambda):
         # A copy through the config would lose the global variables that the function uses.
         return keras.layers.Lambda(layer.function, arguments=layer.arguments, name=name)
@@ -135,23 +165,29 @@ def restore_frozen_layers(model: keras.Model) -> None:
             layer.trainable = False
 
 
-def _check_copies(
+def _unfaithful_copies(
     graph: Graph, slots: Sequence[Slot], copies: Mapping[int, Any], shape: Shape
-) -> None:
-    """Run the model on an image of noise, and compare each layer's output with its copy's."""
-
-    def run(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if "training" in kwargs:
-            kwargs = {**kwargs, "training": False}
-        return layer(*args, **kwargs)
+) -> set[int]:
+    """Run the model on an image of noise. Return the `id` of each layer whose copy differs."""
+    unfaithful = set()
 
     def compare(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        outputs = run(step.operation, args, kwargs)
-        copy = copies.get(id(step.operation))
-        differs = copy is not None and not _close(outputs, run(copy, args, kwargs))
-        # A layer that does not even agree with itself is random, and its copy cannot be judged.
-        if differs and _close(outputs, run(step.operation, args, kwargs)):
-            raise ValueError(f"A copy of layer {step.name!r} gives other outputs. {_REMEDY}")
+        outputs, layer = infer(step, args, kwargs), step.operation
+        if id(layer) not in copies:
+            return outputs
+        copied = infer(dataclasses.replace(step, operation=copies[id(layer)]), args, kwargs)
+        if not _close(outputs, copied, _TOLERANCE):
+            unfaithful.add(id(layer))
+        if id(layer) in unfaithful or _has_own_code(layer):
+            again = (infer(step, args, kwargs) for _ in range(_REPEATS))
+            is_random = not all(_close(outputs, other, _REPEAT_TOLERANCE) for other in again)
+            statistics = [weight for weight in layer.weights if weight.name == "moving_mean"]
+            if is_random or any(scope.get_current_value(x) is not None for x in statistics):
+                raise ValueError(
+                    f"Layer {step.name!r} stays in training mode, so the answers would not repeat. "
+                    "In its `call`, pass on the argument `training` instead of `training=True`, "
+                    "and draw random numbers only if that argument is true."
+                )
         return outputs
 
     sides = [
@@ -159,16 +195,24 @@ def _check_copies(
         for side, traced in zip(shape, graph.input.shape[1:], strict=True)
     ]
     noise = np.random.default_rng(0).uniform(0, 255, (1, *sides))
-    graph.run(keras.ops.convert_to_tensor(noise, "float32"), slots, compare)
+    with keras.StatelessScope() as scope:  # It keeps all updates away from the user's variables.
+        graph.run(keras.ops.convert_to_tensor(noise, "float32"), slots, compare)
+    return unfaithful
+
+
+def _has_own_code(layer: keras.Layer) -> bool:
+    """Tell whether a layer may run the user's code, which may ignore the mode."""
+    containers = keras.layers.Lambda | keras.layers.Pipeline | keras.layers.Wrapper | keras.Model
+    return isinstance(layer, containers) or not _is_from_keras(layer)
 
 
 def _is_from_keras(value: Any) -> bool:
     return (getattr(value, "__module__", None) or "").split(".")[0] == "keras"
 
 
-def _close(first: Any, second: Any) -> bool:
+def _close(first: Any, second: Any, tolerance: float) -> bool:
     return all(
-        a.shape == b.shape and np.abs(a - b).max(initial=0) <= _TOLERANCE * np.abs(a).max(initial=0)
+        a.shape == b.shape and np.abs(a - b).max(initial=0) <= tolerance * np.abs(a).max(initial=0)
         for a, b in zip(_finite_arrays(first), _finite_arrays(second), strict=True)
     )
 

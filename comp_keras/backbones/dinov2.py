@@ -6,29 +6,35 @@ import keras
 import numpy as np
 from keras import layers
 
-from comp_keras.backbones.hub import imagenet_scaling
 from comp_keras.backbones.tokens import TokenEmbedding
 from comp_keras.core.aliases import Array, Size, Tensor
 
 DINOV2_SMALL, DINOV2_BASE = "facebook/dinov2-small", "facebook/dinov2-base"
 DEFAULT_SIDE = 224  # DINOv2's own image processor crops images to this side.
-# Position embeddings are resized with PyTorch's bicubic coefficient. TensorFlow's resizing uses
-# -0.5, which would change them by 2%.
-_CUBIC = -0.75
+WITH_REGISTERS = "dinov2_with_registers"  # The `model_type` of Darcet et al. (2023).
+# Position embeddings are resized as PyTorch does it. Its bicubic kernel has the first coefficient,
+# or the second if it antialiases. The wrong one would change them by 2%.
+_CUBIC, _ANTIALIASED_CUBIC = -0.75, -0.5
 
 
-def build_dinov2(config: dict[str, Any], state: dict[str, Array], size: Size) -> keras.Model:
-    """Return a model from RGB pixels (B, *size, 3) to the final tokens (B, 1 + patches, width).
+def build_dinov2(
+    config: dict[str, Any], state: dict[str, Array], size: Size, scaling: keras.Layer
+) -> keras.Model:
+    """Return a model from RGB pixels (B, *size, 3) to the final tokens (B, tokens, width).
+
+    The class token comes first, then any registers, and then the patches.
 
     Args:
         config: The content of `config.json`.
         state: The tensors of `model.safetensors`.
         size: The images' height and width. Pixels beyond the last whole patch are ignored.
+        scaling: The layer that standardises the pixels.
     """
-    state = {key.removeprefix("dinov2."): value.astype("float32") for key, value in state.items()}
+    prefix = f"{config['model_type']}."  # A model with a classifier has this before its keys.
+    state = {key.removeprefix(prefix): value.astype("float32") for key, value in state.items()}
     builder = _Builder(state, config["num_attention_heads"], config["layer_norm_eps"])
     images = keras.Input((*size, 3), name="images")
-    x = builder.embed(imagenet_scaling()(images))
+    x = builder.embed(scaling(images), config["model_type"] == WITH_REGISTERS)
     for number in range(config["num_hidden_layers"]):
         x = builder.block(x, f"encoder.layer.{number}", f"block{number + 1}")
     return keras.Model(images, builder.normalize(x, "layernorm", "tokens"), name="dinov2")
@@ -44,7 +50,7 @@ class _Builder:
     def __init__(self, state: dict[str, Array], heads: int, epsilon: float) -> None:
         self.state, self.heads, self.epsilon = state, heads, epsilon
 
-    def embed(self, images: Tensor) -> Tensor:
+    def embed(self, images: Tensor, has_registers: bool) -> Tensor:
         key = "embeddings.patch_embeddings.projection"
         kernel = self.state[f"{key}.weight"].transpose(2, 3, 1, 0)
         patch, width = kernel.shape[0], kernel.shape[-1]
@@ -54,8 +60,11 @@ class _Builder:
         patches = _call_with_weights(projection, [kernel, self.state[f"{key}.bias"]], images)
         positions = self.state["embeddings.position_embeddings"][0]
         class_token = self.state["embeddings.cls_token"][0] + positions[:1]
-        table = np.concatenate([class_token, _resize_positions(positions[1:], patches.shape[1:3])])
-        return _call_with_weights(TokenEmbedding(name="embedding"), [table], patches)
+        registers = self.state["embeddings.register_tokens"][0] if has_registers else positions[:0]
+        resized = _resize_positions(positions[1:], patches.shape[1:3], antialias=has_registers)
+        embedding = TokenEmbedding(registers=len(registers), name="embedding")
+        table = np.concatenate([class_token, registers, resized])
+        return _call_with_weights(embedding, [table], patches)
 
     def block(self, x: Tensor, key: str, name: str) -> Tensor:
         update = self.attend(self.normalize(x, f"{key}.norm1", f"{name}_norm1"), key, name)
@@ -101,10 +110,11 @@ def _call_with_weights(layer: keras.Layer, weights: list[Array], *inputs: Tensor
     return outputs
 
 
-def _resize_positions(table: Array, grid: Size) -> Array:
+def _resize_positions(table: Array, grid: Size, antialias: bool) -> Array:
     """Resize position embeddings from a square grid to `grid`. Both tables have a row per cell."""
     side = round(len(table) ** 0.5)
-    rows, columns = (_cubic_weights(side, length) for length in grid)
+    weights_of = _antialiased_weights if antialias else _cubic_weights
+    rows, columns = (weights_of(side, length) for length in grid)
     square = table.reshape(side, side, -1)
     resized = np.einsum("hi,wj,ijd->hwd", rows, columns, square, optimize=True)
     return resized.reshape(-1, table.shape[1])
@@ -114,11 +124,20 @@ def _cubic_weights(old: int, new: int) -> Array:
     """Return the (new, old) matrix of cubic resizing, with half-pixel centres and clamped edges."""
     centres = (np.arange(new) + 0.5) * old / new - 0.5
     neighbours = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
-    d = np.abs(centres[:, None] - neighbours)
-    near = (_CUBIC + 2) * d**3 - (_CUBIC + 3) * d**2 + 1
-    far = _CUBIC * (d**3 - 5 * d**2 + 8 * d - 4)
+    values = _cubic(centres[:, None] - neighbours, _CUBIC)
     weights = np.zeros((new, old))
-    np.add.at(
-        weights, (np.arange(new)[:, None], neighbours.clip(0, old - 1)), np.where(d <= 1, near, far)
-    )
+    np.add.at(weights, (np.arange(new)[:, None], neighbours.clip(0, old - 1)), values)
     return weights
+
+
+def _antialiased_weights(old: int, new: int) -> Array:
+    """As `_cubic_weights`, with a kernel that widens as it shrinks, and is cut off at the edges."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    weights = _cubic((centres[:, None] - np.arange(old)) / max(old / new, 1), _ANTIALIASED_CUBIC)
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def _cubic(offsets: Array, a: float) -> Array:
+    """Return Keys's cubic convolution kernel with the coefficient `a`."""
+    d = np.minimum(np.abs(offsets), 2)
+    return np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4))

@@ -201,6 +201,12 @@ class Graph:
             step.path += suffix
 
 
+def infer(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a step in inference mode, whichever mode the model calls it in."""
+    mode = {"training": False} if isinstance(step.operation, keras.Layer) else {}
+    return step.operation(*args, **kwargs | mode)
+
+
 def image_shape(model: keras.Model) -> Shape:
     """Return the (height, width, channels) that a model takes. A side of any length is None."""
     if not isinstance(model, keras.Model):

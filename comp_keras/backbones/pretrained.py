@@ -1,6 +1,5 @@
 """`pretrained`, which loads a ready-made backbone by its Hugging Face name or from a folder."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,21 @@ import keras
 import safetensors
 import safetensors.numpy
 
-from comp_keras.backbones.dinov2 import DEFAULT_SIDE, DINOV2_BASE, DINOV2_SMALL, build_dinov2
-from comp_keras.backbones.hub import CONFIG_FILE, WEIGHTS_FILE, download
+from comp_keras.backbones.dinov2 import (
+    DEFAULT_SIDE,
+    DINOV2_BASE,
+    DINOV2_SMALL,
+    WITH_REGISTERS,
+    build_dinov2,
+)
+from comp_keras.backbones.hub import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    download,
+    download_preprocessor,
+    input_scaling,
+    read_config,
+)
 from comp_keras.backbones.resnet import RESNET18, RESNET50, pretrained_resnet
 from comp_keras.core.aliases import PathLike, Size
 from comp_keras.core.checks import as_size
@@ -17,20 +29,40 @@ from comp_keras.core.checks import as_size
 # Error messages end with this sentence.
 LOADABLE = (
     f"{DINOV2_SMALL}, {DINOV2_BASE}, {RESNET18} and {RESNET50} can be loaded, by that name or from "
-    f"a folder with their {CONFIG_FILE} and {WEIGHTS_FILE}."
+    f"a folder with their {CONFIG_FILE} and {WEIGHTS_FILE}. So can other weights of these "
+    "architectures, and DINOv2 with registers."
 )
+_TIMM_RESNETS = [f"resnet{depth}" for depth in (18, 34, 50, 101, 152)]
+# The networks are built for these settings. Any other value changes what a network computes, though
+# its weights may look the same.
+_USUAL_SETTINGS = {
+    "dinov2": {"use_swiglu_ffn": False, "hidden_act": "gelu"},
+    "resnet": {
+        "hidden_act": "relu",
+        "downsample_in_first_stage": False,
+        "downsample_in_bottleneck": False,
+        "output_stride": 32,
+        "act_layer": "relu",
+        "norm_layer": None,
+        "aa_layer": None,
+        "avg_down": False,
+        "block_args": None,
+    },
+}
 
 
 def pretrained(source: PathLike, *, image_size: int | Size | None = None) -> keras.Model:
     """Load DINOv2 or a ResNet. It takes RGB from 0 to 255, so wrap it with `preprocess="raw"`.
 
-    DINOv2 returns its final tokens, with the class token first. A ResNet returns its last feature
-    map.
+    DINOv2 returns its final tokens, with the class token first and any registers next. A ResNet
+    returns its last feature map. Pixels are scaled as the model's `preprocessor_config.json` or
+    timm's config says, or else with ImageNet's mean and deviation.
 
     Args:
         source: `"facebook/dinov2-small"`, `"facebook/dinov2-base"`, `"timm/resnet18.a1_in1k"`,
-            `"timm/resnet50.a1_in1k"`, or a folder with the `config.json` and `model.safetensors`
-            of such a model. Only safetensors are read, so no file can run code.
+            `"timm/resnet50.a1_in1k"`, the name of another model of these architectures, or a folder
+            with its `config.json` and `model.safetensors`. Only safetensors are read, so no file
+            can run code.
         image_size: A side, or (height, width). By default DINOv2 takes 224, and a ResNet any size.
     """
     size = None if image_size is None else as_size(image_size)
@@ -42,17 +74,35 @@ def pretrained(source: PathLike, *, image_size: int | Size | None = None) -> ker
             return pretrained_resnet(source, image_size=size)
         except (ValueError, OSError) as error:
             raise type(error)(f"{error} {LOADABLE}") from error
-    config = _read_config(_find_file(source, CONFIG_FILE))
-    architecture = str(config.get("model_type") or config.get("architecture") or "unnamed")
-    if "pretrained_cfg" in config and architecture.startswith("resnet"):  # This is timm's config.
-        if architecture.removeprefix("resnet") in ("18", "34", "50", "101", "152"):
-            return pretrained_resnet(_find_file(source, WEIGHTS_FILE).parent, image_size=size)
-    elif architecture == "dinov2":
-        if not config.get("use_swiglu_ffn") and config.get("hidden_act", "gelu") == "gelu":
-            return _load_dinov2(config, _find_file(source, WEIGHTS_FILE), size)
-        architecture = "dinov2 without a plain GELU"
+    config = read_config(_find_file(source, CONFIG_FILE))
+    family = _family(source, config)
+    weights = _find_file(source, WEIGHTS_FILE)
+    # timm has no such file, and that of the two named models holds ImageNet's statistics.
+    is_known = "pretrained_cfg" in config or source in (DINOV2_SMALL, DINOV2_BASE)
+    if not is_known and not Path(source).is_dir():
+        download_preprocessor(source)
+    if family == "resnet":
+        return pretrained_resnet(weights.parent, image_size=size)
+    return _load_dinov2(config, weights, size)
+
+
+def _family(source: PathLike, config: dict[str, Any]) -> str:
+    """Return "dinov2" or "resnet" for a model's config, and refuse any other network."""
+    architecture = config.get("model_type")
+    if architecture in (None, "timm_wrapper"):
+        architecture = config.get("architecture") or "unnamed"
+    described = repr(architecture)
+    if architecture in ("dinov2", WITH_REGISTERS, "resnet", *_TIMM_RESNETS):
+        family = "resnet" if architecture.startswith("resnet") else "dinov2"
+        settings = config | (config.get("model_args") or {})
+        usual = _USUAL_SETTINGS[family]
+        unusual = [key for key, value in usual.items() if settings.get(key) not in (None, value)]
+        if not unusual:
+            return family
+        described += " without a plain GELU," * (family == "dinov2")
+        described += f" with `{unusual[0]}` set to {settings[unusual[0]]}"
     raise ValueError(
-        f"{source} has the architecture {architecture!r}. {LOADABLE} Build any other network in "
+        f"{source} has the architecture {described}. {LOADABLE} Build any other network in "
         "Keras, and pass the model, or its .keras file as --backbone."
     )
 
@@ -71,17 +121,11 @@ def _find_file(source: PathLike, file: str) -> Path:
         raise OSError(f"{error} {LOADABLE}") from error
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        return {**json.loads(path.read_bytes())}
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} is not a JSON object ({error}). Download it again.") from error
-
-
 def _load_dinov2(config: dict[str, Any], path: Path, size: Size | None) -> keras.Model:
+    scaling = input_scaling(path.parent)
     try:
         state = safetensors.numpy.load_file(path)
-        return build_dinov2(config, state, size or (DEFAULT_SIDE, DEFAULT_SIDE))
+        return build_dinov2(config, state, size or (DEFAULT_SIDE, DEFAULT_SIDE), scaling)
     except (KeyError, TypeError, safetensors.SafetensorError) as error:
         raise ValueError(
             f"{path} and its {CONFIG_FILE} are not one whole DINOv2 model ({error!r}). Download "

@@ -1,17 +1,30 @@
-"""timm's ImageNet ResNets as plain Keras models, read without PyTorch."""
+"""ResNets that timm or `transformers` saved, as plain Keras models, read without PyTorch."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 import keras
 import safetensors
 import safetensors.numpy
 from keras import layers
 
-from comp_keras.backbones.hub import WEIGHTS_FILE, download, imagenet_scaling
+from comp_keras.backbones.hub import WEIGHTS_FILE, download, input_scaling
 from comp_keras.core.aliases import Array, PathLike, Size, Tensor
 
 RESNET18 = "timm/resnet18.a1_in1k"
 RESNET50 = "timm/resnet50.a1_in1k"
+# These replacements turn the names that `transformers` gives the weights into timm's.
+_RENAMINGS: dict[str, Any] = {
+    r"^(timm_model|resnet)\.": "",
+    r"^embedder\.embedder\.": "layer.0.",
+    r"^encoder\.stages\.(\d+)\.layers": lambda match: f"layer{int(match[1]) + 1}",
+    r"layer\.(\d)\.convolution": lambda match: f"conv{int(match[1]) + 1}",
+    r"layer\.(\d)\.normalization": lambda match: f"bn{int(match[1]) + 1}",
+    r"shortcut\.convolution": "downsample.0",
+    r"shortcut\.normalization": "downsample.1",
+    r"^classifier\.1": "fc",
+}
 
 
 def pretrained_resnet(
@@ -21,14 +34,16 @@ def pretrained_resnet(
 
     Args:
         source: `"timm/resnet18.a1_in1k"`, `"timm/resnet50.a1_in1k"`, or a folder that holds the
-            `model.safetensors` of either.
+            `model.safetensors` of such a ResNet. The mean and deviation that the folder's
+            `preprocessor_config.json` or `config.json` states replace ImageNet's.
         image_size: A fixed side, or (height, width). By default the model takes any size.
         include_top: Whether to end in the 1,000 ImageNet logits instead of the last feature map.
     """
     path = _weights_path(source)
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
     try:
-        return _Builder(safetensors.numpy.load_file(path)).model(size, include_top)
+        state = {_timm_name(key): x for key, x in safetensors.numpy.load_file(path).items()}
+        return _Builder(state).model(size, input_scaling(path.parent), include_top)
     except (KeyError, safetensors.SafetensorError) as error:
         raise ValueError(
             f"{path} does not hold the weights of a timm ResNet ({error}). "
@@ -47,15 +62,23 @@ def _weights_path(source: PathLike) -> Path:
     return download(source, WEIGHTS_FILE)
 
 
+def _timm_name(key: str) -> str:
+    for pattern, replacement in _RENAMINGS.items():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
 class _Builder:
     """Builds the layers that a PyTorch state dictionary describes, with its weights."""
 
     def __init__(self, state: dict[str, Array]) -> None:
         self.state = state
 
-    def model(self, image_size: Size | None, include_top: bool) -> keras.Model:
+    def model(
+        self, image_size: Size | None, scaling: keras.Layer, include_top: bool
+    ) -> keras.Model:
         images = keras.Input((*(image_size or (None, None)), 3), name="images")
-        x = imagenet_scaling()(images)
+        x = scaling(images)
         x = layers.ReLU(name="relu1")(self.convolve(x, "conv1", "bn1", stride=2))
         # PyTorch pads with minus infinity. Zeros do the same, since no value is negative here.
         x = layers.ZeroPadding2D(1, name="pool_pad")(x)

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from comp_keras.backbones.graph import Graph, Slot, Step
+from comp_keras.backbones.graph import Graph, Slot, Step, infer
 from comp_keras.core.aliases import Shape, Size, Tensor
 from comp_keras.core.checks import as_size
 
@@ -127,7 +127,8 @@ def _measure_grid(graph: Graph, tokens: Slot) -> TokenGrid | None:
     images = np.repeat(rng.uniform(0, 255, (1, *graph.input.shape[1:])), 3, axis=0)
     images[1, 0] = 255 - images[1, 0]
     images[2, :, 0] = 255 - images[2, :, 0]
-    outputs = graph.run(keras.ops.convert_to_tensor(images, "float32"), [tokens])[tokens]
+    with keras.StatelessScope():
+        outputs = graph.run(ops.convert_to_tensor(images, "float32"), [tokens], infer)[tokens]
     original, *changed = np.asarray(outputs, "float32")
     changes = [np.abs(other - original).max(axis=1) for other in changed]
     top_row, left_column = (np.flatnonzero(change > 1e-3 * change.max()) for change in changes)
@@ -192,23 +193,34 @@ class TokensToMap(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable("comp_keras")
 class TokenEmbedding(keras.layers.Layer):
-    """Turns a (B, h, w, D) map of patches into (B, 1 + h x w, D) tokens, a class token first.
+    """Turns a (B, h, w, D) map of patches into tokens: a class token, registers and the patches.
 
-    The weight `table` is added to the tokens. Its first row is the class token with its position
-    embedding, and the other rows are the position embeddings of the patches.
+    The weight `table` is added to the tokens. Its first rows are the class token with its position
+    embedding and the registers. The other rows are the position embeddings of the patches.
+
+    Args:
+        registers: The number of register tokens.
 
     >>> TokenEmbedding()(ops.ones((4, 2, 3, 8))).shape
     TensorShape([4, 7, 8])
     """
 
+    def __init__(self, *, registers: int = 0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.registers = registers
+
     def build(self, input_shape: Shape) -> None:
         self.table = self.add_weight(self.compute_output_shape(input_shape)[1:], name="table")
 
     def call(self, patches: Tensor) -> Tensor:
-        count, depth = self.table.shape
-        tokens = ops.reshape(patches, (-1, count - 1, depth))
-        return ops.pad(tokens, ((0, 0), (1, 0), (0, 0))) + self.table
+        (count, depth), leading = self.table.shape, 1 + self.registers
+        tokens = ops.reshape(patches, (-1, count - leading, depth))
+        return ops.pad(tokens, ((0, 0), (leading, 0), (0, 0))) + self.table
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         batch, height, width, depth = input_shape
-        return (batch, 1 + height * width, depth)
+        return (batch, 1 + self.registers + height * width, depth)
+
+    def get_config(self) -> dict[str, Any]:
+        # Without the key, a model that has no registers opens in earlier versions too.
+        return super().get_config() | ({"registers": self.registers} if self.registers else {})

@@ -102,21 +102,6 @@ def test_a_custom_activation_is_copied():
     assert_allclose(copied, base(images), atol=1e-3)
 
 
-def test_a_layer_whose_copy_differs_is_refused():
-    class Forgetful(layers.Layer):
-        factor = 1.0  # The config leaves this out.
-
-        def call(self, x):
-            return x * self.factor
-
-    layer = Forgetful(name="forgetful")
-    base = keras.Sequential([keras.Input((32, 32, 3)), layers.Conv2D(4, 3, 4), layer])
-    assert small_net(base=base, layers="forgetful").layer_names == ["forgetful"]
-    layer.factor = 3.0
-    with pytest.raises(ValueError, match="copy of layer 'forgetful'"):
-        small_net(base=base, layers="forgetful")
-
-
 def test_channels_first_is_refused():
     convolution = layers.Conv2D(4, 3, data_format="channels_first")
     with pytest.raises(ValueError, match="channels_first"):

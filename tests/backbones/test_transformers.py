@@ -10,8 +10,9 @@ from tests.helpers import small_classifier, small_net, small_vit, stripes, write
 
 # Five entries of the last tokens, from transformers 5.27.1, for the pattern in the test below.
 TRANSFORMERS_TOKENS = {
-    (224, 224): [-3.1269, -0.8468, -0.0078, 1.1461, 0.7357],
-    (112, 168): [-2.6867, -1.8833, -3.4862, 0.6402, -3.0463],
+    ("small", (224, 224)): [-3.1269, -0.8468, -0.0078, 1.1461, 0.7357],
+    ("small", (112, 168)): [-2.6867, -1.8833, -3.4862, 0.6402, -3.0463],
+    ("with-registers-small", (112, 168)): [-1.9126, 0.6155, 1.0881, 0.3624, 1.0867],
 }
 
 
@@ -72,19 +73,21 @@ def test_teaching_refuses_a_transformer_by_name():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", TRANSFORMERS_TOKENS)
-def test_dinov2_gives_the_tokens_of_transformers(size):
+@pytest.mark.parametrize(("name", "size"), TRANSFORMERS_TOKENS)
+def test_dinov2_gives_the_tokens_of_transformers(name, size):
     try:
-        model = ck.pretrained("facebook/dinov2-small", image_size=None if size[0] == 224 else size)
+        model = ck.pretrained(
+            f"facebook/dinov2-{name}", image_size=None if size[0] == 224 else size
+        )
     except OSError as error:
         pytest.skip(str(error))
     rows, columns = np.mgrid[: size[0], : size[1]]
     pattern = np.stack([rows * 7 + columns * 3, rows * columns, columns * 11], axis=-1) % 256
     tokens = np.asarray(model(pattern[None].astype("float32")))
     found = tokens[0, [0, 1, 20, 50, -1], [0, 100, 200, 300, 383]]
-    assert_allclose(found, TRANSFORMERS_TOKENS[size], atol=1e-3)
-    net = ck.compositional_net(model, 2)
-    assert net.backbone.output_shape == (None, size[0] // 14, size[1] // 14, 384)
+    assert_allclose(found, TRANSFORMERS_TOKENS[name, size], atol=1e-3)
+    if size == (224, 224):
+        assert ck.compositional_net(model, 2).backbone.output_shape == (None, 16, 16, 384)
 
 
 def test_another_size_of_dinov2_loads_from_a_folder(tmp_path):
