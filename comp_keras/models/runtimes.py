@@ -16,6 +16,9 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
+
+from comp_keras.core.aliases import Array
 
 SAVED_MODEL, LITERT, ONNX = "tf_saved_model", "litert", "onnx"
 SUFFIXES = {LITERT: ".tflite", ONNX: ".onnx"}  # These formats are one file, not a folder.
@@ -27,6 +30,12 @@ ONNX_OPSET = 18  # The version of ONNX's operators that we write. `_segment_sum`
 CONVERTING = ContextVar("converting", default=False)
 # The thin filter gives its colour histogram this name, so that `_segment_sum` can recognise it.
 HISTOGRAM = "colour_histogram"
+# The converters and ONNX Runtime name the operations that they lack in these words.
+_MISSING_OPS = re.compile(
+    r"(?:TF Select ops|Custom ops): .*"
+    r"|(?:No Op registered|Could not find an implementation) for \w+"
+)
+_RESIZES = ["ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor", "ResizeArea"]
 
 
 class MissingExtraError(ImportError, ValueError):
@@ -56,25 +65,30 @@ def converting(format: str) -> Iterator[None]:
     except (OSError, ImportError):
         raise
     except Exception as error:  # The converters' errors have no narrower base class.
-        missing_ops = re.search(
-            r"(?:TF Select ops|Custom ops): .*|No Op registered for \w+", str(error)
-        )
-        cause = missing_ops[0] if missing_ops else str(error).strip().partition("\n")[0][:300]
+        if missing_ops := _MISSING_OPS.search(str(error)):
+            cause = missing_ops[0]
+            remedy = (
+                f"Build its backbone and preprocessing in float32 from layers that {format} has"
+            )
+        else:
+            cause = str(error).strip().partition("\n")[0][:300]
+            remedy = f"The converter or the runtime failed. Upgrade {_PACKAGES[format]}"
         raise ValueError(
-            f"The model cannot be exported to {format} ({cause}). Build its backbone in float32 "
-            f"from layers that {format} has, or export a SavedModel."
+            f"The model cannot be exported to {format} ({cause}). {remedy}, or export a SavedModel."
         ) from error
     finally:
         CONVERTING.reset(token)
 
 
 def onnx_converter() -> ModuleType:
-    """Return `tf2onnx`, after registering our own translations of two operations."""
+    """Return `tf2onnx`, after registering our own translations of some operations."""
     tf2onnx = import_extra("tf2onnx", ONNX)
     logging.getLogger("tf2onnx.tf_loader").addFilter(_is_not_about_thin_filter)
+    import_extra("tf2onnx.onnx_opset", ONNX)  # Imported later, it would replace our translations.
     register = import_extra("tf2onnx.handler", ONNX).tf_op.register_handler
     register(_erfc, 9, ["Erfc"], "", {})
     register(_segment_sum, 16, ["UnsortedSegmentSum"], "", {})
+    register(_resize, 11, [*_RESIZES, "ScaleAndTranslate"], "", {})
     return tf2onnx
 
 
@@ -102,6 +116,68 @@ def _segment_sum(graph: Any, node: Any, **options: Any) -> None:
     node.type = "ScatterElements"
     graph.replace_inputs(node, [zeros.output[0], bins, ones])
     node.set_attr("reduction", "add")
+
+
+def _resize(graph: Any, node: Any, **options: Any) -> None:
+    """Translate a resize, so that it gives TensorFlow's values at any size.
+
+    The converter's default translation states a float32 factor, and ONNX rounds 3 x (5 / 3) down
+    to 4. It also takes an area for the nearest pixel, and has no antialiasing.
+    """
+    sides = (graph.get_shape(node.input[0]) or [-1] * 4)[1:3]
+    is_fixed = min(sides) > 0 and node.inputs[1].is_const()
+    if node.type == "ScaleAndTranslate":  # Only in `tf.image.resize` is its scale that of the size.
+        is_fixed = is_fixed and "resize" in node.name
+    if is_fixed and node.type != "ResizeBilinear":
+        _resize_by_weights(graph, node, sides)
+    elif node.type in ("ResizeArea", "ScaleAndTranslate"):
+        raise ValueError(f"No Op registered for {node.type}")
+    else:  # The default translation states the size if that is not a constant.
+        size = graph.make_node("Identity", node.input[1:]).output[0]
+        graph.replace_input(node, node.input[1], size, 1)
+        importlib.import_module("tf2onnx.onnx_opset.nn").Resize.version_11(graph, node, **options)
+
+
+def _resize_by_weights(graph: Any, node: Any, sides: list[int]) -> None:
+    """Translate a resize as weighted sums of rows, and then of columns."""
+
+    def constant(values: Array) -> str:
+        return graph.make_const(
+            import_extra("tf2onnx.utils", ONNX).make_name("resize"), values
+        ).output[0]
+
+    def apply(kind: str, *inputs: str, **attributes: int) -> str:
+        return graph.make_node(kind, list(inputs), attr=attributes).output[0]
+
+    x = apply("Cast", node.input[0], to=import_extra("onnx", ONNX).TensorProto.FLOAT)
+    for axis, side in enumerate(sides, start=1):
+        weights = _resize_weights(node, axis, side)
+        count = np.count_nonzero(weights, axis=1).max()
+        sources = np.argsort(weights == 0, axis=1, kind="stable")[:, :count]
+        factors = np.take_along_axis(weights, sources, axis=1)[(..., *[None] * (3 - axis))]
+        terms = apply("Mul", apply("Gather", x, constant(sources), axis=axis), constant(factors))
+        x = apply("ReduceSum", terms, constant(np.array([axis + 1], "int64")), keepdims=0)
+    shapes, dtypes = node.output_shapes, node.output_dtypes
+    graph.remove_node(node.name)
+    graph.make_node(
+        "Cast", [x], {"to": dtypes[0]}, outputs=node.output, shapes=shapes, dtypes=dtypes
+    )
+
+
+def _resize_weights(node: Any, axis: int, side: int) -> Array:
+    """Return the (new, old) matrix of a resize along one axis, by resizing an identity matrix."""
+    operation = getattr(tf.raw_ops, node.type)
+    names = ("align_corners", "half_pixel_centers", "antialias", "kernel_type")
+    settings = {name: node.get_attr_value(name) for name in names if name in node.attr}
+    settings = {name: bool(x) if isinstance(x, int) else x for name, x in settings.items()}
+    length = node.inputs[1].get_tensor_value()[axis - 1]
+    settings["size"] = [length, 1]
+    if node.type == "ScaleAndTranslate":
+        settings |= {"scale": [length / side, 1.0], "translation": [0.0, 0.0]}
+    identity = np.eye(side, dtype="float32")[None, :, None]  # Each row has a channel of its own.
+    # The converter has switched eager execution off.
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        return session.run(operation(images=identity, **settings))[0, :, 0]
 
 
 def _is_not_about_thin_filter(record: logging.LogRecord) -> bool:

@@ -30,8 +30,8 @@ def export(
 ) -> Path:
     """Write a model to `path/<version>` for another runtime, and return what that runtime opens.
 
-    The export is first written under a hidden name, reloaded and compared with the Keras model.
-    Only then does it appear at its path, so a server never sees half of one.
+    The export is first written under a hidden name, and reloaded. Only if all its outputs agree
+    with the Keras model's does it appear at its path, so a server never sees half of one.
 
     A SavedModel has these signatures:
 
@@ -94,13 +94,9 @@ def _staging_folder(base: Path, version: int | None) -> tempfile.TemporaryDirect
     """Make a hidden folder in `base`, which servers ignore. Refuse a version that exists."""
     if version is not None:
         _refuse_existing(base, check_count("version", version, least=0))
-    try:
+    with named_write_errors(base):
         base.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".exporting-", dir=base)
-    except OSError as error:
-        raise OSError(
-            f"Cannot write to {base} ({error.strerror}). Choose another folder."
-        ) from error
 
 
 def _publish(draft: Path, base: Path, version: int | None) -> Path:
@@ -108,7 +104,8 @@ def _publish(draft: Path, base: Path, version: int | None) -> Path:
     number = max(_versions(base), default=0) + 1 if version is None else version
     _refuse_existing(base, number)
     # If another export takes this number first, the rename fails and replaces nothing.
-    return draft.rename(base / str(number))
+    with named_write_errors(base):
+        return draft.rename(base / str(number))
 
 
 def _versions(base: Path) -> list[int]:

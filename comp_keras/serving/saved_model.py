@@ -2,18 +2,18 @@
 
 import contextlib
 import errno
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from comp_keras.core.aliases import Array, Tensor
-from comp_keras.data.clutter import clutter_image
+from comp_keras.core.aliases import Tensor
 from comp_keras.models.image_runner import ImageRunner
 from comp_keras.models.runtimes import SAVED_MODEL
+from comp_keras.serving.checking import check_boxes, check_images, sample_boxes, sample_images
 from comp_keras.serving.signatures import build_signatures
 from comp_keras.serving.small_mixtures import small_mixtures
 
@@ -21,9 +21,6 @@ from comp_keras.serving.small_mixtures import small_mixtures
 _WARMUP_FILE = Path("assets.extra", "tf_serving_warmup_requests")
 # These operations call back into Python, which a server does not have.
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
-# A reloaded export's probabilities may differ from the Keras model's by this much. It was set by
-# hand, to leave room for 16-bit arithmetic in fused kernels.
-_TOLERANCE = 0.02
 
 
 class ServingWarning(UserWarning):
@@ -31,24 +28,21 @@ class ServingWarning(UserWarning):
 
 
 def write_saved_model(runner: ImageRunner, folder: Path) -> None:
-    """Write a SavedModel, and raise an error if it answers a sample image wrongly."""
+    """Write a SavedModel, and raise an error if it answers the sample images wrongly."""
     with small_mixtures(runner.model, SAVED_MODEL):
         signatures = build_signatures(runner)
-        # `serve_boxes` runs again below, and a traced function does not keep its variables alive.
-        _variables = save_signatures(signatures, folder)
-    sample = clutter_image(np.random.default_rng(0))
+        save_signatures(signatures, folder)
+    images, boxes = sample_images(runner.image_size), sample_boxes(runner.image_size)
+    files = tf.stack([tf.io.encode_png(image) for image in images])
     requests = {
-        "serving_default": {"image_bytes": tf.io.encode_png(sample)[None]},
-        "serve_pixels": {"images": tf.constant(sample[None], "float32")},
+        "serving_default": {"image_bytes": files},
+        "serve_pixels": {"images": tf.constant(images, "float32")},
     }
-    expected = dict.fromkeys(requests, runner.classify([sample])["probabilities"])
     if "serve_boxes" in signatures:
-        boxes = tf.constant([[[0, 0, 0.7, 0.8], [0.4, 0.3, 1, 1]]]) * min(sample.shape[:2])
-        request = requests["serve_boxes"] = {**requests["serving_default"], "boxes": boxes}
-        expected["serve_boxes"] = signatures["serve_boxes"](**request)["probabilities"]
+        requests["serve_boxes"] = {"image_bytes": files[:1], "boxes": tf.constant(boxes[None])}
     with _as_os_errors():
         _write_warmup(folder, requests)
-    _check_reloaded(folder, requests, expected)
+    _check_reloaded(folder, requests, runner)
     _warn_of_unservable_ops(signatures["serve_pixels"].graph.as_graph_def())
 
 
@@ -63,17 +57,16 @@ def save_signatures(signatures: dict[str, Any], folder: Path) -> tf.Module:
     return module
 
 
-def _check_reloaded(folder: Path, requests: dict[str, Any], expected: dict[str, Array]) -> None:
-    """Load the export again, and compare the probabilities of each signature."""
-    reloaded = tf.saved_model.load(str(folder))
+def _check_reloaded(folder: Path, requests: dict[str, Any], runner: ImageRunner) -> None:
+    """Load the export again, and compare the answer to each request with the Keras model's."""
+    reloaded, images = tf.saved_model.load(str(folder)), requests["serve_pixels"]["images"].numpy()
     for name, inputs in requests.items():
-        served = reloaded.signatures[name](**inputs)["probabilities"].numpy()
-        if not np.allclose(served, expected[name], rtol=0, atol=_TOLERANCE):
-            raise ValueError(
-                f"Nothing was exported: signature {name} gives {served[0]}, but the Keras model "
-                f"gives {expected[name][0]}. Look for NaN weights, or a layer that is always "
-                "random."
-            )
+        served, where = reloaded.signatures[name](**inputs), f"the signature {name}"
+        if "boxes" in inputs:
+            served = {key: photos[0] for key, photos in served.items()}
+            check_boxes(served, runner, images[0], inputs["boxes"][0].numpy(), where)
+        else:
+            check_images(served, runner, images, where)
 
 
 def _warn_of_unservable_ops(graph: Any) -> None:
@@ -95,7 +88,7 @@ def _warn_of_unservable_ops(graph: Any) -> None:
 
 
 def _write_warmup(folder: Path, requests: dict[str, dict[str, Tensor]]) -> None:
-    """Write one request per signature, each as a `PredictionLog` protocol buffer.
+    """Write the first row of each signature's request, as a `PredictionLog` protocol buffer.
 
     We encode its few fields ourselves, because the package that defines them,
     `tensorflow-serving-api`, would pin TensorFlow's version.
@@ -106,7 +99,7 @@ def _write_warmup(folder: Path, requests: dict[str, dict[str, Tensor]]) -> None:
             model_spec = _proto_field(3, signature.encode())  # ModelSpec.signature_name
             request = _proto_field(1, model_spec)  # PredictRequest.model_spec
             for name, tensor in inputs.items():
-                proto = tf.make_tensor_proto(tensor).SerializeToString()
+                proto = tf.make_tensor_proto(tensor[:1]).SerializeToString()
                 map_entry = _proto_field(1, name.encode()) + _proto_field(2, proto)
                 request += _proto_field(2, map_entry)  # PredictRequest.inputs
             predict_log = _proto_field(1, request)  # PredictLog.request
@@ -124,8 +117,11 @@ def _proto_field(number: int, payload: bytes) -> bytes:
 
 @contextlib.contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """Turn an error that TensorFlow raises while writing, as on a full disk, into an `OSError`."""
+    """Turn an error that TensorFlow raises while writing into the `OSError` that caused it."""
     try:
         yield
     except tf.errors.OpError as error:
-        raise OSError(errno.EIO, error.message.strip().split("; ")[-1].split("\n")[0]) from error
+        # TensorFlow keeps only the operating system's words, which it puts after the file's name.
+        cause = error.message.strip().split("; ")[-1].split("\n")[0]
+        number = next((n for n in errno.errorcode if cause.startswith(os.strerror(n))), errno.EIO)
+        raise OSError(number, cause) from error

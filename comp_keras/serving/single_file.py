@@ -4,7 +4,7 @@ import json
 import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,22 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.files import named_write_errors
 from comp_keras.core.tensors import argmax, traced
-from comp_keras.data.clutter import clutter_image
 from comp_keras.models import runtimes
 from comp_keras.models.image_runner import ImageRunner
 from comp_keras.models.runtimes import LITERT, import_extra
+from comp_keras.serving.checking import EIGHT_BITS, check_images, sample_images
 from comp_keras.serving.saved_model import save_signatures
 from comp_keras.serving.small_mixtures import pack_initializers, small_mixtures
 
 _CLASS_NAMES_FILE = "class_names.json"
-# An output that runs from 0 to 1 may differ from the Keras model's by this much. It was set by
-# hand, far above the differences of 0.00001 or less that docs/performance.md reports.
-_TOLERANCE = 0.02
-# Quantization may move a probability by this much. It was set by hand, to catch only a broken file.
-_QUANTIZED_TOLERANCE = 0.5
 # Smaller kernels stay in float32, since they save little space and suffer most from rounding. The
 # size was set by hand.
 _MIN_QUANTIZED_BYTES = 250_000
+# These operations get 8-bit kernels. Each must then state this version, the first that reads one
+# scale per channel. An older runtime then refuses the file, which it would otherwise misread.
+_QUANTIZED_VERSIONS = {"CONV_2D": 5, "FULLY_CONNECTED": 12}
 
 # A loaded export maps (N, H, W, 3) pixels to its named outputs.
 ExportedFunction = Callable[[Array], dict[str, Array]]
@@ -46,19 +45,15 @@ def write_file(runner: ImageRunner, path: Path, format: str, quantize: bool) -> 
         outputs = runner(images)
         return {**outputs, "class_id": argmax(outputs["probabilities"])}
 
-    names, images = json.dumps(runner.class_names), _sample_images(runner)
-    expected = runner(images)
+    names = json.dumps(runner.class_names)
+    images = sample_images(runner.image_size).astype("float32")
     with small_mixtures(runner.model, format), runtimes.converting(format):
         content = _to_litert(serve) if format == LITERT else _to_onnx(serve, names)
         served = open_content(content, format)(images)
-    _check_outputs(served, expected, format)
+    check_images(served, runner, images, format)
     if quantize:
         content = _quantized(content)
-        rounded = open_content(content, format)(images)["probabilities"]
-        if not np.abs(rounded - served["probabilities"]).max() <= _QUANTIZED_TOLERANCE:
-            raise ValueError(
-                "Nothing was exported: 8 bits change the answers. Leave `quantize` out."
-            )
+        check_images(open_content(content, format)(images), runner, images, "8 bits", EIGHT_BITS)
     path.write_bytes(content)
     if format == LITERT:
         # LiteRT's convention for attached files is a zip archive at the end of the model.
@@ -81,7 +76,7 @@ def open_content(content: bytes, format: str, threads: int = 1) -> ExportedFunct
 
 
 def _to_litert(serve: Any) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
+    with named_write_errors(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
         save_signatures({"serving_default": serve.get_concrete_function()}, Path(folder))
         return tf.lite.TFLiteConverter.from_saved_model(folder).convert()
 
@@ -94,23 +89,6 @@ def _to_onnx(serve: Any, names: str) -> bytes:
     return model.SerializeToString()
 
 
-def _sample_images(runner: ImageRunner) -> Array:
-    """Return an image, and a copy behind slats so that the check covers the thin filter too."""
-    image = tf.image.resize(clutter_image(np.random.default_rng(0)), runner.image_size)
-    slats = np.indices(runner.image_size).sum(axis=0) % 16 < 5
-    return np.stack([image, np.where(slats[..., None], np.float32(240), image)])
-
-
-def _check_outputs(served: dict[str, Array], expected: dict[str, Tensor], format: str) -> None:
-    """Compare the outputs that run from 0 to 1. A NaN counts as a difference."""
-    for key in sorted(served.keys() - {"class_id", "occlusion"}):
-        if not (gap := np.abs(served[key] - expected[key]).max()) <= _TOLERANCE:
-            raise ValueError(
-                f"Nothing was exported: in {format}, `{key}` is off by {gap:.2g}. Look for NaN "
-                "weights, or a layer that is always random."
-            )
-
-
 def _quantized(content: bytes) -> bytes:
     """Store the kernels of large convolutions and dense layers in 8 bits, scaled per channel.
 
@@ -119,8 +97,9 @@ def _quantized(content: bytes) -> bytes:
     """
     schema = import_extra("ai_edge_litert.schema_py_generated", LITERT)
     model = schema.ModelT.InitFromPackedBuf(content)
-    for index in _large_kernels(model, schema):
-        tensor = model.subgraphs[0].tensors[index]
+    kernels, graph = _large_kernels(model, schema), model.subgraphs[0]
+    for index in kernels:
+        tensor = graph.tensors[index]
         buffer = model.buffers[tensor.buffer]
         channels = buffer.data.view("float32").reshape(tensor.shape[0], -1)
         scales = np.maximum(np.abs(channels).max(axis=1), 1e-12) / 127
@@ -128,20 +107,33 @@ def _quantized(content: bytes) -> bytes:
         tensor.type, tensor.quantization = schema.TensorType.INT8, schema.QuantizationParametersT()
         tensor.quantization.scale = scales
         tensor.quantization.zeroPoint = np.zeros(len(scales), "int64")
+    for operator, code, version in _with_kernels(model, schema):
+        if operator.inputs[1] in kernels:
+            code.version = max(code.version, version)
     builder = import_extra("flatbuffers", LITERT).Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
 
 
 def _large_kernels(model: Any, schema: Any) -> list[int]:
-    """Return the indices of the large float kernels whose data no other tensor shares."""
-    graph, kinds, indices = model.subgraphs[0], schema.BuiltinOperator, set()
+    """Return the indices of the large float kernels whose data nothing else reads."""
+    graph, indices = model.subgraphs[0], []
     uses = Counter(tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors)
-    for operator in graph.operators:
-        kind = model.operatorCodes[operator.opcodeIndex].builtinCode
-        if kind in (kinds.CONV_2D, kinds.FULLY_CONNECTED):
-            tensor = graph.tensors[operator.inputs[1]]
-            is_unshared = tensor.type == schema.TensorType.FLOAT32 and uses[tensor.buffer] == 1
-            if is_unshared and np.size(model.buffers[tensor.buffer].data) >= _MIN_QUANTIZED_BYTES:
-                indices.add(int(operator.inputs[1]))
-    return sorted(indices)
+    reads = Counter(int(index) for operator in graph.operators for index in operator.inputs)
+    reads_as_kernel = Counter(int(op.inputs[1]) for op, _, _ in _with_kernels(model, schema))
+    for index, count in sorted(reads_as_kernel.items()):
+        tensor = graph.tensors[index]
+        is_unshared = uses[tensor.buffer] == 1 and reads[index] == count
+        is_large = np.size(model.buffers[tensor.buffer].data) >= _MIN_QUANTIZED_BYTES
+        if tensor.type == schema.TensorType.FLOAT32 and is_unshared and is_large:
+            indices.append(index)
+    return indices
+
+
+def _with_kernels(model: Any, schema: Any) -> Iterator[tuple[Any, Any, int]]:
+    """Yield each operator that can take an 8-bit kernel, its code, and the version for that."""
+    versions = {getattr(schema.BuiltinOperator, n): v for n, v in _QUANTIZED_VERSIONS.items()}
+    for operator in model.subgraphs[0].operators:
+        code = model.operatorCodes[operator.opcodeIndex]
+        if code.builtinCode in versions:
+            yield operator, code, versions[code.builtinCode]

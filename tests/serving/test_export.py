@@ -1,5 +1,8 @@
 """Writing a SavedModel: its versions, its check, its warnings, and the models it accepts."""
 
+import errno
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -81,7 +84,7 @@ def test_nothing_loadable_exists_before_the_check_passes(tmp_path, monkeypatch):
     monkeypatch.setattr(saved_model, "_check_reloaded", look_then_compare)
     model = small_classifier()
     model.layers[-1].bias.assign([np.nan] * 3)
-    with pytest.raises(ValueError, match="Nothing was exported"):
+    with pytest.raises(ValueError, match=r"Nothing was exported.*itself gives NaN"):
         export_plain(tmp_path, model)
     assert [name.isdigit() for name in seen] == [False]
     assert not list(tmp_path.iterdir())
@@ -108,6 +111,24 @@ def test_wrong_arguments_are_named(model, tmp_path):
         ck.export(model, tmp_path, preprocess="vgg16")
     with pytest.raises(ValueError, match="with its head"):
         export_plain(tmp_path, small_cnn())
+
+
+@pytest.mark.parametrize(
+    ("error", "number"),
+    [
+        (tf.errors.PermissionDeniedError, errno.EACCES),
+        (tf.errors.FailedPreconditionError, errno.EROFS),
+        (tf.errors.ResourceExhaustedError, errno.ENOSPC),
+    ],
+)
+def test_an_error_of_writing_keeps_its_cause(error, number, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise error(None, None, f"{tmp_path}/variables; {os.strerror(number)} [Op:SaveV2]")
+
+    monkeypatch.setattr(tf.saved_model, "save", refuse)
+    with pytest.raises(OSError) as caught:
+        saved_model.save_signatures({}, tmp_path)
+    assert caught.value.errno == number
 
 
 def test_the_export_method_of_keras_gives_the_probabilities(model, tmp_path):

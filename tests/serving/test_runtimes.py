@@ -56,11 +56,13 @@ def test_the_cpp_loader_replays_the_warm_up_file(exported, serve, tmp_path):
     assert set(requests) == {"serving_default", "serve_pixels", "serve_boxes"}
     for signature, request in requests.items():
         for name, tensor in request.inputs.items():
-            (tmp_path / name).write_bytes(tensor.SerializeToString())
-        subprocess.run([program, exported, signature, tmp_path], check=True)
+            (tmp_path / f"{signature}.{name}").write_bytes(tensor.SerializeToString())
+    subprocess.run([program, exported, tmp_path, *requests], check=True)
+    for signature, request in requests.items():
         inputs = {name: tf.make_ndarray(x) for name, x in request.inputs.items()}
         for key, value in serve(exported, signature, **inputs).items():
-            found = tf.make_ndarray(TensorProto.FromString((tmp_path / key).read_bytes()))
+            written = (tmp_path / f"{signature}.{key}").read_bytes()
+            found = tf.make_ndarray(TensorProto.FromString(written))
             assert found.tolist() == value.tolist() or np.allclose(found, value, atol=1e-4)
 
 

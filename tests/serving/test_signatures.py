@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
+from comp_keras.compnet.amodal.explain import PhotoRunner, checked_boxes
 from comp_keras.models.image_runner import ImageRunner
 from tests.helpers import FIXTURES, NAMES, disc_photo, small_cnn, small_net, stripes
 from tests.image_writers import DECODES_WEBP
@@ -43,14 +44,8 @@ def test_pixels_and_files_get_the_answers_of_explain(model, exported, serve):
             assert_allclose(outputs[key], expected[key], atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "fixture",
-    [
-        pytest.param("format_3/thin_filter", id="a transformer with a thin filter"),
-        pytest.param("format_1/compositional_net", id="two heads", marks=pytest.mark.slow),
-    ],
-)
-def test_other_models_give_their_recorded_answers(fixture, shared_export, serve):
+def test_a_transformer_with_a_thin_filter_gives_its_recorded_answers(shared_export, serve):
+    fixture = "format_3/thin_filter"
     expected = dict(np.load(FIXTURES / f"{fixture}.npz"))
     outputs = serve(shared_export(fixture), images=expected.pop("images").astype("float32"))
     for key, values in expected.items():
@@ -82,13 +77,13 @@ def test_files_of_any_size_and_format_share_a_request(model, exported, serve):
 
 
 @pytest.mark.slow
-def test_a_reference_model_serves_any_aspect_ratio(serve, tmp_path):
-    model = small_net("reference", small_cnn((None, None)), layers="pool2")
+def test_a_reference_model_with_two_heads_serves_any_aspect_ratio(serve, tmp_path):
+    model = small_net("reference", small_cnn((None, None)), layers=["conv2", "pool2"])
     model.adapt(IMAGES, LABELS, verbose=0)
     images = [stripes(1, size)[0][row] for row, size in enumerate([(40, 80), (64, 32)])]
     files = list(map(encoded, images))
     served = serve(ck.export(model, tmp_path), "serving_default", image_bytes=files)
-    assert served["occlusion"].shape == (2, 4, 4)
+    assert served["occlusion"].shape == (2, 8, 8)
     expected = ImageRunner(model).classify(images)["probabilities"]
     assert_allclose(served["probabilities"], expected, atol=1e-5)
 
@@ -122,8 +117,7 @@ def test_each_photo_of_a_batch_gets_the_answers_of_explain_photo(model, exported
 @pytest.mark.slow
 def test_boxes_are_served_by_a_model_that_was_adapted_on_crops(shared_export, serve):
     model = keras.saving.load_model(FIXTURES / "format_3" / "thin_filter.keras")
-    with pytest.warns(UserWarning, match="adapted on crops"):
-        explanation = ck.explain_photo(model, PHOTO, BOXES)
+    explanation = PhotoRunner(ImageRunner(model)).run(PHOTO, checked_boxes(BOXES, PHOTO.shape[:2]))
     folder = shared_export("format_3/thin_filter")
     served = serve(folder, "serve_boxes", image_bytes=[encoded(PHOTO)], boxes=BOXES[None])
     for key, expected in explanation.items():

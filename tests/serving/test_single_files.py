@@ -9,13 +9,14 @@ import numpy as np
 import onnxruntime
 import pytest
 import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.models.runtimes import SUFFIXES
+from comp_keras.models.runtimes import SUFFIXES, converting
 from comp_keras_main import main
 from tests import helpers
 from tests.helpers import (
@@ -30,6 +31,8 @@ from tests.helpers import (
     stripes,
 )
 
+# The thin filter resizes this image by factors that a float32 cannot hold, such as 13 / 7.
+SIZE = (98, 150)
 each_format = pytest.mark.parametrize("format", SUFFIXES)
 
 
@@ -61,9 +64,14 @@ def test_all_outputs_agree_with_the_model(model, shared_export, format):
     assert_agrees_at_any_batch_size(shared_export("format_3/boxes", format), format, model, images)
 
 
+def wide_blobs(per_class, seed=0):
+    images, labels = blobs(per_class, SIZE[1], seed)
+    return images[:, : SIZE[0]], labels
+
+
 def net_with_thin_filter(**settings):
     """Returns a model whose images are large enough for a thin filter, but that adapts quickly."""
-    stack = [keras.Input((96, 96, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
+    stack = [keras.Input((*SIZE, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
     settings |= {"occluded_copies": 48, "refinement_epochs": 0, "num_mixtures": 2}
     return small_net("auto", keras.Sequential(stack), class_names=NAMES, **settings)
 
@@ -72,8 +80,8 @@ def net_with_thin_filter(**settings):
 def half_inpainted():
     """A model, and images of which its thin filter inpaints one half."""
     model = net_with_thin_filter(thin_occluder_steps=3)
-    model.adapt(*blobs(15), verbose=0)
-    images, thin = blobs(2, seed=1)[0].astype("float32"), model.thin_filter
+    model.adapt(*wide_blobs(15), verbose=0)
+    images, thin = wide_blobs(2, seed=1)[0].astype("float32"), model.thin_filter
     images[::2, :, ::5] = 250
     thin.biases["alarm"].assign_sub([np.median(thin.alarms(thin.standardize(images)))])
     return model, images
@@ -89,10 +97,25 @@ def test_the_thin_filter_inpaints_only_some_images_of_a_batch(half_inpainted, fo
 
 
 @pytest.mark.slow
+def test_all_resizes_of_a_backbone_keep_their_values_in_onnx(tmp_path):
+    x = images = keras.Input((3, 7, 3))
+    sides = {"bilinear": (5, 13), "nearest": (15, 29), "bicubic": (11, 37), "lanczos3": (7, 41)}
+    for interpolation, size in sides.items():
+        x = layers.Resizing(*size, interpolation)(x)
+    x = layers.Resizing(5, 11, antialias=True)(x)
+    x = layers.Lambda(lambda maps: tf.image.resize(maps, (3, 5), "area"))(x)
+    x = layers.UpSampling2D((3, 7))(x)
+    model = keras.Model(images, layers.Dense(3)(layers.Flatten()(layers.Rescaling(0.02)(x))))
+    pixels = stripes(1, (3, 7))[0].astype("float32")
+    run = open_file(ck.export(model, tmp_path, format="onnx", preprocess="raw"), "onnx")
+    assert_allclose(run(pixels)["probabilities"], tf.nn.softmax(model(pixels)), atol=1e-4)
+
+
+@pytest.mark.slow
 def test_layers_that_learned_nothing_survive_the_folding_of_constants(tmp_path):
     format = "litert"
     model = net_with_thin_filter()
-    images, labels = blobs(2)
+    images, labels = wide_blobs(2)
     model.adapt(images, labels, verbose=0)  # Too few to fit the thin filter or the linear term.
     outputs = open_file(ck.export(model, tmp_path, format=format), format)(images.astype("float32"))
     expected = model.explain(images)
@@ -104,13 +127,13 @@ def test_layers_that_learned_nothing_survive_the_folding_of_constants(tmp_path):
 @pytest.mark.parametrize("kind", ["convolutional", "transformer", "taught"])
 def test_keras_exports_a_freshly_loaded_model_to_each_runtime(kind, tmp_path):
     images, labels = stripes(4)
-    if kind != "transformer":
-        base = small_classifier()
-    else:
+    base = small_classifier()
+    if kind == "transformer":
         helpers.write_dinov2(tmp_path, depth=1)
         base = ck.pretrained(tmp_path, image_size=32)
     if kind == "taught":
-        model = ck.teach_compositionality(base, preprocess="raw")
+        top = [layers.Resizing(3, 3), layers.Resizing(5, 5), layers.Flatten(), layers.Dense(3)]
+        model = ck.teach_compositionality(small_cnn(top=top), preprocess="raw")
     else:
         model = small_net("paper", base)
         model.adapt(images, labels, verbose=0)
@@ -174,6 +197,28 @@ def test_eight_bits_shrink_the_backbone_and_spare_the_mixtures(tmp_path):
     outputs = open_file(small, "litert")(images.astype("float32"))
     assert_array_equal(outputs["class_id"], labels)
     assert np.abs(outputs["occlusion"] - model.explain(images)["occlusion"]).mean() < 0.1
+
+
+@pytest.mark.slow
+def test_operations_in_eight_bits_state_the_version_that_reads_them(tmp_path):
+    top = [layers.Conv2D(256, 4), layers.Flatten(), layers.Dense(256, "relu"), layers.Dense(3)]
+    path = ck.export(small_cnn(top=top), tmp_path, format="litert", quantize=True, preprocess="raw")
+    content, kinds = schema.ModelT.InitFromPackedBuf(path.read_bytes()), schema.BuiltinOperator
+    graph, versions = content.subgraphs[0], {}
+    for operator in graph.operators:
+        if any(graph.tensors[index].type == schema.TensorType.INT8 for index in operator.inputs):
+            code = content.operatorCodes[operator.opcodeIndex]
+            versions[code.builtinCode] = code.version
+    assert versions == {kinds.CONV_2D: 5, kinds.FULLY_CONNECTED: 12}
+
+
+def test_a_fault_of_the_converter_does_not_blame_the_backbone():
+    with (
+        pytest.raises(ValueError, match=r"\(bad shape\).*Upgrade tf2onnx") as caught,
+        converting("onnx"),
+    ):
+        raise RuntimeError("bad shape\nin many lines")
+    assert "backbone" not in str(caught.value)
 
 
 @each_format
