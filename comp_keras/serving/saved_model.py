@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from comp_keras.core.aliases import Tensor
+from comp_keras.core.distribution import on_one_device
 from comp_keras.models.image_runner import ImageRunner
 from comp_keras.models.runtimes import SAVED_MODEL
 from comp_keras.serving.checking import check_boxes, check_images, sample_boxes, sample_images
@@ -42,7 +43,8 @@ def write_saved_model(runner: ImageRunner, folder: Path) -> None:
         requests["serve_boxes"] = {"image_bytes": files[:1], "boxes": tf.constant(boxes[None])}
     with _as_os_errors():
         _write_warmup(folder, requests)
-    _check_reloaded(folder, requests, runner)
+    # A SavedModel that is loaded in a strategy's scope cannot be called.
+    on_one_device(lambda: _check_reloaded(folder, requests, runner))
     _warn_of_unservable_ops(signatures["serve_pixels"].graph.as_graph_def())
 
 

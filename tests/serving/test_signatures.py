@@ -9,6 +9,7 @@ import io
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
@@ -117,7 +118,8 @@ def test_each_photo_of_a_batch_gets_the_answers_of_explain_photo(model, exported
 @pytest.mark.slow
 def test_boxes_are_served_by_a_model_that_was_adapted_on_crops(shared_export, serve):
     model = keras.saving.load_model(FIXTURES / "format_3" / "thin_filter.keras")
-    explanation = PhotoRunner(ImageRunner(model)).run(PHOTO, checked_boxes(BOXES, PHOTO.shape[:2]))
+    inside = checked_boxes(BOXES, PHOTO.shape[:2])
+    explanation = PhotoRunner(ImageRunner(model)).run(tf.constant(PHOTO), tf.constant(inside))
     folder = shared_export("format_3/thin_filter")
     served = serve(folder, "serve_boxes", image_bytes=[encoded(PHOTO)], boxes=BOXES[None])
     for key, expected in explanation.items():
