@@ -24,7 +24,7 @@ _NOISE_DEVIATION = 1000.0
 
 def output_activation(graph: Graph) -> str | None:
     """Return `"softmax"` or `"sigmoid"` if the model ends in one, or None if it returns logits."""
-    return squash_of(last_step(graph))
+    return activation_of(last_step(graph))
 
 
 def last_step(graph: Graph) -> Step:
@@ -39,7 +39,7 @@ def last_step(graph: Graph) -> Step:
     return steps[0]
 
 
-def squash_of(step: Step) -> str | None:
+def activation_of(step: Step) -> str | None:
     """Return `"softmax"` or `"sigmoid"` if a step ends in one, or else None.
 
     There are too many ways to write these functions to recognise them by name. So we run the step

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from comp_keras.backbones.features import find_slots, topmost_outputs
 from comp_keras.backbones.graph import Graph, Step
-from comp_keras.backbones.outputs import last_step, squash_of
+from comp_keras.backbones.outputs import activation_of, last_step
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.labels import check_labels
 from comp_keras.core.sequences import batched
@@ -104,7 +104,7 @@ def guided_backpropagation(model: keras.Model, images: Array, class_ids: Array) 
     """
     graph = _graph(model)
     output, last = graph.outputs[0], last_step(graph)
-    gives_probabilities = squash_of(last) is not None
+    gives_probabilities = activation_of(last) is not None
     check_labels(class_ids, max(output.shape[-1], 2), "`class_ids`")
 
     def guided(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
