@@ -90,12 +90,21 @@ def copy_up_to(
     return keras.Model(images, outputs, name="backbone")
 
 
-def copy_layer(layer: keras.Layer, name: str) -> keras.Layer:
-    """Return a trainable layer with the same configuration. Build it, then use `copy_weights`."""
-    try:
-        return _from_config(layer, name)
-    except _CONFIG_ERRORS:
-        return StandIn(layer, name)
+def copy_layer(layer: keras.Layer, shape: Shape) -> keras.Layer:
+    """Return a built copy, with its weights, of one layer that takes images of `shape`."""
+
+    def built(copy: keras.Layer) -> keras.Layer:
+        copy(keras.Input(shape))
+        _copy_weights(layer, copy)
+        return copy
+
+    noise = _noise([side or PROBE_SIDE for side in shape])
+    expected = layer(noise, training=False)
+    with contextlib.suppress(*_CONFIG_ERRORS):
+        copy = built(_from_config(layer, layer.name))
+        if _close(expected, copy(noise, training=False), _TOLERANCE):
+            return copy
+    return built(StandIn(layer, layer.name))
 
 
 def _call_copies(
@@ -118,7 +127,7 @@ def _call_copies(
 
         def call_first(copy: keras.Layer) -> Any:
             outputs = copy(*args, **kwargs)
-            copy_weights(original, copy)
+            _copy_weights(original, copy)
             copies[id(original)] = copy
             return outputs
 
@@ -147,7 +156,7 @@ def _from_config(layer: keras.Layer, name: str) -> keras.Layer:
         return type(layer).from_config(config | functions)
 
 
-def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
+def _copy_weights(source: keras.Layer, target: keras.Layer) -> None:
     """Copy the weights of one layer to another that was built with the same configuration."""
     target.set_weights(source.get_weights())
     if isinstance(target, keras.layers.Normalization):
@@ -194,10 +203,15 @@ def _unfaithful_copies(
         side or min(traced, PROBE_SIDE)
         for side, traced in zip(shape, graph.input.shape[1:], strict=True)
     ]
-    noise = np.random.default_rng(0).uniform(0, 255, (1, *sides))
     with keras.StatelessScope() as scope:  # It keeps all updates away from the user's variables.
-        graph.run(keras.ops.convert_to_tensor(noise, "float32"), slots, compare)
+        graph.run(_noise(sides), slots, compare)
     return unfaithful
+
+
+def _noise(shape: Sequence[int]) -> Tensor:
+    """Return a batch of one image of random pixels."""
+    pixels = np.random.default_rng(0).uniform(0, 255, (1, *shape))
+    return keras.ops.convert_to_tensor(pixels, "float32")
 
 
 def _has_own_code(layer: keras.Layer) -> bool:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.backbones.copying import copy_layer, copy_weights, tap
+from comp_keras.backbones.copying import copy_layer, tap
 from comp_keras.backbones.graph import image_shape
 from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.compnet.adapt import Adaptation
@@ -366,9 +366,6 @@ def _own_preprocessing(preprocess: str | keras.Layer | None, shape: Shape) -> ke
     original = preprocessing_layer(preprocess)
     if original is None:
         return None
-    layer = copy_layer(original, original.name)
-    layer(keras.Input(shape))
-    if original.built:
-        copy_weights(original, layer)
+    layer = copy_layer(original, shape)
     layer.trainable = False
     return layer

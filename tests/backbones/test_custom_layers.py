@@ -89,8 +89,11 @@ def test_such_a_layer_trains_and_exports_and_its_weights_are_saved(tmp_path):
     assert_allclose(served["occlusion"], model.explain(IMAGES)["occlusion"], atol=1e-3)
 
 
-def test_such_a_layer_can_preprocess():
-    preprocess = WithoutKwargs(3)
+@pytest.mark.parametrize(
+    "make", [lambda: WithoutKwargs(3), lambda: WithPartOfConfig(3, factor=0.5)]
+)
+def test_such_a_layer_can_preprocess(make):
+    preprocess = make()
     model = wrapped(base_with(layers.ReLU()), preprocess=preprocess)
     assert_allclose(model.prepare(IMAGES), preprocess(IMAGES), atol=1e-4)
     assert preprocess.trainable
