@@ -3,6 +3,9 @@ BIN := .venv/bin
 # Two workers with one thread each waste less time than two that compete for both cores.
 ONE_THREAD := OMP_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
 WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# pip's `--no-compile` leaves it to Python to compile the few modules that are really imported.
+# Python must be allowed to keep them, or every start takes twice as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow lint legacy oldest installs
 
@@ -11,6 +14,7 @@ install: .venv/installed
 .venv/installed: requirements.txt setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --requirement requirements.txt --editable .
+	$(BIN)/python -c "import comp_keras"
 	touch $@
 
 demo: install

@@ -12,8 +12,9 @@ pytestmark = pytest.mark.slow
 
 # Runs before each notebook, to undo what the last one left behind and to shrink the default recipe.
 PREPARE = """
-import os, unittest.mock
+import gc, os, unittest.mock
 from comp_keras.compnet.recipe import RECIPES
+gc.freeze(), gc.set_threshold(50_000)  # As in conftest.py.
 unittest.mock.patch.stopall()
 small = dict(num_kernels=32, background_kernels=16, thin_occluder_steps=0)
 RECIPES["auto"] = RECIPES["quick"] | small

@@ -106,9 +106,10 @@ def test_a_second_tensorflow_is_reported_by_import_and_command(tmp_path):
 
 # Runs the installed command with less data and less training. `make installs` runs it at full size.
 SMALL_DEMO = """
-import functools, runpy, sys, keras
+import functools, gc, runpy, sys, keras
 from comp_keras.cli import demo
 
+gc.freeze(), gc.set_threshold(50_000)  # As in conftest.py.
 fit, net, photos, scenes = keras.Model.fit, demo.compositional_net, demo.toy_photos, demo.toy_scenes
 small = {"recipe": "quick", "num_kernels": 12, "background_kernels": 8, "occluded_copies": 24}
 keras.Model.fit = functools.wraps(fit)(lambda *args, **kwargs: fit(*args, **kwargs | {"epochs": 1}))

@@ -126,6 +126,7 @@ def plain_keras_trains(strategy, rows):
 
 if __name__ == "__main__":
     gc.freeze()  # As in conftest.py.
+    gc.set_threshold(50_000)
     folder, name = Path(sys.argv[1]), sys.argv[2]
     if name == "mirrored":
         (cpu,) = tf.config.list_physical_devices("CPU")

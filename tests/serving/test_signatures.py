@@ -45,6 +45,7 @@ def test_pixels_and_files_get_the_answers_of_explain(model, exported, serve):
             assert_allclose(outputs[key], expected[key], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_transformer_with_a_thin_filter_gives_its_recorded_answers(shared_export, serve):
     fixture = "format_3/thin_filter"
     expected = dict(np.load(FIXTURES / f"{fixture}.npz"))
