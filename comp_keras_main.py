@@ -266,8 +266,8 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         default=DEFAULT_BACKBONE,
         metavar="NAME",
         help=f"{DEFAULT_BACKBONE} (default), facebook/dinov2-small (for train: more accurate, and "
-        "slower), facebook/dinov2-base, timm/resnet50.a1_in1k, a folder with the files of one of "
-        "them, a keras.applications name such as VGG16, or a .keras file",
+        "slower), facebook/dinov2-base, timm/resnet50.a1_in1k, timm/vgg16.tv_in1k, a folder with "
+        "the files of one of them, a keras.applications name such as MobileNet, or a .keras file",
     )
     command.add_argument(
         "--preprocess",

@@ -137,6 +137,18 @@ def write_dinov2(folder, width=24, depth=2, **changes):
     (folder / "config.json").write_text(json.dumps({**config, "layer_norm_eps": 1e-6, **changes}))
 
 
+def write_vgg16(folder, width=8):
+    """Writes a narrow VGG16 with random weights in timm's layout, and returns those weights."""
+    rng, state = np.random.default_rng(0), {}
+    for number in (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28):
+        shape = (width, width if number else 3, 3, 3)
+        state[f"features.{number}.weight"] = rng.normal(0, 0.2, shape).astype("float32")
+        state[f"features.{number}.bias"] = rng.uniform(0, 0.1, width).astype("float32")
+    safetensors.numpy.save_file(state, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"architecture": "vgg16"}))
+    return state
+
+
 def write_coco(folder, count=6):
     """Writes 40 x 30 images with two boxes each; returns the content, for `save_coco`."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -6,29 +6,27 @@ from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.util import run_sync
 
-from tests.helpers import ROOT, save_coco, write_coco, write_dinov2, write_disc_photos, write_folder
+from tests.helpers import (
+    ROOT,
+    save_coco,
+    write_coco,
+    write_dinov2,
+    write_disc_photos,
+    write_folder,
+    write_vgg16,
+)
 
 pytestmark = pytest.mark.slow
 
 # Runs before each notebook, to undo what the last one left behind and to shrink the default recipe.
 PREPARE = """
-import gc, os, unittest.mock
+import gc, os
 from comp_keras.compnet.recipe import RECIPES
 gc.freeze(), gc.set_threshold(50_000)  # As in conftest.py.
-unittest.mock.patch.stopall()
 small = dict(num_kernels=32, background_kernels=16, thin_occluder_steps=0)
 RECIPES["auto"] = RECIPES["quick"] | small
 os.chdir({folder!r})
 %reset -f
-"""
-NO_DOWNLOAD = """
-import unittest.mock
-unittest.mock.patch("keras.applications.VGG16", side_effect=Exception("URL fetch failure")).start()
-"""
-UNTRAINED_VGG16 = """
-import functools, keras, unittest.mock
-untrained = functools.partial(keras.applications.VGG16, weights=None)
-unittest.mock.patch("keras.applications.VGG16", untrained).start()
 """
 
 
@@ -80,17 +78,17 @@ def test_boxes_on_a_users_labels(run, tmp_path):
     assert pictures == 3
 
 
-def test_occlusion_says_that_it_falls_back_without_imagenet_weights(run):
-    text, pictures = run("1_occlusion", f"SIZE, COPIES = 32, 16{NO_DOWNLOAD}")
-    assert "Training a small CNN instead" in text
+def test_occlusion_on_drawings(run):
+    _, pictures = run("1_occlusion", "SIZE, COPIES = 32, 16")
     assert pictures == 6
 
 
 def test_occlusion_wraps_vgg16_on_a_users_folder(run, tmp_path):
     folder = write_folder(tmp_path / "photos", 2)
+    write_vgg16(tmp_path)
     text, pictures = run(
         "1_occlusion",
-        f"FOLDER, SIZE, COPIES = {str(folder)!r}, 32, 16{UNTRAINED_VGG16}",
+        f"FOLDER, BACKBONE, SIZE, COPIES = {str(folder)!r}, {str(tmp_path)!r}, 32, 16",
         "print(model.layer_names)",
     )
     assert "6 images in 3 classes" in text

@@ -13,6 +13,7 @@ from comp_keras.core.aliases import PathLike
 
 WEIGHTS_FILE, CONFIG_FILE = "model.safetensors", "config.json"
 PREPROCESSOR_FILE = "preprocessor_config.json"
+_SCALING_LAYER = "scale"
 # Unless its files say otherwise, a network takes pixels standardised with ImageNet's statistics.
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
@@ -64,7 +65,15 @@ def input_scaling(folder: Path) -> layers.Layer:
             f"{path} must give one or three numbers as the mean and as the deviation, and a "
             f"number as `rescale_factor` ({error}). Correct it, or download it again."
         ) from error
-    return layers.Rescaling(scale, offset, name="scale")
+    return layers.Rescaling(scale, offset, name=_SCALING_LAYER)
+
+
+def scales_its_input(model: Any) -> bool:
+    """Tell whether a model, or one nested at its start, begins with that layer."""
+    first = next((x for x in model.layers if not isinstance(x, layers.InputLayer)), None)
+    if hasattr(first, "layers"):
+        return scales_its_input(first)
+    return isinstance(first, layers.Rescaling) and first.name == _SCALING_LAYER
 
 
 def _scale_and_offset(config: dict[str, Any]) -> tuple[list[float], list[float]]:

@@ -23,14 +23,15 @@ from comp_keras.backbones.hub import (
     read_config,
 )
 from comp_keras.backbones.resnet import RESNET18, RESNET50, pretrained_resnet
+from comp_keras.backbones.vgg import VGG16, load_vgg16
 from comp_keras.core.aliases import PathLike, Size
 from comp_keras.core.checks import as_size
 
 # Error messages end with this sentence.
 LOADABLE = (
-    f"{DINOV2_SMALL}, {DINOV2_BASE}, {RESNET18} and {RESNET50} can be loaded, by that name or from "
-    f"a folder with their {CONFIG_FILE} and {WEIGHTS_FILE}. So can other weights of these "
-    "architectures, and DINOv2 with registers."
+    f"{DINOV2_SMALL}, {DINOV2_BASE}, {RESNET18}, {RESNET50} and {VGG16} can be loaded, by that "
+    f"name or from a folder with their {CONFIG_FILE} and {WEIGHTS_FILE}. So can other weights of "
+    "these architectures, and DINOv2 with registers."
 )
 _TIMM_RESNETS = [f"resnet{depth}" for depth in (18, 34, 50, 101, 152)]
 # The networks are built for these settings. Any other value changes what a network computes, though
@@ -48,22 +49,24 @@ _USUAL_SETTINGS = {
         "avg_down": False,
         "block_args": None,
     },
+    "vgg16": {"output_stride": 32, "act_layer": "relu", "norm_layer": None},
 }
 
 
 def pretrained(source: PathLike, *, image_size: int | Size | None = None) -> keras.Model:
-    """Load DINOv2 or a ResNet. It takes RGB from 0 to 255, so wrap it with `preprocess="raw"`.
+    """Load DINOv2, a ResNet or VGG16. Each takes RGB from 0 to 255, so use `preprocess="raw"`.
 
-    DINOv2 returns its final tokens, with the class token first and any registers next. A ResNet
-    returns its last feature map. Pixels are scaled as the model's `preprocessor_config.json` or
-    timm's config says, or else with ImageNet's mean and deviation.
+    DINOv2 returns its final tokens, with the class token first and any registers next. The other
+    two return their last feature map, and VGG16 has the layer names of `keras.applications`. Pixels
+    are scaled as the model's `preprocessor_config.json` or timm's config says, or else with
+    ImageNet's mean and deviation.
 
     Args:
         source: `"facebook/dinov2-small"`, `"facebook/dinov2-base"`, `"timm/resnet18.a1_in1k"`,
-            `"timm/resnet50.a1_in1k"`, the name of another model of these architectures, or a folder
-            with its `config.json` and `model.safetensors`. Only safetensors are read, so no file
-            can run code.
-        image_size: A side, or (height, width). By default DINOv2 takes 224, and a ResNet any size.
+            `"timm/resnet50.a1_in1k"`, `"timm/vgg16.tv_in1k"`, the name of another model of these
+            architectures, or a folder with its `config.json` and `model.safetensors`. Only
+            safetensors are read, so no file can run code.
+        image_size: A side, or (height, width). By default DINOv2 takes 224, and the others any.
     """
     size = None if image_size is None else as_size(image_size)
     has_only_weights = (
@@ -83,17 +86,17 @@ def pretrained(source: PathLike, *, image_size: int | Size | None = None) -> ker
         download_preprocessor(source)
     if family == "resnet":
         return pretrained_resnet(weights.parent, image_size=size)
-    return _load_dinov2(config, weights, size)
+    return load_vgg16(weights, size) if family == "vgg16" else _load_dinov2(config, weights, size)
 
 
 def _family(source: PathLike, config: dict[str, Any]) -> str:
-    """Return "dinov2" or "resnet" for a model's config, and refuse any other network."""
+    """Return "dinov2", "resnet" or "vgg16" for a model's config, and refuse any other network."""
     architecture = config.get("model_type")
     if architecture in (None, "timm_wrapper"):
         architecture = config.get("architecture") or "unnamed"
     described = repr(architecture)
-    if architecture in ("dinov2", WITH_REGISTERS, "resnet", *_TIMM_RESNETS):
-        family = "resnet" if architecture.startswith("resnet") else "dinov2"
+    if architecture in ("dinov2", WITH_REGISTERS, "resnet", *_TIMM_RESNETS, "vgg16"):
+        family = next(name for name in _USUAL_SETTINGS if architecture.startswith(name))
         settings = config | (config.get("model_args") or {})
         usual = _USUAL_SETTINGS[family]
         unusual = [key for key, value in usual.items() if settings.get(key) not in (None, value)]

@@ -13,6 +13,7 @@ import keras
 from comp_keras.backbones.graph import image_shape
 from comp_keras.backbones.preprocessing import RAW
 from comp_keras.backbones.pretrained import LOADABLE, pretrained
+from comp_keras.backbones.vgg import VGG16
 from comp_keras.cli.outputs import note, progress_to_stderr
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Size
@@ -84,7 +85,7 @@ def _load_network(name: str, image_size: int | None) -> tuple[keras.Model, str]:
         return network, RAW
     if "/" in name or Path(name).is_dir():
         network = pretrained(name)
-        # Only a network of a fixed size is built anew. A ResNet goes on taking any size, which
+        # Only a network of a fixed size is built anew. A CNN goes on taking any size, which
         # recipes that keep the aspect ratio need.
         if image_size and None not in image_shape(network):
             network = pretrained(name, image_size=image_size)
@@ -105,9 +106,10 @@ def _download_application(name: str, application: Any) -> keras.Model:
         if getattr(error, "errno", None) in _DISK_ERRORS:
             with named_write_errors("Keras's folder for downloads, which KERAS_HOME sets"):
                 raise
+        other = f"{VGG16}, which is at Hugging Face, or " if name.lower() == "vgg16" else ""
         raise OSError(
             f"Could not get the ImageNet weights of {name} ({str(error).splitlines()[0]}). "
-            "Check the connection, or pass a saved .keras file as --backbone."
+            f"Check the connection, or pass {other}a saved .keras file as --backbone."
         ) from error
 
 

@@ -93,7 +93,7 @@ def compositional_net(
     >>> model.explain(images)["occlusion"].shape
     (6, 4, 4)
     """
-    check_base(base)
+    check_base(base, preprocess)
     chosen = make_recipe(recipe, **settings)
     shape = image_shape(base)
     size = checked_size(image_size, shape)

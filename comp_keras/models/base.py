@@ -16,6 +16,8 @@ import tensorflow as tf
 from keras import ops
 
 from comp_keras.backbones.graph import PROBE_SIDE, image_shape
+from comp_keras.backbones.hub import scales_its_input
+from comp_keras.backbones.preprocessing import RAW
 from comp_keras.core import distribution
 from comp_keras.core.aliases import PathLike, Shape, Size, Tensor
 from comp_keras.core.class_names import checked_class_names
@@ -293,14 +295,20 @@ class Wrapper(keras.Model):
             self.optimizer.build(self.trainable_variables)
 
 
-def check_base(base: Any) -> None:
-    """Refuse to wrap anything but a plain model that takes images."""
+def check_base(base: Any, preprocess: Any) -> None:
+    """Refuse to wrap anything but a plain model that takes images. Warn of scaling them twice."""
     if isinstance(base, Wrapper):
         raise ValueError(
             f"`base` is a {type(base).__name__} already. Pass a plain network, such as a taught "
             "model's `base_model`."
         )
     image_shape(base)
+    if isinstance(preprocess, str) and preprocess.lower() != RAW and scales_its_input(base):
+        warnings.warn(
+            f"`base` scales its pixels itself, as the networks of `pretrained` do, so "
+            f'`preprocess="{preprocess}"` would spoil them. Pass `preprocess="raw"`.',
+            stacklevel=3,
+        )
 
 
 def policy_of(layers: Iterable[Any]) -> str:

@@ -93,7 +93,7 @@ def teach_compositionality(
     >>> "compositional_loss" in taught.fit(x, np.array([0, 1]), verbose=0).history
     True
     """
-    check_base(base)
+    check_base(base, preprocess)
     distribution.check_same_strategy(base)
     model = TaughtModel(
         with_head(base, num_classes, multi_label, seed),

@@ -7,11 +7,12 @@ import keras
 import numpy as np
 import pytest
 import safetensors.numpy
+import scipy.signal
 from numpy.testing import assert_allclose
 
 import comp_keras as ck
-from comp_keras.backbones import hub
-from tests.helpers import write_dinov2
+from comp_keras.backbones import hub, vgg
+from tests.helpers import write_dinov2, write_vgg16
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 PIXEL = np.float32([30, 120, 250])
@@ -124,3 +125,54 @@ def test_registers_come_before_the_patches_and_are_saved(tmp_path):
     ck.compositional_net(base, 2, recipe="paper", num_kernels=4).save(tmp_path / "m.keras")
     maps = keras.saving.load_model(tmp_path / "m.keras").backbone(images)
     assert_allclose(maps, np.asarray(base(images))[:, 5:].reshape(1, 2, 3, 24), atol=1e-5)
+
+
+def test_vgg16_has_the_layers_of_keras_and_the_convolutions_of_pytorch(tmp_path):
+    state, model = write_vgg16(tmp_path), ck.pretrained(tmp_path)
+    usual = keras.applications.VGG16(include_top=False, weights=None)
+    assert [layer.name for layer in model.layers[2:]] == [layer.name for layer in usual.layers[1:]]
+    image = np.random.default_rng(0).uniform(0, 255, (32, 40, 3))
+    x = ((image / 255 - MEAN) / STD).transpose(2, 0, 1)
+    for number in sorted({int(key.split(".")[1]) for key in state}):
+        padded, key = np.pad(x, [(0, 0), (1, 1), (1, 1)]), f"features.{number}"
+        x = np.concatenate(
+            [scipy.signal.correlate(padded, k, "valid") for k in state[f"{key}.weight"]]
+        )
+        x = np.maximum(x + state[f"{key}.bias"][:, None, None], 0)
+        if number in (2, 7, 14, 21, 28):
+            x = np.lib.stride_tricks.sliding_window_view(x, (2, 2), (1, 2))[:, ::2, ::2].max((3, 4))
+    assert x.any()
+    assert_allclose(model(image[None])[0], x.transpose(1, 2, 0), rtol=1e-3, atol=1e-4)
+
+
+def test_a_vgg16_that_lacks_weights_is_refused(tmp_path):
+    state = write_vgg16(tmp_path)
+    del state["features.28.bias"]
+    safetensors.numpy.save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="does not hold the weights of timm's VGG16"):
+        ck.pretrained(tmp_path)
+
+
+def test_scaling_the_pixels_twice_is_warned_of(tmp_path):
+    write_vgg16(tmp_path)
+    base = ck.pretrained(tmp_path, image_size=32)
+    with pytest.warns(UserWarning, match='Pass `preprocess="raw"`'):
+        ck.compositional_net(base, 2, preprocess="vgg16", recipe="paper", num_kernels=2)
+    classifier = keras.Sequential([base, keras.layers.Flatten(), keras.layers.Dense(2)])
+    with pytest.warns(UserWarning, match='Pass `preprocess="raw"`'):
+        ck.teach_compositionality(classifier, preprocess="vgg16")
+
+
+@pytest.mark.slow
+def test_vgg16_gives_timms_outputs():
+    try:
+        path = hub.download(vgg.VGG16, hub.WEIGHTS_FILE)
+    except OSError as error:
+        pytest.skip(str(error))
+    rows, columns = np.mgrid[:224, :224]
+    pattern = np.stack([rows * 7 + columns * 3, rows * columns, columns * 11], axis=-1)[None] % 256
+    # From timm 1.0.32: logits 0, 200, ... 800, and pool5's sums over channels for a smaller image.
+    logits = vgg.load_vgg16(path, (224, 224), include_top=True)(pattern)[0, ::200]
+    assert_allclose(logits, [-2.0085, -3.0578, 1.2489, 4.8505, 1.0671], atol=1e-3)
+    sums = np.sum(ck.pretrained(vgg.VGG16)(pattern[:, :97, :64])[0], axis=-1)
+    assert_allclose(sums, [[264.018, 269.596], [125.815, 155.351], [109.184, 156.997]], atol=0.01)

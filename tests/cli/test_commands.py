@@ -296,7 +296,7 @@ def test_a_keras_application_gets_its_familys_preprocessing(work, tmp_path, monk
     arguments = ["train", work / "train", "--backbone", "VGG16", "--recipe", "paper", "--epochs", 0]
     for failing in (True, False):
         assert run(*arguments, "--out", tmp_path / "m.keras") == failing
-    assert "Check the connection" in capsys.readouterr().err
+    assert "Check the connection, or pass timm/vgg16.tv_in1k" in capsys.readouterr().err
     assert keras.saving.load_model(tmp_path / "m.keras").preprocess.family == "vgg16"
 
 
