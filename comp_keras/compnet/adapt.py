@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -65,12 +66,13 @@ class Adaptation:
         settings = starting_settings(self.recipe)
         # 1. Compute the features of background images. Those of the training images exist already.
         dataset = self._add_backgrounds()
-        for layer, head in enumerate(self.sublayers.heads):
-            self._announce(layer)
+        viewpoints: dict[Any, Array] = {}  # As in the authors' code, the finest layer finds them.
+        for step, layer in enumerate(self.sublayers.finest_first):
+            self._announce(step)
             with self.progress.timed("final fit"):
                 # 2. Cluster the features into kernels, and estimate alpha and beta from them.
-                self._initializer(dataset, layer).initialize(dataset.clean, settings)
-                head.temperature.assign(settings["temperature"])
+                self._initializer(dataset, layer, viewpoints).initialize(dataset.clean, settings)
+                self.sublayers.heads[layer].temperature.assign(settings["temperature"])
         return [settings] * len(self.sublayers.heads)
 
     def run_with_additions(self) -> list[Settings]:
@@ -152,9 +154,11 @@ class Adaptation:
             inputs = (self.subset, self.backgrounds, self.image_format, self.recipe)
             return add_backgrounds(*inputs, self.rng, self.progress)
 
-    def _initializer(self, dataset: FeatureDataset, layer: int) -> Initializer:
+    def _initializer(
+        self, dataset: FeatureDataset, layer: int, viewpoints: dict[Any, Array] | None = None
+    ) -> Initializer:
         head = self.sublayers.heads[layer]
-        return Initializer(head, dataset, layer, self.recipe, self.rng, self.progress)
+        return Initializer(head, dataset, layer, self.recipe, self.rng, self.progress, viewpoints)
 
     def _refine(
         self, dataset: FeatureDataset, layer: int, examples: Sequence[Example], epochs: int

@@ -29,6 +29,8 @@ _FIRST_HELD_OUT = 2  # That starts with the third image, so a class of two train
 _FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
 _MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
 _NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
+# The authors' code learns white and noise from this many photos, with a box of about this side.
+_BOXED_IMAGES, _BOX_SIDE = 5, 2 / 3
 HEAD_BATCH_SIZE = 32  # Examples that go through a head at once. It is also refinement's batch size.
 
 CLEAN = "clean"  # The kind of an example that is a training image as it was given.
@@ -167,11 +169,8 @@ def add_backgrounds(
 
     images = _background_images(backgrounds, image_format, len(subset.clean), recipe, rng, progress)
     background_rows = rows_of(images)
-    painter, shape = Occluders(value_range=image_format.value_range), image_format.shape
-    white = [painter.fill("white", shape, rng)]
-    noise = [painter.fill("noise", shape, rng) for _ in range(_NOISE_IMAGES)]
-    plain_rows = [rows_of(white), rows_of(noise)] if recipe.white_and_noise else []
-    return FeatureDataset(subset.store, subset.clean, background_rows, plain_rows)
+    groups = _white_and_noise(backgrounds, image_format, recipe, rng)
+    return FeatureDataset(subset.store, subset.clean, background_rows, list(map(rows_of, groups)))
 
 
 def occluders_from(backgrounds: Sequence[Array], image_format: ImageFormat) -> Occluders:
@@ -250,6 +249,35 @@ def _background_images(
         elif painter.cutouts and number % 2:
             image, _ = painter.paint(image, "object", "L2", rng)
         yield image
+
+
+def _white_and_noise(
+    backgrounds: Sequence[Array],
+    image_format: ImageFormat,
+    recipe: Recipe,
+    rng: np.random.Generator,
+) -> list[list[Array]]:
+    """Return the images for the occluder model of white, and those for the model of noise.
+
+    As in the authors' code, each is a background with a box over its middle, so that the model
+    knows a box's edges too. With `background_kernels`, the other occluder models have learned such
+    edges already, and these images are plain.
+    """
+    if not recipe.white_and_noise:
+        return []
+    painter, shape = occluders_from(backgrounds, image_format), image_format.shape
+    if recipe.background_kernels:
+        counts = {"white": 1, "noise": _NOISE_IMAGES}
+        return [[painter.fill(kind, shape, rng) for _ in range(n)] for kind, n in counts.items()]
+    top, left = (round(side * (1 - _BOX_SIDE) / 2) for side in shape[:2])
+    box = np.s_[top : shape[0] - top, left : shape[1] - left]
+
+    def with_box(kind: str) -> Array:
+        image = painter.fill("texture", shape, rng)
+        image[box] = painter.fill(kind, shape, rng)[box]
+        return image
+
+    return [[with_box(kind) for _ in range(_BOXED_IMAGES)] for kind in ("white", "noise")]
 
 
 def _report_gaps(left_out: Counter[str], clean: list[Example], class_names: Sequence[str]) -> None:

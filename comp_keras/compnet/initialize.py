@@ -67,7 +67,8 @@ class Initializer:
     """Sets the weights of a built head, from the features of its layer.
 
     The search for settings calls `initialize` many times, so each call keeps whatever the next one
-    can use again.
+    can use again. That includes `viewpoints`, each class's split. Another layer's initializer that
+    is given the same dict starts from the same splits.
     """
 
     def __init__(
@@ -78,13 +79,14 @@ class Initializer:
         recipe: Recipe,
         rng: np.random.Generator,
         progress: Progress,
+        viewpoints: dict[Any, Array] | None = None,
     ) -> None:
         self.head, self.dataset, self.layer = head, dataset, layer
         self._recipe, self._rng, self._progress = recipe, rng, progress
         self._vectors = sample_vectors(dataset, layer, recipe, rng)
         self._grid = dataset.store.grid([example.row for example in dataset.clean], layer)
         self._clusters: dict[bool, tuple[Vocabulary, list[Array]]] = {}  # By `centered`.
-        self._viewpoints: dict[Any, Array] = {}
+        self._viewpoints = {} if viewpoints is None else viewpoints
         self._last_fits: dict[int, tuple[Any, ClassModel]] = {}  # By class, with their settings.
         self._cosines: dict[int, Array] = {}  # By row, to the centred kernels.
 
@@ -209,8 +211,8 @@ def fit_class(
         concentration: Kappa.
         rounds: The most rounds of EM. With 0, a mixture is the mean of its images.
         rng: Seeds the split into viewpoints.
-        known_viewpoints: The split from an earlier fit with the same rows, kernels and
-            `num_mixtures`, which saves computing it again.
+        known_viewpoints: The split from an earlier fit with the same rows and `num_mixtures`,
+            which is then used instead of a new one.
     """
     clustered = at_most(CLUSTERED_IMAGES, rows)
     maps = [read_cosines(row) for row in clustered]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from comp_keras.compnet import examples
+from comp_keras.compnet import clustering, examples
 from comp_keras.compnet.auto import augment
 from comp_keras.compnet.auto.search import split_examples
 from comp_keras.compnet.batches import read_backgrounds, read_batches
@@ -113,3 +113,29 @@ def test_only_the_backgrounds_that_are_used_are_read():
     read = []
     read_backgrounds(Backgrounds(), 3)
     assert read == list(range(0, 10**6, 1000))
+
+
+@pytest.mark.parametrize(("recipe", "share"), [("reference", 100 / 256), ("auto", 1)])
+def test_the_authors_white_and_noise_are_boxes_on_backgrounds(recipe, share):
+    subset = select_training_subset(
+        read_batches(IMAGES, LABELS), FeatureStore(lambda x: [x], 1), "ab", 0
+    )
+    backgrounds, rng = [np.full((9, 9, 3), 77, "uint8")], np.random.default_rng(0)
+    data = examples.add_backgrounds(
+        subset, backgrounds, FORMAT, make_recipe(recipe), rng, Progress()
+    )
+    white, noise = (data.store.stack(rows, 0) for rows in data.white_and_noise)
+    assert (white == 255).mean() == share and set(np.unique(white)) <= {77, 255}
+    assert (noise != 77).any(axis=-1).mean() == share
+
+
+def test_the_published_recipes_find_viewpoints_once_on_the_finest_layer(monkeypatch):
+    grids, find = [], clustering.find_viewpoints
+
+    def watched(cosines, grid, *rest):
+        grids.append(grid)
+        return find(cosines, grid, *rest)
+
+    monkeypatch.setattr(clustering, "find_viewpoints", watched)
+    small_net(layers=["pool2", "pool1"]).adapt(*stripes(4), verbose=0)
+    assert grids == [(8, 8)] * 3
