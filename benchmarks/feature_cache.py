@@ -1,6 +1,7 @@
 """A backbone that sees each picture once, whichever system or run asks for its features."""
 
 import contextlib
+import functools
 import hashlib
 import sqlite3
 from collections.abc import Iterator
@@ -14,15 +15,23 @@ import tensorflow as tf
 
 from comp_keras.compnet import model as compnet_model
 from comp_keras.compnet.feature_store import FeatureStore
-from comp_keras.core.aliases import Array
+from comp_keras.core.aliases import Array, Shape
 from comp_keras.core.tensors import unit_length
 
 
 class FeatureCache:
-    """Maps (B, H, W, 3) images to one float32 batch of maps per output of a model."""
+    """Maps (B, H, W, 3) images to one float32 batch of maps per output of a model.
 
-    def __init__(self, model: keras.Model, path: Path, xla: bool = False) -> None:
-        self.shapes = [output.shape[1:] for output in model.outputs]
+    With `bfloat16`, the model computes in that type, which some processors do several times as
+    fast. The two types' features are kept in separate files.
+    """
+
+    def __init__(
+        self, model: keras.Model, path: Path, xla: bool = False, bfloat16: bool = False
+    ) -> None:
+        self._model = model
+        if bfloat16:
+            model, path = _in_bfloat16(model), path.with_stem(f"{path.stem}-bfloat16")
         signature = [tf.TensorSpec(model.input_shape)]
         self._run = tf.function(model, input_signature=signature, jit_compile=xla)
         self._table = sqlite3.connect(
@@ -36,13 +45,14 @@ class FeatureCache:
         keys = [hashlib.sha1(image.tobytes()).digest() for image in images]
         if missing := [row for row, key in enumerate(keys) if self._read(key) is None]:
             outputs = keras.tree.flatten(self._run(images[missing]))
-            flat = np.hstack([np.reshape(maps, (len(missing), -1)) for maps in outputs])
+            flat = np.hstack([np.asarray(x, "float32").reshape(len(missing), -1) for x in outputs])
             entries = zip((keys[row] for row in missing), flat.astype("float16"), strict=True)
             self._table.executemany("INSERT OR IGNORE INTO maps VALUES (?, ?)", entries)
         rows = np.stack([np.frombuffer(self._read(key)[0], "float16") for key in keys])
-        ends = np.cumsum([np.prod(shape) for shape in self.shapes])
+        shapes = self._shapes(images.shape[1:])
+        ends = np.cumsum([np.prod(shape) for shape in shapes])
         columns = np.split(rows.astype("float32"), ends[:-1], axis=1)
-        return [x.reshape(-1, *shape) for x, shape in zip(columns, self.shapes, strict=True)]
+        return [x.reshape(-1, *shape) for x, shape in zip(columns, shapes, strict=True)]
 
     @contextlib.contextmanager
     def serving_adapt(self) -> Iterator[None]:
@@ -58,11 +68,29 @@ class FeatureCache:
         """Make a CompositionalNet on this backbone take its features from here, in graphs too."""
 
         def features(images: Any) -> list[Any]:
-            maps = tf.numpy_function(self, [images], ["float32"] * len(self.shapes))
-            return [tf.ensure_shape(x, (None, *s)) for x, s in zip(maps, self.shapes, strict=True)]
+            shapes = self._shapes(self._model.input_shape[1:])
+            maps = tf.numpy_function(self, [images], ["float32"] * len(shapes))
+            return [tf.ensure_shape(x, (None, *s)) for x, s in zip(maps, shapes, strict=True)]
 
         model.backbone_features = features
         return model
 
+    @functools.cache  # noqa: B019
+    def _shapes(self, image_shape: Shape) -> list[Shape]:
+        outputs = self._model(keras.Input(image_shape))
+        return [output.shape[1:] for output in keras.tree.flatten(outputs)]
+
     def _read(self, key: bytes) -> Any:
         return self._table.execute("SELECT data FROM maps WHERE image = ?", [key]).fetchone()
+
+
+def _in_bfloat16(model: keras.Model) -> keras.Model:
+    """Copy a model. The scaling of its pixels stays in float32."""
+
+    def convert(layer: keras.Layer) -> keras.Layer:
+        dtype = "float32" if isinstance(layer, keras.layers.Rescaling) else "mixed_bfloat16"
+        return type(layer).from_config({**layer.get_config(), "dtype": dtype})
+
+    copy = keras.models.clone_model(model, clone_function=convert)
+    copy.set_weights(model.get_weights())
+    return copy

@@ -15,7 +15,7 @@ PENALTIES = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)  # On the squared weights, agai
 class Pooled(NamedTuple):
     """N labelled images."""
 
-    means: list[Array]  # As `pool` returns them.
+    means: list[Array]  # (N, D) rows of each sort, such as `pool` returns.
     labels: Array
     held_out: Array  # (N,) booleans
 

@@ -34,7 +34,9 @@ def plan(systems: Systems, all_systems: bool, epochs: int) -> dict[str, Callable
         "cut-paste": lambda: systems.probe(CUT_PASTE, occlusion_systems.CUT_PASTE),
     }
     others = {
-        "no-backgrounds": lambda: systems.compositional("auto, no backgrounds", "auto", False),
+        "no-backgrounds": lambda: systems.compositional(
+            "auto, no backgrounds", "auto", occlusion_systems.NO_BACKGROUNDS
+        ),
         "cut-out": lambda: systems.probe("Probe, CutOut", occlusion_systems.CUT_OUT),
         "fine-tuned": lambda: systems.fine_tuned("Fine-tuned backbone, CutPaste"),
         "dictionary": lambda: systems.dictionary("CoD"),
@@ -56,7 +58,11 @@ def measure(system: System, scenario: Scenario) -> dict[str, Result]:
                 "correct": probabilities.argmax(axis=1) == labels,
                 "confidence": probabilities.max(axis=1),
                 "truly_hidden": np.array([mask.mean() for mask in masks]),
-                **{key: outputs[key] for key in CALIBRATED_OUTPUTS if key in outputs},
+                **{
+                    key: outputs[key]
+                    for key in (*CALIBRATED_OUTPUTS, "inpainted")
+                    if key in outputs
+                },
             }
             for key, values in figures.items():
                 results[row][key][cell] += values.tolist()

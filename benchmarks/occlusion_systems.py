@@ -11,12 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 import comp_keras as ck
-from benchmarks import tdapnet
+from benchmarks import dense_head, tdapnet
 from benchmarks.dictionary_model import DictionaryModel, PartDictionary, unless_unsure
 from benchmarks.feature_cache import FeatureCache
 from benchmarks.linear_probe import LinearProbe, Pooled, join, pool, tuned_probe
 from benchmarks.occlusion_scenarios import Scenario
 from comp_keras.backbones.tokens import TokensToMap
+from comp_keras.backbones.vgg import VGG16
 from comp_keras.compnet import inference
 from comp_keras.compnet.auto.augment import augmented_images
 from comp_keras.compnet.batches import read_batches
@@ -33,37 +34,46 @@ from comp_keras.data.resizing import resize_array
 # Maps images to each row's outputs: `probabilities`, and whatever else `explain` would give.
 System = Callable[[Array], dict[str, dict[str, Array]]]
 
+Summary = Callable[[list[Array]], list[Array]]  # Turns maps into the rows that a baseline takes.
+
 CLEAN, CUT_PASTE, CUT_OUT = "clean", "cut_paste", "cut_out"  # The kinds of training pictures.
+NO_BACKGROUNDS = "-no-backgrounds"
 FINE_TUNING_RATE, BATCH_SIZE = 1e-4, 16
 
 
 class Systems:
     """Trains each system. CutPaste gives a baseline the very copies that `"auto"` paints."""
 
-    def __init__(self, backbone: str, scenario: Scenario, out: Path, cache: Path) -> None:
+    def __init__(
+        self, backbone: str, scenario: Scenario, out: Path, cache: Path, bfloat16: bool = False
+    ) -> None:
         self.scenario, self.out = scenario, out
-        self.base = ck.pretrained(backbone, image_size=scenario.size)
+        # VGG16 takes any size, so that `"reference"` keeps the aspect ratio as its authors do.
+        self.base = ck.pretrained(backbone, image_size=None if backbone == VGG16 else scenario.size)
         taps = self._net("auto").backbone
         is_transformer = len(taps.outputs) == 1
         if is_transformer:  # Its class token is the probe's second choice.
             maps = taps.outputs[0]
             class_token = TokensToMap(1, 1)(taps.layers[-1].input)
             taps = keras.Model(taps.inputs[0], [maps, class_token])
-        self.features = FeatureCache(taps, cache, xla=is_transformer)
+        self.features = FeatureCache(taps, cache, is_transformer, bfloat16)
 
     def compositional(
-        self, name: str, recipe: str, backgrounds: bool = True, epochs: int | None = None
+        self, name: str, recipe: str, suffix: str = "", epochs: int | None = None
     ) -> System:
-        """Give the model's row. The published recipes add one for each of their heads alone."""
-        path = self.out / f"{recipe}{'' if backgrounds else '-no-backgrounds'}.keras"
-        if not path.exists():
+        """Give the model's row. The published recipes add one for each of their heads alone.
+
+        The model is kept in a file, whose name ends in `suffix`. With `NO_BACKGROUNDS` as that, it
+        is trained without them.
+        """
+        if not (path := self.out / f"{recipe}{suffix}.keras").exists():
             model = self._net(recipe)
             with self.features.serving_adapt():
                 model.fit(
-                    self._dataset(),
-                    backgrounds=self.scenario.backgrounds if backgrounds else None,
+                    self._dataset(model.keep_aspect_ratio),
+                    backgrounds=None if suffix == NO_BACKGROUNDS else self.scenario.backgrounds,
                     cache_features=True,
-                    epochs=epochs or model.recipe.epochs,
+                    epochs=model.recipe.epochs if epochs is None else epochs,
                     verbose=2,
                 )
             model.save(path.with_suffix(".draft.keras"))
@@ -79,6 +89,8 @@ class Systems:
             rows = {
                 name: inference.describe(model.sublayers, features, model.classify(features), thin)
             }
+            if thin is not None:
+                rows[name]["inpainted"] = tf.reduce_any(thin > 0, axis=(1, 2))
             heads = zip((16, 32), model.heads, features, strict=True) if heads_alone else ()
             for stride, head, maps in heads:
                 head_scores = head.score(maps)
@@ -99,6 +111,20 @@ class Systems:
         probe = self._probe(augmentation)
         print(f"{name}: columns {probe.columns}, penalty {probe.penalty}", flush=True)
         return lambda images: {name: {"probabilities": probe(pool(self.features(images)))}}
+
+    def dense_head(self, name: str, augmentation: str = CLEAN) -> System:
+        """Give VGG16's dense head, and a regression that first scales each position as we do."""
+        data, validation = self._tuning_data(augmentation, dense_head.flatten)
+        heads = {
+            name: dense_head.tuned_dense_head(data, validation),
+            f"{name}, unit vectors": dense_head.tuned_regression(data, validation, dense_head.UNIT)[
+                0
+            ],
+        }
+        return lambda images: {
+            row: {"probabilities": head(dense_head.flatten(self.features(images)))}
+            for row, head in heads.items()
+        }
 
     def fine_tuned(self, name: str) -> System:
         """Train all convolutions for one pass over images and copies, from a probe on those."""
@@ -199,25 +225,31 @@ class Systems:
 
     def _net(self, recipe: str) -> ck.CompositionalNet:
         names = self.scenario.train.class_names
-        return ck.compositional_net(
-            self.base, len(names), recipe=recipe, preprocess="raw", class_names=names, seed=0
-        )
+        options = {"preprocess": "raw", "image_size": self.scenario.size, "class_names": names}
+        return ck.compositional_net(self.base, len(names), recipe=recipe, seed=0, **options)
 
-    def _dataset(self) -> tf.data.Dataset:
+    def _dataset(self, keep_aspect_ratio: bool = False) -> tf.data.Dataset:
         tf.random.set_seed(None)  # So that the order is that of `comp-keras train`.
-        return self.scenario.train.dataset(self.scenario.size, BATCH_SIZE, shuffle=True, seed=0)
+        options = {"shuffle": True, "seed": 0, "keep_aspect_ratio": keep_aspect_ratio}
+        return self.scenario.train.dataset(self.scenario.size, BATCH_SIZE, **options)
 
     @functools.cache  # noqa: B019
     def _probe(self, augmentation: str) -> LinearProbe:
-        """Tune a probe on the held-out images and their CutPaste copies, as `"auto"` is tuned."""
-        validation = join([self._pooled(CLEAN), self._pooled(CUT_PASTE)])
-        data = join([self._pooled(kind) for kind in dict.fromkeys((CLEAN, augmentation))])
-        return tuned_probe(data, validation.where(validation.held_out))
+        return tuned_probe(*self._tuning_data(augmentation, pool))
+
+    def _tuning_data(self, augmentation: str, summary: Summary) -> tuple[Pooled, Pooled]:
+        """Return a baseline's training data, and what it is tuned on, as `"auto"` is.
+
+        That is the held-out images and their CutPaste copies.
+        """
+        data = join([self._pooled(kind, summary) for kind in dict.fromkeys((CLEAN, augmentation))])
+        checked = (self._pooled(kind, summary) for kind in (CLEAN, CUT_PASTE))
+        return data, join([part.where(part.held_out) for part in checked])
 
     @functools.cache  # noqa: B019
-    def _pooled(self, kind: str) -> Pooled:
+    def _pooled(self, kind: str, summary: Summary = pool) -> Pooled:
         batches = self._batches(kind)
-        return join([Pooled(pool(self.features(images)), *rest) for images, *rest in batches])
+        return join([Pooled(summary(self.features(images)), *rest) for images, *rest in batches])
 
     def _maps(self, kind: str, layer: int, chosen: Array) -> Array:
         """Return one layer's maps of those training pictures that (N,) booleans mark."""

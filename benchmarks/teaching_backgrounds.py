@@ -5,15 +5,16 @@ Finished runs are kept, so after an interruption just run the command again.
 
 import argparse
 import dataclasses
-import functools
 import json
 import tempfile
 from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
@@ -21,6 +22,8 @@ import comp_keras as ck
 from benchmarks import runs
 from benchmarks.biased_scenes import USUAL_SHARE, Stage, on_landscapes, on_textures
 from benchmarks.teaching_methods import prepare_method
+from comp_keras.backbones.resnet import RESNET18
+from comp_keras.backbones.vgg import VGG16
 from comp_keras.core.aliases import Array
 from comp_keras.data.scenes import Scenes
 from comp_keras.models.image_runner import class_scores
@@ -50,9 +53,9 @@ def small_network(scenes: Scenes) -> keras.Model:
     return ck.paper_cnn("mnist", len(scenes.class_names), **sizes, dropout=0.5, l2=1e-4)
 
 
-def resnet(scenes: Scenes) -> keras.Model:
-    """Return ResNet-18 with frozen normalisations, and a head fitted to its features."""
-    base = ck.pretrained_resnet(image_size=(96, 96))
+def pretrained_network(name: str, scenes: Scenes) -> keras.Model:
+    """Return a pretrained CNN with any normalisations frozen, and a head fitted to its features."""
+    base = ck.pretrained(name, image_size=96)
     for layer in base.layers:
         layer.trainable = not isinstance(layer, keras.layers.BatchNormalization)
     pooled = keras.Sequential([base, keras.layers.GlobalAveragePooling2D()])
@@ -67,7 +70,10 @@ def resnet(scenes: Scenes) -> keras.Model:
 
 SETTINGS = {
     "scratch": Setting(on_textures, small_network, (1280, 1200), 40, 32, 1e-3),
-    "resnet": Setting(on_landscapes, resnet, (640, 480), 3, 16, 4e-4),
+    "resnet": Setting(
+        on_landscapes, partial(pretrained_network, RESNET18), (640, 480), 3, 16, 4e-4
+    ),
+    "vgg16": Setting(on_landscapes, partial(pretrained_network, VGG16), (640, 480), 3, 16, 1e-4),
 }
 
 
@@ -103,24 +109,35 @@ def measure(model: keras.Model, stage: Stage, count: int, seed: int) -> dict[str
     return result | {"worst": float(min(right[labels == label].mean() for label in set(labels)))}
 
 
+def check_export(model: keras.Model, images: Array, folder: Path) -> None:
+    """Export a taught model, and print how far its SavedModel's answers are from its own."""
+    exported = tf.saved_model.load(ck.export(model, folder, preprocess="raw"))
+    served = exported.signatures["serve_pixels"](tf.cast(images, "float32"))["probabilities"]
+    difference = np.abs(served - tf.nn.softmax(class_scores(model, images, 100))).max()
+    print(f"{folder}: probabilities differ by at most {difference:.1e}", flush=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Experiment:
     data: Path
     out: Path
     setting: Setting
     bfloat16: bool
+    exports: bool = False  # Whether each taught model is also written as a SavedModel.
 
-    @functools.lru_cache(1)  # noqa: B019
+    @lru_cache(1)  # noqa: B019
     def stages(self, seed: int) -> list[Stage]:
         return self.setting.stages(self.data, seed)
 
     def run(self, row: str, seed: int) -> None:
         if not (path := self.out / row / f"seed-{seed}" / "result.json").exists():
-            result = self.train(*ROWS[row], seed)
+            result = self.train(*ROWS[row], seed, path.parent)
             runs.write_json(path, result)
             print(row, seed, json.dumps(result["validation"]), flush=True)
 
-    def train(self, method: str, masks: str, options: dict[str, Any], seed: int) -> dict[str, Any]:
+    def train(
+        self, method: str, masks: str, options: dict[str, Any], seed: int, folder: Path
+    ) -> dict[str, Any]:
         runs.start_run(bfloat16=False)
         keras.utils.set_random_seed(seed)
         training, validation, test = self.stages(seed)
@@ -139,6 +156,8 @@ class Experiment:
             method, lambda: network(scenes), batches, learning_rate=schedule, seed=seed, **options
         )
         model.fit(batches, epochs=epochs, shuffle=False, verbose=0)
+        if self.exports and isinstance(model, ck.TaughtModel):
+            check_export(model, test.scenes(96, 0, seed).images, folder / "saved_model")
         return {
             "validation": measure(model, validation, measured, 3 * seed + 1),
             "test": measure(model, test, measured, 3 * seed + 2),
@@ -165,10 +184,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=0)
     parser.add_argument("--bfloat16", action="store_true", help="twice as fast on some processors")
+    parser.add_argument("--export", action="store_true", help="write and check the taught models")
+    parser.add_argument("--learning-rate", type=float, help="default: chosen on validation scenes")
     args = parser.parse_args()
     runs.limit_threads(args.threads)
     setting = SETTINGS[args.setting]
-    experiment = Experiment(args.data, args.out / args.setting, setting, args.bfloat16)
+    setting = setting._replace(learning_rate=args.learning_rate or setting.learning_rate)
+    experiment = Experiment(args.data, args.out / args.setting, setting, args.bfloat16, args.export)
     for seed in range(args.seeds):
         for row in args.rows:
             experiment.run(row, seed)
