@@ -118,6 +118,11 @@ def _add_train(commands: Any) -> None:
         help="quick takes about half the time of auto, the default, and is less accurate",
     )
     train.add_argument(
+        "--no-thin-filter",
+        action="store_true",
+        help="never inpaint what looks like a fence, for classes that are told by thin lines",
+    )
+    train.add_argument(
         "--epochs",
         type=_at_least(0),
         help="epochs of training after adapting; default: the recipe's",
@@ -176,8 +181,21 @@ def _add_predict(commands: Any) -> None:
         "--boxes", type=Path, metavar="LABELS", help="their labels, or a detector's results"
     )
     boxes.add_argument("--coco", type=Path, metavar="FILE", help="write the boxes' masks as COCO")
+    boxes.add_argument(
+        "--min-score",
+        type=_fraction_up_to(1),
+        default=0.25,
+        metavar="SCORE",
+        help="a detection that scores less says nothing about its neighbours; default: 0.25",
+    )
     _add_format_option(boxes)
     _add_split_option(boxes, "those that the images are in")
+    predict.add_argument(
+        "--unknown-below",
+        type=_fraction_up_to(1),
+        metavar="F",
+        help="print unknown as the class of what is less familiar than F, such as 0.05",
+    )
     predict.add_argument(
         "--maps", type=Path, metavar="DIR", help="draw what is hidden in each image there"
     )

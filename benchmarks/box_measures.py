@@ -1,6 +1,7 @@
 """The measures of `benchmarks.boxes`. Each returns the rows of a table."""
 
 import functools
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from pycocotools import mask as mask_tools
 from sklearn.metrics import roc_auc_score
 
 import comp_keras as ck
@@ -16,6 +18,7 @@ from benchmarks.occlusion_report import interval
 from benchmarks.pasted_pairs import pasted_pairs
 from benchmarks.timing import median_milliseconds
 from comp_keras.compnet.amodal.grid import enlarge_mask
+from comp_keras.compnet.amodal.overlaps import LIKELY
 from comp_keras.core.aliases import Array
 from comp_keras.data.resizing import crops
 from comp_keras.evaluation.outcomes import CLEAN, DIFFICULT, TRUNCATED, mark_of
@@ -84,19 +87,95 @@ def kitti(model: Any, photos: ck.data.Photos) -> Rows:
     return rows
 
 
-def order(model: Any, data: Path, part: str, count: int = 400) -> Rows:
+def kitti_order(model: Any, photos: ck.data.Photos) -> Rows:
+    """Order by depth the pairs whose boxes share a tenth of the smaller one."""
+    pairs, files = [], {path.stem: path for path in photos.label_files}
+    for photo in (photo for photo in photos if len(photo.boxes) > 1):
+        lines = [line.split() for line in files[photo.path.stem].read_text().splitlines()]
+        stated = np.array(
+            [[*line[4:8], line[13]] for line in lines if line[0] != "DontCare"], float
+        )
+        boxes = photo.boxes
+        depths = stated[np.abs(stated[:, :4] - boxes[:, None]).sum(axis=-1).argmin(axis=1), 4]
+        sides = np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(
+            boxes[:, None, :2], boxes[:, :2]
+        )
+        shared = np.prod(sides.clip(0), axis=-1)
+        smaller = np.minimum.outer(np.diagonal(shared), np.diagonal(shared))
+        if (hides := (shared >= smaller / 10) & (depths[:, None] < depths)).any():
+            pairs += _pairs(ck.explain_photo(model, photo.read(), boxes), boxes, hides)
+    return _order_rows(pairs)
+
+
+def desk(model: Any, folder: Path) -> Rows:
+    """Score order, hidden shares, masks and classes against the truth keys of the desk."""
+    truths, pairs, found = defaultdict(list), [], defaultdict(list)
+    for entry in json.loads((folder / "boxes.json").read_text())["annotations"]:
+        truths[entry["image_id"]].append(entry)
+    for photo in ck.data.read_boxes(folder / "boxes.json").with_classes(model.class_names):
+        entries, scene = truths[photo.image_id], ck.explain_photo(model, photo.read(), photo.boxes)
+        hides = np.array([[b["id"] in a["in_front_of"] for b in entries] for a in entries])
+        pairs += _pairs(scene, photo.boxes, hides)
+        visible = ck.paste_masks(scene["visible"], photo.boxes, photo.size)
+        hatched = ck.paste_masks(scene["shape"] - scene["visible"], photo.boxes, photo.size)
+        for row, entry in enumerate(entries):
+            share, truth = scene["hidden_share"][row], entry["hidden_share"]
+            if entry["visible_mask"]:
+                found["Visible mask IoU"].append(
+                    _iou(visible[row], _decoded(entry["visible_mask"]))
+                )
+            wrong = hatched[row] & ~_decoded(entry["whole_mask"])
+            found["Hatched outside the object, per visible pixel"].append(
+                wrong.sum() / max(visible[row].sum(), 1)
+            )
+            if entry["in_frame"]:
+                found["Error of the hidden share"].append(abs(share - truth))
+                found["Hidden share where under 5% is hidden"] += [share] * (truth < 0.05)
+                if truth >= 0.4:
+                    found["The error where 40% or more is hidden"].append(abs(share - truth))
+                    found["Accuracy there"].append(scene["class_id"][row] == photo.labels[row])
+    figures = {f"{name}, % of {len(v)}": interval(np.array(v, float)) for name, v in found.items()}
+    return _order_rows(pairs) | figures
+
+
+def pasted_order(model: Any, data: Path, part: str, count: int = 400) -> Rows:
     """Order pasted pairs, and compare the hidden shares with the true ones."""
-    found: dict[str, list[Any]] = defaultdict(list)
+    pairs, found = [], defaultdict(list)
     for pair in pasted_pairs(data, part, count):
         scene = ck.explain_photo(model, pair.image, pair.boxes)
-        right = scene["in_front"][1, 0] > 0.5
-        found[f"Right in percent, {OURS}"].append(right)
-        found[f"The same, {'one class' if pair.alike else 'two classes'}"].append(right)
-        found["Right in percent, lower edge"].append(pair.boxes[1, 3] > pair.boxes[0, 3])
+        pairs += _pairs(scene, pair.boxes, np.eye(2, k=-1))
+        found[f"Right, {'one class' if pair.alike else 'two classes'}"].append(pairs[-1][0] > 0.5)
         errors = np.abs(scene["hidden_share"] - (pair.hidden_share, 0))
         found["Error of the hidden share in points, behind"].append(errors[0])
         found["The same, in front"].append(errors[1])
-    return {"Pairs": count} | {name: interval(np.array(v, float)) for name, v in found.items()}
+    return _order_rows(pairs) | {name: interval(np.array(v, float)) for name, v in found.items()}
+
+
+def _pairs(scene: Any, boxes: Array, hides: Array) -> list[tuple[float, bool, bool]]:
+    """For each true pair: its `in_front`, and whether the front box is the lower and the larger."""
+    areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1)
+    return [
+        (scene["in_front"][i, j], boxes[i, 3] > boxes[j, 3], areas[i] > areas[j])
+        for i, j in np.argwhere(hides)
+    ]
+
+
+def _order_rows(pairs: list[tuple[float, bool, bool]]) -> Rows:
+    """An answer of 0.5 counts as wrong."""
+    in_front, lower, larger = np.array(pairs, float).T
+    printed = np.abs(in_front - 0.5) > LIKELY - 0.5
+    rows = {
+        f"Right order in percent, {OURS}": in_front > 0.5,
+        "The same, lower box": lower,
+        "The same, larger box": larger,
+        '"Behind" is printed': printed,
+        "It is then right": in_front[printed] > 0.5,
+    }
+    return {"Pairs": len(pairs)} | {name: interval(1.0 * values) for name, values in rows.items()}
+
+
+def _decoded(run_lengths: dict[str, Any]) -> Array:
+    return mask_tools.decode(run_lengths).astype(bool)
 
 
 def accuracy(model: Any, probe: box_baselines.BoxProbe, photos: ck.data.Photos) -> Rows:

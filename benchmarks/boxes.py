@@ -1,9 +1,10 @@
 """What a model learns from boxes alone: masks, hidden shares, order and classes, against baselines.
 
-The model, all features and each finished measure are kept, so an interrupted command goes on.
+The models, all features and each finished measure are kept, so an interrupted command goes on.
 """
 
 import argparse
+import functools
 import json
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from benchmarks.box_baselines import BoxProbe
 from benchmarks.feature_cache import FeatureCache
 from benchmarks.occlusion import BACKBONES
 
-MEASURES = ("voc-masks", "coco-masks", "kitti", "order", "accuracy", "time")
+MEASURES = ("desk", "kitti-order", "order", "kitti", "voc-masks", "coco-masks", "accuracy", "time")
 
 
 def main() -> None:
@@ -27,31 +28,44 @@ def main() -> None:
     args = parser.parse_args()
     data, folder, read = args.data, args.out / args.backbone, ck.data.read_boxes
     folder.mkdir(parents=True, exist_ok=True)
-    train = read(data / "voc_photos/train")
     base = ck.pretrained(BACKBONES[args.backbone], image_size=224)
-    names = train.class_names
-    model = ck.compositional_net(base, len(names), preprocess="raw", class_names=names, seed=0)
-    cache = FeatureCache(model.backbone, folder / "boxes-224.sqlite", args.backbone == "dinov2")
-    if not (saved := folder / "boxes.keras").exists():
-        with cache.serving_adapt():
-            model.adapt(train)
-        model.save(saved)
-    model = cache.serving(keras.saving.load_model(saved))
+    cache = FeatureCache(ck.compositional_net(base, 2).backbone, folder / "boxes-224.sqlite")
+
+    @functools.cache
+    def model(name: str = "voc_photos") -> ck.CompositionalNet:
+        """Return the default model of a data set's training photos."""
+        if not (saved := folder / f"{name}.keras").exists():
+            photos = read(data / name / "train")
+            names = photos.class_names
+            new = ck.compositional_net(
+                base, len(names), preprocess="raw", class_names=names, seed=0
+            )
+            with cache.serving_adapt():
+                new.adapt(photos)
+            new.save(saved)
+        return cache.serving(keras.saving.load_model(saved))
 
     def coco_photos() -> list[ck.data.Photos]:
         return [read(file) for file in sorted(data.glob("coco_tiny/annotations/*.json"))]
 
+    def time() -> box_measures.Rows:
+        model()  # The timing needs a copy that does not use the cache.
+        uncached = keras.saving.load_model(folder / "voc_photos.keras")
+        return box_measures.time(uncached, read(data / "voc_photos/test")[:12])
+
     measures = {
-        "voc-masks": lambda: box_measures.masks(model, [read(data / "voc_instances/test.json")]),
-        "coco-masks": lambda: box_measures.masks(model, coco_photos(), least_side=32),
-        "kitti": lambda: box_measures.kitti(model, read(data / "kitti")),
-        "order": lambda: box_measures.order(model, data, "test"),
+        "desk": lambda: box_measures.desk(model("desk"), data / "desk/test"),
+        "kitti-order": lambda: box_measures.kitti_order(model(), read(data / "kitti")),
+        "order": lambda: box_measures.pasted_order(model(), data, "test"),
+        "kitti": lambda: box_measures.kitti(model(), read(data / "kitti")),
+        "voc-masks": lambda: box_measures.masks(model(), [read(data / "voc_instances/test.json")]),
+        "coco-masks": lambda: box_measures.masks(model(), coco_photos(), least_side=32),
         "accuracy": lambda: box_measures.accuracy(
-            model, BoxProbe(cache, train), read(data / "voc_photos/test")
+            model(),
+            BoxProbe(cache, read(data / "voc_photos/train")),
+            read(data / "voc_photos/test"),
         ),
-        "time": lambda: box_measures.time(
-            keras.saving.load_model(saved), read(data / "voc_photos/test")[:12]
-        ),
+        "time": time,
     }
     for name in args.measures:
         if not (path := folder / f"{name}.json").exists():

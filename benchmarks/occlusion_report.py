@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.occlusion_scenarios import DIFFICULT, REAL_KINDS, TRUNCATED, UNKNOWN
+from benchmarks.occlusion_scenarios import DIFFICULT, FENCES, REAL_KINDS, TRUNCATED, UNKNOWN
 from benchmarks.runs import markdown_table
 from comp_keras.core.aliases import Array
 from comp_keras.data.occluders import KINDS, LEVELS
@@ -28,7 +28,7 @@ Result = dict[str, Any]  # One system's: for each figure and cell, one value per
 
 
 def report(results: dict[str, Result]) -> str:
-    parts = (_against_probes, _by_level, _hidden_share, _familiarity)
+    parts = (_against_probes, _by_level, _hidden_share, _familiarity, _thin_filter)
     return "\n".join(markdown_table(*table) for part in parts for table in part(results))
 
 
@@ -93,6 +93,17 @@ def _hidden_share(results: dict[str, Result]) -> Iterator[Any]:
             rows.append([name, *(f"{x:.3f}" for x in (np.median(said[CLEAN]), *errors))])
     if rows:
         yield ["Hidden share", "Median if clean", *(f"Error: {group}" for group in groups)], rows
+
+
+def _thin_filter(results: dict[str, Result]) -> Iterator[Any]:
+    cells = (CLEAN, FENCES, "wire", "slats")
+    rows = [
+        [name, *(f"{sum(acted[cell])} of {len(acted[cell])}" for cell in cells)]
+        for name, result in results.items()
+        if FENCES in (acted := result.get("inpainted", ()))
+    ]
+    if rows:
+        yield ["The thin filter acts on", "Clean", "Photos of fences", "Wire", "Slats"], rows
 
 
 def _familiarity(results: dict[str, Result]) -> Iterator[Any]:

@@ -19,8 +19,8 @@ from comp_keras.data.resizing import resize_array
 from comp_keras.evaluation.occlusion import CELLS, CLEAN, DIFFUSE_CELLS, occluded_batches
 
 SCENARIOS = ("vehicles", "20-classes", "20-per-class", "eth80")
-REAL_KINDS = ("people", "other_vehicles", "slats")
-TRUNCATED, DIFFICULT, UNKNOWN = "truncated", "difficult", "unknown"
+REAL_KINDS = ("people", "other_vehicles", "slats", "wire")
+TRUNCATED, DIFFICULT, UNKNOWN, FENCES = "truncated", "difficult", "unknown", "fences"
 
 # A cell's name, with some of its images, their occluders' masks if any, and their labels.
 Pictures = tuple[str, list[Array], list[Array], Array]
@@ -67,6 +67,7 @@ def load_scenario(name: str, data: Path) -> Scenario:
     )
     if name == "20-per-class":
         return Scenario(some(train, 20), backgrounds, test, occluders=occluders)
+    fences = ck.data.read_images(data / "fences")
     others = some(voc_crops(data / "voc_photos/test")[CLEAN], 25, without=train.class_names)
     return Scenario(
         train,
@@ -74,8 +75,12 @@ def load_scenario(name: str, data: Path) -> Scenario:
         test,
         (*CELLS, *DIFFUSE_CELLS),
         occluders,
-        RealOccluders(data / "voc_instances/test.json", train.class_names),
-        {TRUNCATED: truncated, UNKNOWN: others},
+        RealOccluders(data / "voc_instances/test.json", data / "fences", train.class_names),
+        {
+            TRUNCATED: truncated,
+            UNKNOWN: others,
+            FENCES: ck.data.ImageArrays(fences, [0] * len(fences), [""]),
+        },
     )
 
 

@@ -18,7 +18,7 @@ class Pair(NamedTuple):
     """The second object is in front. Where it lies is drawn alike in all directions."""
 
     image: Array
-    boxes: Array  # (2, 4) around the whole objects.
+    boxes: Array  # (2, 4) around what is seen of the objects, as a detector gives them.
     alike: bool  # Whether they are of one class, as every other pair is.
     hidden_share: float  # Of the first.
 
@@ -47,8 +47,8 @@ def pasted_pairs(data: Path, part: str, count: int) -> Iterator[Pair]:
         behind, ahead = (np.asarray(shape) > 0 for shape in shapes)
         if _HIDDEN[0] < (hidden := ahead[behind].mean()) < _HIDDEN[1]:
             made += 1
-            boxes = np.array([shape.getbbox() for shape in shapes], "float32")
-            yield Pair(np.asarray(image), boxes, alike, hidden)
+            boxes = [Image.fromarray(seen).getbbox() for seen in (behind & ~ahead, ahead)]
+            yield Pair(np.asarray(image), np.array(boxes, "float32"), alike, hidden)
 
 
 def _cutouts(file: Path) -> list[tuple[Image.Image, int]]:

@@ -1,20 +1,28 @@
-"""Test occluders that share no code and no picture with training: people, vehicles and slats."""
+"""Test occluders that share no code and no picture with training: people, vehicles, fences."""
 
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 import comp_keras as ck
 from comp_keras.core.aliases import Array
 
 _LEAST_AREA = 4000  # Pixels. Smaller objects would be blurs.
+# Three fences stand before a plain ground. A weighted sum of red, green and blue finds their wire:
+# it is clear at the first of the two numbers, and opaque at the second.
+_FENCE_KEYS = {
+    "08.png": ((0, 0, 1), 50, 120),
+    "11.png": ((0, 0, 1), 150, 90),
+    "12.png": ((0, -1, 1), 0, 25),
+}
 
 
 class RealOccluders:
-    """Paints the objects of a COCO file. Each method returns an image and its (H, W) mask."""
+    """Paints the objects of a COCO file, and fences. Each method returns an image and its mask."""
 
-    def __init__(self, annotations: Path, class_names: list[str]) -> None:
+    def __init__(self, annotations: Path, fences: Path, class_names: list[str]) -> None:
+        self.fences = [_cut_out_fence(fences / name, *key) for name, key in _FENCE_KEYS.items()]
         crops = ck.data.CocoCrops(
             ck.data.CocoInstances(
                 annotations,
@@ -70,10 +78,21 @@ class RealOccluders:
         fence.putalpha(canvas.rotate(rng.uniform(0, 180)).reduce(4))
         return _overlaid(image, fence, (-side // 2, -side // 2))
 
+    def wire(self, image: Array, label: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Stretch one of the real fences over the whole image, mirrored half of the time."""
+        fence = self.fences[rng.integers(len(self.fences))].resize(image.shape[1::-1])
+        return _overlaid(image, ImageOps.mirror(fence) if rng.integers(2) else fence, (0, 0))
+
     def _scaled(self, allowed: Array, long_side: float, rng: np.random.Generator) -> Image.Image:
         cutout = self.cutouts[rng.choice(np.flatnonzero(allowed))]
         size = np.multiply(cutout.size, long_side / max(cutout.size))
         return cutout.resize(tuple(np.ceil(size).astype(int)), Image.Resampling.BILINEAR)
+
+
+def _cut_out_fence(path: Path, weights: tuple[int, ...], clear: int, opaque: int) -> Image.Image:
+    photo = ck.data.read_image(path)[3:-3, 3:-3]  # Some photos have a white frame.
+    opacity = np.clip((photo @ np.float32(weights) - clear) / (opaque - clear), 0, 1)
+    return Image.fromarray(np.dstack([photo, 255 * opacity]).astype("uint8"))
 
 
 def _overlaid(image: Array, piece: Image.Image, corner: tuple[int, ...]) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ from comp_keras.backbones.features import feature_layers
 from comp_keras.backbones.paper_cnns import paper_cnn
 from comp_keras.backbones.pretrained import pretrained
 from comp_keras.backbones.resnet import pretrained_resnet
+from comp_keras.compnet.amodal.detections import paste_masks
 from comp_keras.compnet.amodal.explain import add_masks, explain_photo
 from comp_keras.compnet.model import CompositionalNet, compositional_net
 from comp_keras.compnet.recipe import Recipe
@@ -39,6 +40,7 @@ __all__ = [
     "feature_layers",
     "layers",
     "paper_cnn",
+    "paste_masks",
     "plot_occlusion",
     "plot_photo",
     "pretrained",

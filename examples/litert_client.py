@@ -1,6 +1,6 @@
-"""Classify an image with an export to LiteRT.
+"""Classify an image, or some boxes in it, with an export to LiteRT.
 
-    python litert_client.py model.tflite photo.jpg
+    python litert_client.py model.tflite photo.jpg [LEFT,TOP,RIGHT,BOTTOM ...]
 
 This needs only ai-edge-litert and Pillow.
 """
@@ -13,16 +13,33 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from PIL import Image, ImageOps
 
-model, photo = sys.argv[1:]
+model, photo, *boxes = sys.argv[1:]
 run = Interpreter(model).get_signature_runner()
-names = json.loads(zipfile.ZipFile(model).read("class_names.json"))
+archive = zipfile.ZipFile(model)
+metadata = {name: json.loads(archive.read(name)) for name in archive.namelist()}
+names, margin = metadata["class_names.json"], metadata.get("margin.json", 0)
 _, height, width, _ = run.get_input_details()["images"]["shape"]
 
-# Each channel is resized as floats, as in comp_keras. Pillow would round an RGB image to integers.
-channels = ImageOps.exif_transpose(Image.open(photo)).convert("RGB").split()
-pixels = np.dstack([c.convert("F").resize((width, height), Image.BILINEAR) for c in channels])
-outputs = {key: rows[0] for key, rows in run(images=pixels[None]).items()}
 
-best = outputs.pop("class_id")
-answer = {"class_name": names[best], "probability": float(outputs["probabilities"][best])}
-print(json.dumps(answer | {key: float(x) for key, x in outputs.items() if x.ndim == 0}))
+def crop(box, margin):
+    """Cut out a box and its margin as comp_keras does. The mean colour fills what lies outside."""
+    corners = np.clip(np.reshape(box, (2, 2)), 0, image.size)
+    region = corners + margin * np.ptp(corners, axis=0) * [[-1], [1]]
+    outer = np.array([np.floor(region[0]), np.ceil(region[1])], int)
+    mean = np.mean(image.crop(outer.clip(0, image.size).ravel().tolist()), axis=(0, 1))
+    # Each channel is resized as floats. Pillow would round an RGB image to integers.
+    inside, planes = (region - outer[0]).ravel().tolist(), []
+    for channel, fill in zip(image.split(), mean, strict=True):
+        plane = Image.new("F", np.ptp(outer, axis=0).tolist(), float(fill))
+        plane.paste(channel.convert("F"), (-outer[0]).tolist())
+        planes.append(plane.resize((width, height), Image.BILINEAR, inside))
+    return np.dstack(planes)
+
+
+image = ImageOps.exif_transpose(Image.open(photo)).convert("RGB")
+crops = [crop(json.loads(f"[{box}]"), margin) for box in boxes] or [crop((0, 0, *image.size), 0)]
+for pixels in crops:
+    outputs = {key: rows[0] for key, rows in run(images=pixels[None]).items()}
+    best = outputs.pop("class_id")
+    answer = {"class_name": names[best], "probability": float(outputs["probabilities"][best])}
+    print(json.dumps(answer | {key: float(x) for key, x in outputs.items() if x.ndim == 0}))

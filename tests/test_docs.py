@@ -59,7 +59,6 @@ def readers_files(tmp_path, monkeypatch, page):
         (loading, "pretrained"),
     ):
         monkeypatch.setattr(module, name, backbone)
-    monkeypatch.setattr(keras.applications, "VGG16", backbone)
     for folder in ("photos/train", "photos/test", "photos/other_things", "textures"):
         write_folder(tmp_path / folder, 1)
     shutil.copy("textures/blue/0.png", "photo.jpg")

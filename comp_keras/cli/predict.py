@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from comp_keras.cli.coco_output import CocoOutput
 from comp_keras.cli.decoding import ImageDecoder
 from comp_keras.cli.loading import (
@@ -27,6 +29,7 @@ from comp_keras.cli.outputs import (
     print_json,
     require_writable_file,
 )
+from comp_keras.compnet.amodal.detections import Detections
 from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.compnet.amodal.overlaps import hidden_by
 from comp_keras.compnet.inference import CALIBRATED_OUTPUTS
@@ -42,6 +45,7 @@ from comp_keras.evaluation.photo_plot import plot_photo
 from comp_keras.evaluation.plots import plot_hidden
 from comp_keras.models.image_runner import ImageRunner
 
+UNKNOWN = "unknown"  # The class of an object that is less familiar than --unknown-below.
 _FORMULA_STARTS = ("=", "+", "-", "@")  # A spreadsheet runs a cell that starts with one of these.
 
 Record = dict[str, Any]  # One object, as `--json` prints it.
@@ -66,10 +70,11 @@ def run(args: argparse.Namespace) -> int:
     _check_model(args, runner)
 
     # All inputs are listed first, because the maps may be written into one of their folders.
-    coco = None
+    coco, has_scores = None, False
     if args.boxes:
         photos, inputs = _load_photos(args, decoder)
-        results = predict_photos(runner, photos, decoder)
+        results = predict_photos(runner, photos, decoder, args.min_score)
+        has_scores = any(photo.scores is not None for photo in photos)
         if args.coco:
             inputs.refuse_as_output(args.coco, "--coco")
             require_writable_file(args.coco, "--coco")
@@ -82,10 +87,12 @@ def run(args: argparse.Namespace) -> int:
 
     print_record = CsvPrinter() if args.csv else print_json if args.json else _print_line
     for result in results:
-        records = list(_records(result, runner, args.top))
+        records = list(_records(result, runner, args.top, args.unknown_below))
         map_field = {"map": str(_save_map(maps, result, records[0]))} if maps else {}
-        for record in records:
-            print_record(record | map_field)
+        for row, record in enumerate(records):
+            # This comes last, so that the other columns of a CSV have the same places without it.
+            scored = {"ignored": bool(result.outputs["ignored"][row])} if has_scores else {}
+            print_record(record | map_field | scored)
         if coco and result.photo:
             coco.add(result.photo, result.outputs)
     if coco:
@@ -96,6 +103,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_model(args: argparse.Namespace, runner: ImageRunner) -> None:
     """Refuse flags that the model cannot serve, and tell the user which outputs it lacks."""
+    if args.unknown_below is not None and not getattr(runner.model, "calibrated", False):
+        raise ValueError(
+            f"--unknown-below needs a familiarity, which {args.model} does not give. Make a model "
+            "with `comp-keras train` and the default recipe."
+        )
     if not isinstance(runner.model, CompositionalNet):
         if flag := (args.maps and "--maps") or (args.coco and "--coco"):
             raise ValueError(
@@ -109,6 +121,11 @@ def _check_model(args: argparse.Namespace, runner: ImageRunner) -> None:
         )
     if args.boxes:
         note_if_trained_on_crops(args, runner)
+    elif getattr(runner.model, "knows_boxes", False):
+        note(
+            f"Warning: {args.model} was trained on boxes, but gets none, so it takes each whole "
+            "image for one object with a margin. For photos, pass their boxes as --boxes."
+        )
 
 
 def _list_images(given: Sequence[Path], decoder: ImageDecoder) -> Listing:
@@ -168,16 +185,22 @@ def predict_files(
 
 
 def predict_photos(
-    runner: ImageRunner, photos: Photos, decoder: ImageDecoder
+    runner: ImageRunner, photos: Photos, decoder: ImageDecoder, min_score: float
 ) -> Iterator[ImageResult]:
     """Run the model on the boxes of each photo that has any."""
     photo_runner = PhotoRunner(runner)
     for photo, image in decoder.decode(photo for photo in photos if len(photo.boxes)):
         label_names = [photos.class_names[label] for label in photo.labels]
-        yield ImageResult(photo.path, image, photo_runner(image, photo.boxes), photo, label_names)
+        scores = np.full(len(photo.boxes), np.nan) if photo.scores is None else photo.scores
+        outputs = photo_runner(
+            image, photo.boxes, ignored=Detections(photo.boxes, scores).ignored(min_score)
+        )
+        yield ImageResult(photo.path, image, outputs, photo, label_names)
 
 
-def _records(result: ImageResult, runner: ImageRunner, top: int | None) -> Iterator[Record]:
+def _records(
+    result: ImageResult, runner: ImageRunner, top: int | None, unknown_below: float | None
+) -> Iterator[Record]:
     """Yield one record per object. The order of its keys is the order of the CSV's columns."""
     outputs = result.outputs
     for row, probabilities in enumerate(outputs["probabilities"]):
@@ -189,10 +212,13 @@ def _records(result: ImageResult, runner: ImageRunner, top: int | None) -> Itera
         if "occlusion" in outputs:  # A model that is not calibrated has these keys too, as NaN.
             record |= dict.fromkeys(CALIBRATED_OUTPUTS, math.nan)
         for key, values in outputs.items():
-            if values[row].ndim == 0 and key != "class_id":
+            if values[row].ndim == 0 and key not in ("class_id", "ignored"):
                 record[key] = float(values[row])
         if "in_front" in outputs:
             record["behind"] = hidden_by(outputs, row)
+        if unknown_below is not None:
+            record["unknown"] = record["familiarity"] < unknown_below
+            record["class_name"] = UNKNOWN if record["unknown"] else record["class_name"]
         yield record
 
 
@@ -234,13 +260,15 @@ def _phrases(record: Record) -> list[str]:
     else:
         classes = [(record["class_name"], record["probability"])]
     phrases = [", ".join(f"{name} {probability:.1%}" for name, probability in classes)]
+    if record.get("unknown"):  # The probability is that of the likeliest known class.
+        phrases = [f"{UNKNOWN}, nearest: {phrases[0]}" if record.get("top") else UNKNOWN]
     if not math.isnan(record.get("hidden_share", math.nan)):
         phrases.append(f"{record['hidden_share']:.0%} hidden")
         if not math.isnan(record["familiarity"]):
             phrases[-1] += f", familiarity {record['familiarity']:.2f}"
     if record.get("behind"):
         phrases.append(f"behind {', '.join(f'#{other}' for other in record['behind'])}")
-    return phrases
+    return [*phrases, "ignored"] if record.get("ignored") else phrases
 
 
 class CsvPrinter:

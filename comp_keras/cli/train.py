@@ -8,6 +8,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -83,8 +84,6 @@ def _with_usable_classes(
             f"No image of the class {data.class_names[min(empty)]!r} can be read. Check the files "
             "named above, or remove its folder."
         )
-    if len(data.class_names) < 2:
-        raise ValueError(f"{args.data} has only the class {data.class_names[0]!r}. Add another.")
     return data
 
 
@@ -105,6 +104,7 @@ def _read_backgrounds(files: list[Path], decoder: ImageDecoder) -> list[Array]:
 def _new_model(
     args: argparse.Namespace, backbone: Backbone, class_names: list[str]
 ) -> CompositionalNet:
+    settings: dict[str, Any] = {"thin_occluder_steps": 0} if args.no_thin_filter else {}
     return compositional_net(
         backbone.model,
         len(class_names),
@@ -114,6 +114,7 @@ def _new_model(
         image_size=backbone.image_size,
         class_names=class_names,
         seed=args.seed,
+        **settings,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from comp_keras.compnet.amodal.probe_training import ProbeTrainer, heap_count
 from comp_keras.compnet.amodal.segmentation_head import fit_box_classifier, fit_class_masks
 from comp_keras.compnet.auto.augment import add_augmented_images, augmented_images
 from comp_keras.compnet.auto.calibration import calibrate
@@ -18,7 +19,7 @@ from comp_keras.compnet.auto.search import (
     search_settings,
     split_examples,
 )
-from comp_keras.compnet.auto.thin_filter import train_thin_filter
+from comp_keras.compnet.auto.thin_training import fit_thin_filter
 from comp_keras.compnet.examples import (
     Example,
     FeatureDataset,
@@ -78,13 +79,11 @@ class Adaptation:
     def run_with_additions(self) -> list[Settings]:
         """The same two steps, with each of our additions that the recipe or the data asks for."""
         recipe, subset, rng, progress = self.recipe, self.subset, self.rng, self.progress
-        heads, thin_filter, linear_term, calibrator, segmentation_head = self.sublayers
+        heads, thin_filter, linear_term, calibrator, segmentation_head, probes = self.sublayers
         materials, masks = (subset, self.backgrounds, self.image_format), {}
         if thin_filter is not None:
             with progress.timed("thin filter"):
-                train_thin_filter(
-                    thin_filter, *materials, recipe.thin_occluder_steps, rng, progress
-                )
+                fit_thin_filter(thin_filter, *materials, recipe.thin_occluder_steps, rng, progress)
         if subset.has_boxes:
             with progress.timed("masks"):
                 masks = fit_class_masks(segmentation_head, subset, rng, progress)
@@ -104,6 +103,11 @@ class Adaptation:
                     fit_linear_term(linear_term, calibrator, *outputs, split.held_out_images)
             if subset.has_boxes and linear_term is not None and validation_heads:
                 fit_box_classifier(segmentation_head, validation_heads, dataset, split)
+        if subset.has_boxes and (heaps := heap_count(recipe.occluded_copies)):
+            with progress.timed("order and hidden share"):
+                trainer = ProbeTrainer(probes, segmentation_head, subset, self.image_format)
+                # With a generator of their own, the heaps do not depend on what earlier steps drew.
+                trainer.fit(masks, heaps, rng.spawn(1)[0], progress)
         if recipe.rounded:
             round_mixtures([head.mixture.mixtures for head in heads])
         return settings

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from comp_keras.core.aliases import Shape
@@ -67,6 +68,15 @@ class OptionalLayer(Float32Layer):
                 "It is damaged: restore it from a copy, or train the model again."
             )
         else:
-            for weight in self.weights:
-                weight.assign(ops.zeros_like(weight))
+            self.switch_off()
         self.required_in_file = False
+
+    def switch_off(self) -> None:
+        for weight in self.weights:
+            weight.assign(ops.zeros_like(weight))
+
+
+def is_set(flag: keras.Variable) -> bool:
+    """Read a weight of 0 or 1 now, even while a graph is being traced."""
+    with tf.init_scope():
+        return bool(flag.numpy())

@@ -7,13 +7,15 @@ to `describe`.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import tensorflow as tf
 from keras import ops
 
+from comp_keras.compnet.amodal.probes import SceneProbes
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
 from comp_keras.compnet.auto.calibration import Calibrator, occlusion_stats
 from comp_keras.compnet.auto.linear_term import LinearTerm
 from comp_keras.compnet.auto.thin_filter import ThinFilter, make_thin_filter, with_thin_occluders
-from comp_keras.compnet.base_layers import OptionalLayer
+from comp_keras.compnet.base_layers import OptionalLayer, is_set
 from comp_keras.compnet.head import (
     CompositionalHead,
     HeadScores,
@@ -36,6 +38,7 @@ class Sublayers(NamedTuple):
     linear_term: LinearTerm | None
     calibrator: Calibrator | None
     segmentation_head: SegmentationHead
+    probes: SceneProbes
 
     @classmethod
     def around(
@@ -51,6 +54,7 @@ class Sublayers(NamedTuple):
             LinearTerm(*sizes) if recipe.calibrated and recipe.linear_term else None,
             Calibrator(*sizes) if recipe.calibrated else None,
             SegmentationHead(num_classes, sum(depths)),
+            SceneProbes(num_classes, sum(depths)),
         )
 
     @property
@@ -60,6 +64,11 @@ class Sublayers(NamedTuple):
     @property
     def layers(self) -> list[Any]:
         return [*self.heads, *self.additions]
+
+    @property
+    def switches(self) -> tuple[bool, ...]:
+        """The flags that decide what a traced graph computes. If they change, trace it again."""
+        return tuple(is_set(layer.flag) for layer in self.additions if hasattr(layer, "flag"))
 
     @property
     def finest_first(self) -> list[int]:
@@ -81,7 +90,7 @@ def classify(sublayers: Sublayers, features: Sequence[Tensor]) -> Prediction:
     if linear_term is not None and calibrator is not None:
         stats = occlusion_stats(heads, features, head_scores, argmax(logits))
         logits = linear_term(logits, stats.pooled, calibrator.hidden_share(stats))
-    return Prediction(ops.softmax(logits), head_scores)
+    return Prediction(tf.nn.softmax(logits), head_scores)
 
 
 def describe(

@@ -72,7 +72,7 @@ def compositional_net(
 
     Args:
         base: A CNN or a vision transformer, with or without its top. It is not changed.
-        num_classes: The number of classes.
+        num_classes: The number of classes. One is enough for masks, order and hidden shares.
         layers: The name of one layer, or of several for CompNet-Multi; see `feature_layers`.
             Defaults to the last pooling or block outputs at strides 16 and 32, or to a
             transformer's last tokens.
@@ -101,7 +101,7 @@ def compositional_net(
     backbone.trainable = chosen.backbone_learning_rate > 0
     model = CompositionalNet(
         backbone,
-        check_count("num_classes", num_classes, least=2),
+        check_count("num_classes", num_classes),
         layer_names=names,
         recipe=chosen,
         image_size=size,
@@ -316,7 +316,7 @@ class CompositionalNet(CompositionalNetwork):
                 self._set_image_size((min(sides),) * 2 if self.keep_aspect_ratio else sides)
             if batch.labels is None:
                 raise ValueError(NO_LABELS)
-            check_labels(batch.labels, self.num_classes)
+            check_labels(batch.labels, self.num_classes, binary=False)
             if not np.isfinite(batch.images).all():
                 raise ValueError("Some images hold NaN or infinity. Check how they are scaled.")
             yield batch

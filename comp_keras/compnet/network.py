@@ -11,10 +11,12 @@ from keras import ops
 
 from comp_keras.backbones.copying import restore_frozen_layers
 from comp_keras.compnet import inference, losses
+from comp_keras.compnet.amodal.probes import SceneProbes
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
 from comp_keras.compnet.auto.calibration import Calibrator
 from comp_keras.compnet.auto.linear_term import LinearTerm
 from comp_keras.compnet.auto.thin_filter import ThinFilter
+from comp_keras.compnet.base_layers import is_set
 from comp_keras.compnet.batches import (
     read_batches,
     with_class_ids,
@@ -86,8 +88,7 @@ class CompositionalNetwork(Wrapper):
     @property
     def adapted(self) -> bool:
         """Whether the model was adapted, or got the weights of one that was."""
-        with tf.init_scope():
-            return bool(self._adapted.numpy())
+        return is_set(self._adapted)
 
     @property
     def calibrated(self) -> bool:
@@ -103,7 +104,7 @@ class CompositionalNetwork(Wrapper):
     @property
     def sublayers(self) -> Sublayers:
         """The heads and our additions. The additions exist only once the heads are built."""
-        kinds = (ThinFilter, LinearTerm, Calibrator, SegmentationHead)
+        kinds = (ThinFilter, LinearTerm, Calibrator, SegmentationHead, SceneProbes)
         additions: list[Any] = [getattr(self, kind.saved_as, None) for kind in kinds]
         return Sublayers(list(self.heads), *additions)
 
@@ -159,7 +160,7 @@ class CompositionalNetwork(Wrapper):
         self.check_ready()
         images, class_ids = stacked(images), None if class_id is None else np.reshape(class_id, -1)
         if class_ids is not None:
-            check_labels(class_ids, self.num_classes, "`class_id`")
+            check_labels(class_ids, self.num_classes, "`class_id`", binary=False)
         if isinstance(images, np.ndarray):
             self.check_image_shape(images.shape)  # Do this before it is cut along a wrong axis.
 
@@ -240,6 +241,7 @@ class CompositionalNetwork(Wrapper):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
+        y = self._as_keras_reads(y)
         if not isinstance(y_pred, Prediction):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         labels, recipe = single_class(label_columns(y, self.num_classes)), self.recipe
@@ -263,7 +265,7 @@ class CompositionalNetwork(Wrapper):
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         y_pred = y_pred.probabilities if isinstance(y_pred, Prediction) else y_pred
-        return super().compute_metrics(x, y, y_pred, sample_weight)
+        return super().compute_metrics(x, self._as_keras_reads(y), y_pred, sample_weight)
 
     def get_config(self) -> dict[str, Any]:
         built = self.heads[0].built
@@ -291,6 +293,10 @@ class CompositionalNetwork(Wrapper):
         for layer in self.sublayers.additions:
             layer.required_in_file = False
         super().load_weights(*args, **kwargs)
+
+    def _as_keras_reads(self, labels: Tensor) -> Tensor:
+        """Keras takes a single output for a yes or no, so the only class gets the label 1."""
+        return ops.ones_like(labels) if self.num_classes == 1 else labels
 
     def _run_backbone(self, images: Tensor) -> list[Tensor]:
         images = images if self.preprocess is None else self.preprocess(images, training=False)

@@ -58,7 +58,8 @@ class Recipe:
         keep_aspect_ratio: Whether only the short side of files is resized, so that batches may
             differ in shape. It has no effect on a base with a fixed size.
         occluded_copies: How many augmented images `adapt` makes in all, by painting occluders on
-            training images. They serve to fit the open settings and to refine the head.
+            training images. They serve to fit the open settings and to refine the head. With
+            photos, a quarter as many heaps of objects, up to 350, teach the order and hidden share.
         refinement_epochs: How many times `adapt` trains the head on the clean and augmented images.
         train_mixtures: Whether `fit` trains alpha besides the kernels. Alpha has very many weights.
         weight_decay: The weight g1 of the backbone's squared trainable weights in the loss.
@@ -74,9 +75,10 @@ class Recipe:
         epochs: How many epochs `comp-keras train` runs after adapting, unless it is given a number.
         varied_copies: Whether the augmented images also show a large object from one side, another
             class in front, thin occluders, and their own object truncated or at low resolution.
-        thin_occluder_steps: For how many steps the thin filter is trained. That is a small network
-            which finds fences and the like, and inpaints them before the backbone runs. It needs
-            40 images of 96 px or more. 0 leaves it out.
+        thin_occluder_steps: Above 0, the model gets the thin filter. That is a small network which
+            finds fences and the like, and inpaints them before the backbone runs. It needs 40
+            images of 96 px or more. For RGB images it comes with weights. For any others, it is
+            trained for this many steps.
         calibrated: Whether `adapt` calibrates `hidden_share` and `familiarity`. This needs
             `occluded_copies`.
         linear_term: Whether a linear classifier on the visible features is blended in while little

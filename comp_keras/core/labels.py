@@ -56,8 +56,10 @@ def assert_in_range(numbers: Tensor, start: int, stop: int, what: str) -> None:
     )
 
 
-def check_labels(labels: Any, num_outputs: int, what: str = "Label") -> None:
-    """Refuse an array of labels that does not fit the classes."""
+def check_labels(
+    labels: Any, num_outputs: int, what: str = "Label", *, binary: bool = True
+) -> None:
+    """Refuse labels that do not fit the classes. If `binary`, a single output stands for two."""
     labels = np.asarray(labels)
     if labels.dtype.kind not in "biuf":
         raise ValueError(
@@ -72,7 +74,7 @@ def check_labels(labels: Any, num_outputs: int, what: str = "Label") -> None:
             )
         return
     _check_label_shape(labels.shape, num_outputs)
-    last = max(num_outputs, 2) - 1
+    last = max(num_outputs - 1, int(binary))
     wrong = labels[(labels < 0) | (labels > last) | (labels % 1 != 0)]
     if wrong.size:
         raise ValueError(

@@ -170,7 +170,9 @@ class Explainer:
         own, runner_up = (view_of_class(head_scores, ids) for ids in (class_id, runner_up_id))
         # A position raises a class's score by as much as the class beats the occluder there. That
         # is minus its occlusion score, or nothing where it is occluded.
-        lead = tf.nn.relu(-own.occlusion) - tf.nn.relu(-runner_up.occlusion)
+        lead = tf.nn.relu(-own.occlusion)
+        if self._model.num_classes > 1:  # An only class has no rival but the occluders.
+            lead -= tf.nn.relu(-runner_up.occlusion)
 
         log_l = self._head.vmf(features[self._layer])
         alpha = tf.gather(self._head.mixture.mixtures, class_id, axis=2)

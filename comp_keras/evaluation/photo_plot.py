@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from comp_keras.compnet.amodal.explain import checked_boxes
+from comp_keras.compnet.amodal.detections import read_detections
 from comp_keras.compnet.amodal.overlaps import hidden_by
 from comp_keras.core.aliases import Array
 from comp_keras.evaluation.plots import displayable, draw_hidden, subsampled
@@ -37,7 +37,7 @@ def plot_photo(
     """Draw a photo with each object tinted where it is visible, and hatched where it is hidden.
 
     A legend lists the first 30 objects, each with its class, its hidden share, and the objects in
-    front of it.
+    front of it. Ignored detections are left out.
 
     Args:
         image: The photo, as given to `explain_photo`.
@@ -47,7 +47,7 @@ def plot_photo(
             names, so they are needed only if `scene` was copied into a plain dict.
     """
     height, width = np.shape(image)[:2]
-    boxes = checked_boxes(boxes, (height, width))
+    boxes = read_detections(boxes, (height, width)).boxes
     if len(boxes) != len(scene["class_id"]):
         raise ValueError(
             f"There are {len(boxes)} `boxes`, but `scene` has {len(scene['class_id'])} objects. "
@@ -55,7 +55,8 @@ def plot_photo(
         )
     if class_names is None:
         class_names = getattr(scene, "class_names", [])
-    lines = _legend_lines(scene, list(class_names))
+    shown = np.flatnonzero(~scene.get("ignored", np.zeros(len(boxes), bool))).tolist()
+    lines = _legend_lines(scene, shown, list(class_names))
 
     inches_per_pixel = min((13.2 if width > 2 * height else 8.8) / width, 7 / height)
     figure_width = max(inches_per_pixel * width, _COLUMN_INCHES)
@@ -67,8 +68,8 @@ def plot_photo(
 
     axes = figure.add_axes((0, legend_top, 1, 1 - legend_top))
     axes.imshow(displayable(subsampled(np.asarray(image))), extent=(0, width, height, 0))
-    for row, box in enumerate(boxes):
-        colour = _colour(row)
+    for number, row in enumerate(shown):
+        box, colour = boxes[row], _colour(number)
         _draw_object(axes, box, scene["visible"][row], scene["shape"][row], colour)
         tag = {"facecolor": colour, "edgecolor": "none", "pad": 1.2}
         axes.text(
@@ -142,9 +143,12 @@ def _draw_object(
         hatch.set(edgecolor=colour, linewidth=0.8, zorder=3)
 
 
-def _legend_lines(explanation: Mapping[str, Array], class_names: list[str]) -> list[str]:
-    lines, count = [], len(explanation["class_id"])
-    for row, number in enumerate(explanation["class_id"][:_MAX_LEGEND_LINES]):
+def _legend_lines(
+    explanation: Mapping[str, Array], rows: list[int], class_names: list[str]
+) -> list[str]:
+    lines, count = [], len(rows)
+    for row in rows[:_MAX_LEGEND_LINES]:
+        number = explanation["class_id"][row]
         name = class_names[number] if class_names else f"class {number}"
         line = f"{row}  {name[:22]} {explanation['probabilities'][row, number]:.0%}"
         line += ", unfamiliar" if explanation["familiarity"][row] < _UNFAMILIAR else ""

@@ -42,7 +42,8 @@ def export(
       what `explain_photo` does.
 
     A `model.tflite` or `model.onnx` works like `serve_pixels`, for images of the model's size. It
-    does not return `class_name`, but carries the class names as a JSON list.
+    does not return `class_name`, but its metadata holds the `class_names`, and the `margin` to
+    crop around a box.
 
     Args:
         model: A CompositionalNet, a taught model, or a plain Keras classifier.

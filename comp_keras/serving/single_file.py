@@ -14,6 +14,7 @@ import tensorflow as tf
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.files import named_write_errors
 from comp_keras.core.tensors import argmax, traced
+from comp_keras.data.resizing import MARGIN
 from comp_keras.models import runtimes
 from comp_keras.models.image_runner import ImageRunner
 from comp_keras.models.runtimes import LITERT, import_extra
@@ -21,7 +22,6 @@ from comp_keras.serving.checking import EIGHT_BITS, check_images, sample_images
 from comp_keras.serving.saved_model import save_signatures
 from comp_keras.serving.small_mixtures import pack_initializers, small_mixtures
 
-_CLASS_NAMES_FILE = "class_names.json"
 # Smaller kernels stay in float32, since they save little space and suffer most from rounding. The
 # size was set by hand.
 _MIN_QUANTIZED_BYTES = 250_000
@@ -34,9 +34,10 @@ ExportedFunction = Callable[[Array], dict[str, Array]]
 
 
 def write_file(runner: ImageRunner, path: Path, format: str, quantize: bool) -> None:
-    """Convert a model, check the result in its runtime, and write it with the class names.
+    """Convert a model, check the result in its runtime, and write it with its metadata.
 
     The file takes `images` of the model's size, and returns the runner's outputs and `class_id`.
+    The metadata are the class names, and the margin to crop around a box, each as JSON.
     """
     spec = tf.TensorSpec((None, *runner.image_size, 3), name="images")
 
@@ -45,10 +46,11 @@ def write_file(runner: ImageRunner, path: Path, format: str, quantize: bool) -> 
         outputs = runner(images)
         return {**outputs, "class_id": argmax(outputs["probabilities"])}
 
-    names = json.dumps(runner.class_names)
+    margin = MARGIN if getattr(runner.model, "knows_boxes", False) else 0
+    metadata = {"class_names": json.dumps(runner.class_names), "margin": json.dumps(margin)}
     images = sample_images(runner.image_size).astype("float32")
     with small_mixtures(runner.model, format), runtimes.converting(format):
-        content = _to_litert(serve) if format == LITERT else _to_onnx(serve, names)
+        content = _to_litert(serve) if format == LITERT else _to_onnx(serve, metadata)
         served = open_content(content, format)(images)
     check_images(served, runner, images, format)
     if quantize:
@@ -58,7 +60,8 @@ def write_file(runner: ImageRunner, path: Path, format: str, quantize: bool) -> 
     if format == LITERT:
         # LiteRT's convention for attached files is a zip archive at the end of the model.
         with zipfile.ZipFile(path, "a") as archive:
-            archive.writestr(zipfile.ZipInfo(_CLASS_NAMES_FILE), names)
+            for key, value in metadata.items():
+                archive.writestr(zipfile.ZipInfo(f"{key}.json"), value)
 
 
 def open_content(content: bytes, format: str, threads: int = 1) -> ExportedFunction:
@@ -81,11 +84,12 @@ def _to_litert(serve: Any) -> bytes:
         return tf.lite.TFLiteConverter.from_saved_model(folder).convert()
 
 
-def _to_onnx(serve: Any, names: str) -> bytes:
+def _to_onnx(serve: Any, metadata: dict[str, str]) -> bytes:
     convert = runtimes.onnx_converter().convert.from_function
     model, _ = convert(serve, serve.input_signature, opset=runtimes.ONNX_OPSET)
     pack_initializers(model.graph)
-    model.metadata_props.add(key="class_names", value=names)
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
     return model.SerializeToString()
 
 

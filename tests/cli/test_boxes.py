@@ -21,7 +21,14 @@ from comp_keras.data.formats.read import holds_boxes
 from comp_keras_main import main
 from tests import label_writers
 from tests.cli.pages import Page
-from tests.helpers import NAMES, small_classifier, small_cnn, write_disc_photos, write_folder
+from tests.helpers import (
+    FIXTURES,
+    NAMES,
+    small_classifier,
+    small_cnn,
+    write_disc_photos,
+    write_folder,
+)
 
 LABELS = "photos/boxes.json"
 
@@ -149,3 +156,30 @@ def test_every_layout_is_told_from_class_folders(writer, tmp_path):
     folders = write_folder(tmp_path / "classes", 1)
     label_writers.write(folders / "blue" / "0.xml", label_writers.voc_xml([("a", (1, 1, 5, 5))]))
     assert not holds_boxes(folders)
+
+
+def test_a_detectors_weak_box_is_marked_and_the_unfamiliar_is_unknown(run):
+    photo = ck.data.read_boxes(LABELS)[0]
+    content = json.loads(Path(LABELS).read_text())
+    for entry, score in zip(content["annotations"], [0.9, 0.3, 0.9] * 4, strict=True):
+        entry["score"] = score
+    Path(LABELS).write_text(json.dumps(content))
+    command = ("predict", "m.keras", photo.path, "--boxes", LABELS)
+    usual = list(map(json.loads, run(*command, "--json").out.splitlines()))
+    assert [(r["ignored"], r["behind"]) for r in usual] == [(False, [1]), (False, []), (False, [])]
+    lines = run(*command, "--min-score", 0.5).out.splitlines()
+    assert "behind" not in lines[0] and lines[1].endswith("; ignored")
+
+    limit = max(record["familiarity"] for record in usual)
+    output = run(*command, "--csv", "--unknown-below", limit).out
+    expected = [r["class_name"] if r["familiarity"] == limit else "unknown" for r in usual]
+    assert [row["class_name"] for row in csv.DictReader(io.StringIO(output))] == expected
+    assert "unknown" in expected
+    output = run("predict", "m.keras", photo.path, "--unknown-below", 1)
+    assert output.out.startswith(f"{photo.path}: unknown; ")
+    assert "pass their boxes as --boxes" in output.err
+    taught = FIXTURES / "format_3" / "taught.keras"
+    assert (
+        "needs a familiarity"
+        in run("predict", taught, "photos", "--unknown-below", 0.1, status=1).err
+    )

@@ -8,7 +8,13 @@ from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
+from comp_keras.compnet.auto import thin_training
 from comp_keras.compnet.auto.thin_filter import ThinFilter, colour_spread, edge_strength, fill
+from comp_keras.compnet.auto.wire import wire_sheet
+from comp_keras.compnet.batches import read_batches
+from comp_keras.compnet.examples import ImageFormat, select_training_subset
+from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.core.progress import Progress
 from comp_keras.core.tensors import traced
 from comp_keras.serving.saved_model import save_signatures
 from tests.helpers import blobs, small_net
@@ -53,6 +59,45 @@ def test_an_untrained_filter_changes_nothing():
     assert_array_equal(found, np.zeros((2, 100, 130)))
 
 
+def fitted_filter(images, labels, steps=1):
+    store, thin_filter = FeatureStore(lambda x: [x[:, :1, :1]], 1), ThinFilter(images.shape[-1], 96)
+    subset = select_training_subset(read_batches(images, labels), store, "abc", 1000)
+    inputs = subset, [], ImageFormat(images.shape[1:], (0, 255))
+    thin_training.fit_thin_filter(thin_filter, *inputs, steps, np.random.default_rng(0), Progress())
+    return thin_filter
+
+
+def test_the_shipped_filter_is_small_and_takes_wire_out():
+    assert thin_training.SHIPPED_WEIGHTS.stat().st_size < 500_000
+    rng = np.random.default_rng(0)
+    sheets = np.stack([wire_sheet((96, 96), 3, rng) for _ in IMAGES])
+    fenced = np.float32(IMAGES + sheets[..., 3:] * (255 * sheets[..., :3] - IMAGES))
+    inpainted = fitted_filter(*blobs(14))(fenced)[0]
+    assert np.mean(np.square(inpainted - IMAGES)) < 0.4 * np.mean(np.square(fenced - IMAGES))
+
+
+def test_a_rare_class_of_bar_codes_switches_the_filter_off():
+    images, _ = blobs(24)
+    labels = np.append(np.arange(70) % 2, [2, 2])
+    images[70:] = 255 * np.random.default_rng(0).integers(2, size=(2, 1, 32, 1)).repeat(3, axis=2)
+    assert_array_equal(fitted_filter(images, labels)(FENCED.astype("float32"))[0], FENCED)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_threshold_leaves_97_percent_alone(seed):
+    rng = np.random.default_rng(seed)
+    alarms, labels = rng.normal(0, 2, 200), rng.integers(4, size=200)
+    assert 0.02 <= np.mean(alarms > thin_training.alarm_threshold(alarms, labels)) <= 0.03
+
+
+@pytest.mark.slow
+def test_a_filter_for_grey_images_is_trained_on_them():
+    images, labels = blobs(15)
+    thin_filter = fitted_filter(images.mean(axis=-1, keepdims=True), labels, steps=150)
+    found = thin_filter(np.float32(np.where(SLATS, 250, IMAGES.mean(axis=-1))[..., None]))[1]
+    assert np.mean((found > 0.5) == SLATS) > 0.8
+
+
 def coarse_net(**settings):
     stack = [keras.Input((96, 96, 3)), layers.Rescaling(1 / 128, -1), layers.Conv2D(12, 16, 16)]
     return small_net("quick", keras.Sequential(stack), **settings)
@@ -61,12 +106,11 @@ def coarse_net(**settings):
 @pytest.fixture(scope="module")
 def model():
     keras.utils.set_random_seed(0)
-    model = coarse_net(thin_occluder_steps=200)
+    model = coarse_net()
     model.adapt(*blobs(15), verbose=0)
     return model
 
 
-@pytest.mark.slow
 def test_slats_are_found_and_painted_out(model):
     inpainted, found = map(np.asarray, model.inpaint(FENCED))
     assert np.mean((found > 0.5) == SLATS) > 0.85

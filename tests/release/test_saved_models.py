@@ -166,7 +166,8 @@ def without_group(source, group, target):
 def test_weights_are_saved_under_the_released_group_names(tmp_path):
     keras.saving.load_model(WITH_ALL_GROUPS).save_weights(tmp_path / "m.weights.h5")
     with h5py.File(tmp_path / "m.weights.h5") as file:
-        assert [len(file[group]["vars"]) for group in GROUPS] == [7, 3, 7, 28]
+        assert [len(file[group]["vars"]) for group in GROUPS] == [7, 3, 7, 29]
+        assert len(file["layers/scene_probes"]["vars"]) == 6
 
 
 @pytest.mark.parametrize("group", GROUPS)

@@ -14,7 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.compnet.amodal.explain import PhotoRunner, checked_boxes
+from comp_keras.compnet.amodal.detections import read_detections
+from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.models.image_runner import ImageRunner
 from tests.helpers import FIXTURES, NAMES, disc_photo, small_cnn, small_net, stripes
 from tests.image_writers import DECODES_WEBP
@@ -119,7 +120,7 @@ def test_each_photo_of_a_batch_gets_the_answers_of_explain_photo(model, exported
 @pytest.mark.slow
 def test_boxes_are_served_by_a_model_that_was_adapted_on_crops(shared_export, serve):
     model = keras.saving.load_model(FIXTURES / "format_3" / "thin_filter.keras")
-    inside = checked_boxes(BOXES, PHOTO.shape[:2])
+    inside = read_detections(BOXES, PHOTO.shape[:2]).boxes
     explanation = PhotoRunner(ImageRunner(model)).run(tf.constant(PHOTO), tf.constant(inside))
     folder = shared_export("format_3/thin_filter")
     served = serve(folder, "serve_boxes", image_bytes=[encoded(PHOTO)], boxes=BOXES[None])

@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
+from comp_keras.data.resizing import crops
 from comp_keras.models.runtimes import SUFFIXES, converting
 from comp_keras_main import main
 from tests import helpers
@@ -167,6 +168,14 @@ def test_the_sample_client_answers_as_predict(shared_export, format, tmp_path, c
     answer = json.loads(helpers.run_python(forbid + client, path, photo))
     assert answer.pop("class_name") == expected["class_name"]
     assert answer == pytest.approx({key: expected[key] for key in answer}, abs=1e-3)
+
+    boxes = [[20.5, 10, 50, 38], [40, 0, 70, 30]]  # The second one's margin lies partly outside.
+    arguments = [",".join(map(str, box)) for box in boxes]
+    lines = helpers.run_python(forbid + client, path, photo, *arguments).splitlines()
+    model = keras.saving.load_model(FIXTURES / "format_3" / "boxes.keras")
+    pixels = crops(ck.data.read_image(photo), np.float32(boxes), model.image_size)
+    found = [json.loads(line)["probability"] for line in lines]
+    assert_allclose(found, np.max(model(pixels), axis=1), atol=0.02)
 
 
 @pytest.mark.slow

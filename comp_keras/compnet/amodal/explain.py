@@ -10,23 +10,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from comp_keras.compnet.amodal.detections import MIN_SCORE, read_detections
 from comp_keras.compnet.amodal.grid import enlarge_mask
 from comp_keras.compnet.amodal.pipeline import (
-    LEAST_SIDE,
-    clipped,
     explain_boxes,
     in_batches,
     output_specs,
 )
 from comp_keras.compnet.model import CompositionalNet, compositional_net
-from comp_keras.core.aliases import Array, Size, Tensor
+from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.checks import check_between
 from comp_keras.core.class_names import match_classes
 from comp_keras.core.distribution import on_one_device
 from comp_keras.core.labels import check_labels
 from comp_keras.core.progress import Progress
 from comp_keras.core.tensors import traced
 from comp_keras.data.masks import encode_window
-from comp_keras.data.photos import MAX_BOXES, Photo, Photos, count_without_mask
+from comp_keras.data.photos import Photo, Photos, count_without_mask
 from comp_keras.data.resizing import crops
 from comp_keras.models.fit_data import check_is_data
 from comp_keras.models.image_runner import ImageRunner
@@ -57,15 +57,30 @@ class PhotoRunner:
         self._graphs: dict[Any, Any] = {}
 
     def __call__(
-        self, image: Array, boxes: Array, class_id: Array | None = None
+        self,
+        image: Array,
+        boxes: Array,
+        class_id: Array | None = None,
+        ignored: Array | None = None,
     ) -> PhotoExplanation:
-        """Explain (N, 4) float32 boxes that lie within an (H, W, channels) image."""
+        """Explain (N, 4) float32 boxes that lie within an (H, W, channels) image.
+
+        Each box that is `ignored` is explained by itself, and all others together.
+        """
         class_id = np.full(len(boxes), -1, "int32") if class_id is None else class_id
-        outputs = self._graph_for(image)(image, boxes, class_id)
-        arrays = {key: values.numpy() for key, values in outputs.items()}
+        ignored = np.zeros(len(boxes), bool) if ignored is None else ignored
+        arrays: dict[str, Array] = {}
+        together = [] if ignored.size and ignored.all() else [np.flatnonzero(~ignored)]
+        for rows in (*together, *np.argwhere(ignored)):
+            for key, values in self._graph_for(image)(image, boxes[rows], class_id[rows]).items():
+                is_pairs = key == "in_front"
+                if key not in arrays:
+                    shape = (len(boxes), *((len(boxes),) if is_pairs else values.shape[1:]))
+                    arrays[key] = np.full(shape, 0.5, values.dtype.name)
+                arrays[key][np.ix_(rows, rows) if is_pairs else rows] = values
         if "visible" in arrays:
             arrays.setdefault("familiarity", np.full(len(boxes), np.nan, "float32"))
-        return PhotoExplanation(arrays, self.image_runner.class_names)
+        return PhotoExplanation({**arrays, "ignored": ignored}, self.image_runner.class_names)
 
     def run(self, image: Tensor, boxes: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
         """As calling the runner, but inside a graph. A `class_id` of -1 explains the winner."""
@@ -86,7 +101,7 @@ class PhotoRunner:
     def _graph_for(self, image: Array) -> Any:
         """Trace `run` once for photos of any size, and again only if the model's state changes."""
         model = self.image_runner.model
-        state = [getattr(model, name, None) for name in ("knows_boxes", "calibrated")]
+        state = model.sublayers.switches if isinstance(model, CompositionalNet) else ()
         if (key := (*state, image.dtype, image.shape[2])) not in self._graphs:
             photo = tf.TensorSpec((None, None, image.shape[2]), image.dtype)
             signature = [photo, tf.TensorSpec((None, 4)), tf.TensorSpec((None,), "int32")]
@@ -95,7 +110,12 @@ class PhotoRunner:
 
 
 def explain_photo(
-    model: CompositionalNet, image: Any, boxes: Any, class_id: Any = None
+    model: CompositionalNet,
+    image: Any,
+    boxes: Any,
+    class_id: Any = None,
+    *,
+    min_score: float = MIN_SCORE,
 ) -> dict[str, Array]:
     """Classify the objects of a photo, and tell what is visible of each and which is in front.
 
@@ -105,16 +125,21 @@ def explain_photo(
         model: A CompositionalNet, best one that was adapted on photos. One that was adapted on
             crops takes twice as long and gives rougher masks.
         image: (height, width, 3) RGB, as from `read_image`.
-        boxes: (N, 4) left, top, right and bottom, in pixels. They are clipped to the image.
+        boxes: (N, 4) left, top, right and bottom, in pixels. They are clipped to the image. A
+            detector's (N, 5) or (N, 6) rows with the score in the fifth column work too, and so
+            does any object with `xyxy`, and with `confidence` or `conf`.
         class_id: One class number, or one per box, to explain instead of the winners.
+        min_score: A detection with a lower score is ignored. So is a duplicate, which has an IoU
+            over 0.8 with a box that scores higher. A box without a score is never ignored.
 
     Returns:
         `class_id` (N,), `probabilities` (N, classes) and `familiarity` (N,), as from `explain`.
         `visible` (N, S, S) is the visible mask: the probability that each point of the clipped box
         shows its object. `shape` (N, S, S) is the amodal mask: the probability that the object is
-        there, visible or not. `hidden_share` (N,) is the fraction of `shape` that is not `visible`.
-        `in_front` (N, N) is the probability that object i is in front of object j. It is 0.5 where
-        their boxes do not meet.
+        there, visible or not. `hidden_share` (N,) is the fraction of the whole object that cannot
+        be seen, inside the box or beyond it. `in_front` (N, N) is the probability that object i is
+        in front of object j. It is 0.5 where the two do not touch. `ignored` (N,) marks the
+        detections that get answers of their own, but change no other's. Their `in_front` is 0.5.
     """
     if not isinstance(model, CompositionalNet):
         raise TypeError(f"`model` must come from `compositional_net`, but is a {type(model)}.")
@@ -126,41 +151,14 @@ def explain_photo(
             stacklevel=2,
         )
     pixels = _checked_image(image, model)
-    boxes = checked_boxes(boxes, pixels.shape[:2])
+    detections = read_detections(boxes, pixels.shape[:2])
+    ignored = detections.ignored(check_between("min_score", min_score, 0, 1, closed=True))
     if model not in _RUNNERS:
         _RUNNERS[model] = PhotoRunner(ImageRunner(weakref.proxy(model), from_files=False))
-    arrays = _RUNNERS[model](pixels, boxes, _class_ids(class_id, len(boxes), model))
+    arrays = _RUNNERS[model](
+        pixels, detections.boxes, _class_ids(class_id, len(ignored), model), ignored
+    )
     return PhotoExplanation(arrays, model.class_names)
-
-
-def checked_boxes(boxes: Any, size: Size) -> Array:
-    """Return (N, 4) float32 boxes, clipped to a photo of that height and width."""
-    try:
-        given = np.asarray(boxes, "float64")
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`boxes` must be rows of four numbers ({error}).") from error
-    given = given.reshape(0, 4) if not given.size else given
-    if given.ndim != 2 or given.shape[1] != 4:
-        raise ValueError(
-            f"`boxes` must have shape (N, 4), but has {given.shape}. Give one box as `[box]`."
-        )
-    if len(given) > MAX_BOXES:
-        raise ValueError(f"`boxes` has over {MAX_BOXES:,} rows. Keep the most confident ones.")
-    inside = clipped(given.clip(-1e9, 1e9).astype("float32"), size).numpy()
-    for fault, sound in (
-        ("is not finite", np.isfinite(given)),
-        ("is empty or inverted", given[:, 2:] > given[:, :2]),
-        (
-            f"has no whole pixel of the {size[1]} x {size[0]} image",
-            (inside[:, 2:] - inside[:, :2] >= LEAST_SIDE) & (given.max(initial=0) > 1),
-        ),
-    ):
-        for row in np.flatnonzero(~sound.all(axis=1)):
-            raise ValueError(
-                f"Row {row} of `boxes`, {given[row].tolist()}, {fault}. A box is left, top, right "
-                "and bottom, in pixels."
-            )
-    return inside
 
 
 def _checked_image(image: Any, model: CompositionalNet) -> Array:
@@ -186,7 +184,7 @@ def _class_ids(class_id: Any, count: int, model: CompositionalNet) -> Array:
     given = np.reshape(class_id, -1)
     if len(given) not in (1, count):
         raise ValueError(f"`class_id` must be one number or {count}, but has {len(given)}.")
-    check_labels(given, model.num_classes, "`class_id`")
+    check_labels(given, model.num_classes, "`class_id`", binary=False)
     return np.broadcast_to(given, count).astype("int32")
 
 
@@ -214,7 +212,7 @@ def add_masks(
     def mask_all() -> Photos:
         net, labelled = model, photos
         if not isinstance(net, CompositionalNet):
-            labelled = _with_two_classes(photos)
+            labelled = photos.with_classes([name for name, n in photos.counts().items() if n])
             count = len(labelled.class_names)
             net = compositional_net(model, count, preprocess=preprocess, **_SMALLEST)
             net.adapt(labelled, verbose=verbose)
@@ -226,21 +224,6 @@ def add_masks(
         )
 
     return on_one_device(mask_all) if count_without_mask(photos) else photos
-
-
-def _with_two_classes(photos: Photos) -> Photos:
-    """Keep the classes that have a box.
-
-    A CompositionalNet needs two classes. If only one is left, its first box becomes a second.
-    """
-    chosen = photos.with_classes([name for name, count in photos.counts().items() if count])
-    if len(chosen.class_names) > 1:
-        return chosen
-    if sum(chosen.counts().values()) < 2:
-        raise ValueError(f"{photos.source} has too few boxes to learn masks from. Label more.")
-    first = next(photo for photo in chosen if len(photo.boxes))
-    apart = dataclasses.replace(first, labels=np.eye(len(first.boxes), dtype="int32")[0])
-    return chosen.replace((apart if photo is first else photo for photo in chosen), ["0", "1"])
 
 
 def _with_masks(photo: Photo, net: CompositionalNet, classes: Any) -> Photo:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from PIL import Image
 
 from comp_keras.core.aliases import Array, Size, Tensor
+from comp_keras.data.photos import Photo
 
 GRID, BORDER = 16, 2  # The cells along a crop, and along its margin.
 BOX_CELLS = GRID - 2 * BORDER
@@ -35,6 +36,8 @@ class CellLayout(NamedTuple):
 class BoxInfo(NamedTuple):
     """What a photo's labels say about one training crop."""
 
+    photo: Photo
+    row: int  # The object's number in the photo.
     layout: CellLayout
     mask: Array | None  # The object's mask within its box, if the label file has one.
     whole: bool  # It is not truncated, difficult or occluded, so it shows its class's shape.

@@ -26,7 +26,7 @@ _PERSPECTIVE_WEIGHT = 3.0  # For being both lower and taller, if the photo shows
 _PERSPECTIVE_STEP = 0.1  # The fraction of two boxes' height at which a difference is clear.
 _DOUBT_OF_GROUND = 2.3  # The log odds against a ground plane, before any pair of boxes is seen.
 _LEAST_OVERLAP = 0.002  # Shapes that share a smaller fraction of a box say little about order.
-_LIKELY = 0.75  # From this probability up, an object is reported as being in front.
+LIKELY = 0.75  # From this probability up, an object is reported as being in front.
 
 # The amodal masks.
 _UNBOXED_OCCLUDER = 0.15  # The prior probability that something without a box hides a point.
@@ -63,8 +63,8 @@ class Neighbours:
         )
 
     def scatter(self, values: Tensor) -> Tensor:
-        """Put the neighbours' (K,) values in their rows among all N. The other rows get 0."""
-        return tf.scatter_nd(self.rows[:, None], values, [self._count])
+        """Put the neighbours' (K, ...) values in their rows among all N. The other rows get 0."""
+        return tf.scatter_nd(self.rows[:, None], values, [self._count, *values.shape[1:]])
 
 
 def for_each(
@@ -103,8 +103,9 @@ def depth_order(
 ) -> Tensor:
     """Return the (N, N) probabilities that object i is in front of object j.
 
-    Where the usual `shapes` of two objects overlap, the one in front has the higher `ownership`
-    scores, and is the one that is `visible`. All three are (N, S, S).
+    This serves models that have no fitted probes (`probes.py`). Where the usual `shapes` of two
+    objects overlap, the one in front has the higher `ownership` scores, and is the one that is
+    `visible`. All three are (N, S, S).
     """
 
     def evidence_of_being_behind(near: Neighbours) -> Tensor:
@@ -116,13 +117,13 @@ def depth_order(
         return near.scatter(log_odds), near.scatter(tf.ones_like(owned))
 
     behind, meet = for_each(boxes, evidence_of_being_behind, (tf.TensorSpec((None,)),) * 2)
-    return tf.sigmoid(tf.transpose(behind) - behind + meet * _perspective(boxes, class_id))
+    return tf.sigmoid(tf.transpose(behind) - behind + meet * perspective(boxes, class_id))
 
 
 def hidden_by(explanation: Mapping[str, Array], row: int) -> list[int]:
     """List the objects that are likely in front of the one in a row, the likeliest first."""
     ahead = explanation["in_front"][:, row]
-    return [int(other) for other in np.argsort(-ahead, kind="stable") if ahead[other] > _LIKELY]
+    return [int(other) for other in np.argsort(-ahead, kind="stable") if ahead[other] > LIKELY]
 
 
 def usual_shape(shapes: Tensor) -> Tensor:
@@ -130,7 +131,9 @@ def usual_shape(shapes: Tensor) -> Tensor:
     return _enlarged(tf.reduce_mean(shapes, axis=1))
 
 
-def amodal_mask(visible: Tensor, covered: Tensor, shapes: Tensor) -> Tensor:
+def amodal_mask(
+    visible: Tensor, covered: Tensor, shapes: Tensor, unboxed: float = _UNBOXED_OCCLUDER
+) -> Tensor:
     """Return the (N, S, S) probabilities that an object is there, visible or not.
 
     A point where the object is not visible is either background or hidden. The typical shapes of
@@ -140,8 +143,9 @@ def amodal_mask(visible: Tensor, covered: Tensor, shapes: Tensor) -> Tensor:
         visible: (N, S, S) visible masks.
         covered: (N, S, S) probabilities that something is known to be in front.
         shapes: (N, shapes, cells, cells) typical shapes of each object's class.
+        unboxed: The prior probability that something without a box hides a point.
     """
-    occluder = _UNBOXED_OCCLUDER + (1 - _UNBOXED_OCCLUDER) * covered
+    occluder = unboxed + (1 - unboxed) * covered
     seen, blocked = (
         tf.nn.avg_pool2d(maps[..., None], FINE, FINE, "VALID")[:, None, :, :, 0]
         for maps in (visible, occluder)
@@ -153,12 +157,19 @@ def amodal_mask(visible: Tensor, covered: Tensor, shapes: Tensor) -> Tensor:
     return visible + (1 - visible) * hidden
 
 
+def limited(visible: Tensor, amodal: Tensor, share: Tensor) -> Tensor:
+    """Fade the hidden part of each amodal mask, until it is at most the (N,) `share` of it."""
+    seen, hidden = (tf.reduce_sum(x, axis=(1, 2)) for x in (visible, amodal - visible))
+    factor = tf.minimum(share * seen / ((1 - share) * hidden + 1e-6), 1)
+    return visible + factor[:, None, None] * (amodal - visible)
+
+
 def hidden_share(visible: Tensor, amodal: Tensor) -> Tensor:
     """Return the (N,) fraction of each amodal mask that is not visible."""
     return 1 - tf.reduce_sum(visible, axis=(1, 2)) / tf.reduce_sum(amodal, axis=(1, 2))
 
 
-def _perspective(boxes: Tensor, class_id: Tensor) -> Tensor:
+def perspective(boxes: Tensor, class_id: Tensor) -> Tensor:
     """Return the (N, N) log odds, from the boxes alone, that object i is nearer than object j.
 
     On a road or a floor, the nearer of two objects of one class is both lower and taller. This

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.compnet.amodal import overlaps
+from comp_keras.compnet.amodal import overlaps, probes
 from comp_keras.compnet.amodal.foreground import ForegroundSegmenter
 from comp_keras.compnet.amodal.grid import (
     BORDER,
@@ -43,6 +43,9 @@ LEAST_SIDE = 0.25  # In pixels. A narrower box counts as empty.
 # lower than real occluders.
 _OCCLUDER_THRESHOLD = 1.5
 _TRUST_IN_HEADS = 0.4  # Scales the probability of an occluder that only the heads have found.
+# With fitted probes, this replaces `amodal_mask`'s prior for occluders without a box. The share
+# probe counts those, so the mask need not guess at them on what may be bare background.
+_UNBOXED_WITH_PROBES = 0.02
 _MASK, _CELLS = tf.TensorSpec((MASK_SIDE, MASK_SIDE)), tf.TensorSpec((GRID * GRID,))
 
 
@@ -51,7 +54,7 @@ class BoxPredictions(NamedTuple):
 
     class_id: Tensor  # (B,)
     mask: Tensor  # (B, S, S)
-    ownership: Tensor  # (B, S, S): see `ForegroundSegmenter.ownership`.
+    order_scores: Tensor  # From `SceneProbes.cell_scores`, or else `ForegroundSegmenter.ownership`.
     occluder: Tensor  # (B, S, S): the probability of an occluder, according to the heads.
     pooling_weights: Tensor  # (B, cells)
     features: list[Tensor]  # Per head, (B, h, w, D) float16 of unit length.
@@ -124,10 +127,14 @@ def segment_boxes(
     class_id = tf.cast(outputs["class_id"], "int32")
     mask = segmenter.mask(pixels, segmentation_head.class_scores(cells, class_id))
     occlusion, thin = (_on_box(x, model.knows_boxes) for x in (outputs["occlusion"], inpainted))
+    if sublayers.probes.fitted:
+        order_scores = sublayers.probes.cell_scores(cells)
+    else:
+        order_scores = mask_of_cells(segmenter.ownership())
     return BoxPredictions(
         class_id,
         mask=mask * (1 - thin),
-        ownership=mask_of_cells(segmenter.ownership()),
+        order_scores=order_scores,
         occluder=tf.maximum(tf.sigmoid(occlusion - _OCCLUDER_THRESHOLD), thin),
         pooling_weights=weights,
         features=[tf.cast(maps, "float16") for maps in features],
@@ -141,8 +148,11 @@ def resolve_overlaps(
     """Turn what each crop shows by itself into the outputs for the whole photo."""
     shapes_of = sublayers.segmentation_head.shapes_of
     visible = overlaps.sharpened(overlaps.compete(alone.mask, boxes))
-    usual = overlaps.usual_shape(shapes_of(alone.class_id))
-    in_front = overlaps.depth_order(visible, alone.ownership, usual, boxes, alone.class_id)
+    if has_probes := sublayers.probes.fitted:
+        in_front = sublayers.probes.depth_order(visible, alone.order_scores, boxes, alone.class_id)
+    else:
+        usual = overlaps.usual_shape(shapes_of(alone.class_id))
+        in_front = overlaps.depth_order(visible, alone.order_scores, usual, boxes, alone.class_id)
 
     def covered_by_neighbours(near: Neighbours) -> Tensor:
         ahead = tf.gather(in_front[:, near.row], near.rows)[:, None, None]
@@ -159,14 +169,22 @@ def resolve_overlaps(
     lost = shown_by_neighbours * (1 - tf.reshape(cells_of(visible), (-1, GRID, GRID)))
     classes = in_batches(functools.partial(_reclassify, sublayers), (alone, lost, class_id))
     covered = tf.maximum(covered, _TRUST_IN_HEADS * alone.occluder)
-    amodal = overlaps.amodal_mask(visible, covered, shapes_of(classes["class_id"]))
-    return {
-        **classes,
-        "visible": visible,
-        "shape": amodal,
-        "hidden_share": overlaps.hidden_share(visible, amodal),
-        "in_front": in_front,
-    }
+    shapes = shapes_of(classes["class_id"])
+    if has_probes:
+        columns = (
+            alone,
+            visible,
+            probes.neighbours_ahead(visible, in_front, boxes),
+            classes["class_id"],
+        )
+        share = in_batches(functools.partial(_probe_share, sublayers), columns)
+        amodal = overlaps.amodal_mask(visible, covered, shapes, _UNBOXED_WITH_PROBES)
+        amodal = overlaps.limited(visible, amodal, share)
+    else:
+        amodal = overlaps.amodal_mask(visible, covered, shapes)
+        share = overlaps.hidden_share(visible, amodal)
+    masks = {"visible": visible, "shape": amodal}
+    return {**classes, **masks, "hidden_share": share, "in_front": in_front}
 
 
 def classify_boxes(
@@ -181,7 +199,7 @@ def classify_boxes(
             boxes uses it.
         lost: (B, h, w) on any grid, the fraction of each cell that shows a neighbour.
     """
-    heads, _, linear_term, calibrator, segmentation_head = sublayers
+    heads, _, linear_term, calibrator, segmentation_head, _ = sublayers
     head_scores = whole = [head.score(maps) for head, maps in zip(heads, features, strict=True)]
     if lost is not None:
         fractions = (shrink_mask(lost, maps)[..., 0] for maps in features)
@@ -193,7 +211,7 @@ def classify_boxes(
             logits = segmentation_head.logits(logits, own_mean, stats.occluded)
         else:
             logits = linear_term(logits, stats.pooled, calibrator.hidden_share(stats))
-    return Prediction(ops.softmax(logits), head_scores)
+    return Prediction(tf.nn.softmax(logits), head_scores)
 
 
 def output_specs(model: CompositionalNet) -> dict[str, tf.TensorSpec]:
@@ -254,6 +272,16 @@ def _reclassify(
         key: outputs[key] for key in ("probabilities", "familiarity") if key in outputs
     }
     return {"class_id": tf.cast(outputs["class_id"], "int32"), **kept}
+
+
+def _probe_share(
+    sublayers: Sublayers, alone: BoxPredictions, visible: Tensor, ahead: Tensor, class_id: Tensor
+) -> Tensor:
+    """Return a batch's hidden shares. A thin occluder hides a part of what the probe finds seen."""
+    cells, layer = sublayers.segmentation_head.cells(alone.features), sublayers.probes
+    solid = layer.hidden_share(layer.share_inputs(cells, visible, ahead, class_id))
+    thin = tf.reduce_mean(alone.inpainted[:, BORDER:-BORDER, BORDER:-BORDER], axis=(1, 2))
+    return 1 - (1 - solid) * (1 - thin)
 
 
 def _without_cells(head_scores: HeadScores, lost: Tensor) -> HeadScores:

@@ -26,7 +26,7 @@ from comp_keras.compnet.amodal.grid import (
 from comp_keras.compnet.auto.calibration import run_heads
 from comp_keras.compnet.auto.linear_term import logistic_regression
 from comp_keras.compnet.auto.search import Split, cross_entropy
-from comp_keras.compnet.base_layers import OptionalLayer
+from comp_keras.compnet.base_layers import OptionalLayer, is_set
 from comp_keras.compnet.examples import (
     CLEAN,
     DIFFICULT,
@@ -75,8 +75,7 @@ class SegmentationHead(OptionalLayer, saved_as="outliner", since_format=3):
 
     @property
     def knows_boxes(self) -> bool:
-        with tf.init_scope():
-            return bool(self.flag.numpy())
+        return is_set(self.flag)
 
     def cells(self, features: Sequence[Tensor]) -> Tensor:
         """Join each layer's (B, h, w, D) maps into (B, cells, depth) centred unit features."""
@@ -172,7 +171,7 @@ def fit_box_classifier(
 def _mean_feature(
     layer: SegmentationHead, store: FeatureStore, examples: Sequence[Example]
 ) -> Array:
-    batches = _stored_crops(store, examples)
+    batches = stored_crops(store, examples)
     sums = [np.mean(layer.cells(features), axis=1).sum(axis=0) for _, features, _ in batches]
     return np.sum(sums, axis=0) / len(examples)
 
@@ -181,7 +180,7 @@ def _masks(layer: SegmentationHead, subset: TrainingSubset) -> Array:
     """Return the (N, side, side) boolean masks of the examples that kept their pixels."""
     pixels, numbers = tf.TensorSpec(subset.pixels.spec(0).shape), tf.TensorSpec((None,), "int64")
 
-    @traced(input_signature=[*_stored_specs(subset.store), pixels, numbers])
+    @traced(input_signature=[*stored_specs(subset.store), pixels, numbers])
     def segment(features: Tensor, layout: CellLayout, crops: Tensor, labels: Tensor) -> Tensor:
         cells = layer.cells(features)
         class_scores = layer.class_scores(cells, labels)
@@ -190,7 +189,7 @@ def _masks(layer: SegmentationHead, subset: TrainingSubset) -> Array:
     examples = subset.with_pixels
     masks = np.zeros((len(examples), MASK_SIDE, MASK_SIDE), bool)
     labels, indices = np.array([example.label for example in examples]), np.arange(len(examples))
-    for span, features, layout in _stored_crops(subset.store, examples):
+    for span, features, layout in stored_crops(subset.store, examples):
         crops = subset.pixels.stack(indices[span], 0).astype("float32")
         masks[span] = segment(features, layout, crops, labels[span])
     for index, example in enumerate(examples):
@@ -209,7 +208,7 @@ def _fit_foreground_weights(
     """
     depth = layer.mean.shape[0]
     squares, products = np.zeros((depth, depth)), np.zeros(layer.foreground_weights.shape)
-    for span, features, layout in _stored_crops(store, examples):
+    for span, features, layout in stored_crops(store, examples):
         targets = np.asarray(cells_of(masks[span].astype("float32")))
         known = layout.in_photo * (1 - layout.in_other_box * (targets < 0.5))
         cells = np.asarray(layer.cells(features)) * known[..., None]
@@ -239,15 +238,15 @@ def _cluster_shapes(cells: Array, rng: np.random.Generator) -> Array:
 def _own_means(layer: SegmentationHead, store: FeatureStore, examples: Sequence[Example]) -> Array:
     """Return (N, depth): the mean feature of each object's own cells."""
 
-    @traced(input_signature=_stored_specs(store))
+    @traced(input_signature=stored_specs(store))
     def own_mean(features: list[Tensor], layout: CellLayout) -> Tensor:
         cells = layer.cells(features)
         return weighted_mean(cells, ForegroundSegmenter(cells, layout).pooling_weights())
 
-    return np.concatenate([own_mean(*batch) for _, *batch in _stored_crops(store, examples)])
+    return np.concatenate([own_mean(*batch) for _, *batch in stored_crops(store, examples)])
 
 
-def _stored_crops(
+def stored_crops(
     store: FeatureStore, examples: Sequence[Example]
 ) -> Iterator[tuple[slice, list[Array], CellLayout]]:
     """Yield batches of crops: their span among the examples, their features and their layout."""
@@ -259,8 +258,8 @@ def _stored_crops(
         yield span, features, CellLayout(*np.stack(layouts, axis=1).astype("float32"))
 
 
-def _stored_specs(store: FeatureStore) -> list[Any]:
-    """Return the shapes and types of the features and the layout that `_stored_crops` yields."""
+def stored_specs(store: FeatureStore) -> list[Any]:
+    """Return the shapes and types of the features and the layout that `stored_crops` yields."""
     cells = tf.TensorSpec((None, GRID * GRID))
     return [[store.spec(layer) for layer in range(store.columns)], CellLayout(cells, cells)]
 

@@ -51,6 +51,11 @@ class CropStream:
 
         self._cut = traced(cut, input_signature=[_IMAGE, _BOX])
 
+    def cut(self, image: Array, boxes: Array) -> Array:
+        """Return the crops of (N, 4) boxes of any RGB uint8 image."""
+        pixels = tf.constant(image)
+        return np.stack([self._cut(pixels, box) for box in boxes])
+
     def batches(self, rng: np.random.Generator | None, size: int = BATCH_SIZE) -> Iterator[Batch]:
         """Decode one photo at a time, in a random order if there is an `rng`."""
         order = rng.permutation(len(self.photos)) if rng else range(len(self.photos))
@@ -103,9 +108,10 @@ class CropStream:
         marked, difficult = _is_marked(photo), self._is_difficult(photo)
         whole = ~marked & ~_is_set(photo.truncated, photo)
         for row, (box, label) in enumerate(zip(photo.boxes, photo.labels, strict=True)):
-            layout = _traced_layout()(box, np.delete(regions, row, axis=0), photo.size)
             info = BoxInfo(
-                CellLayout(*(np.asarray(cells, bool) for cells in layout)),
+                photo,
+                row,
+                crop_layout(regions, row, photo.size),
                 mask=_box_mask(photo, row),
                 whole=bool(whole[row]),
                 marked=bool(marked[row]),
@@ -113,6 +119,12 @@ class CropStream:
                 held_out=held_out,
             )
             yield self._cut(image, box).numpy(), label, info
+
+
+def crop_layout(boxes: Array, row: int, size: Sequence[int]) -> CellLayout:
+    """Return the boolean layout of one of (N, 4) boxes, in a photo of a height and width."""
+    layout = _traced_layout()(boxes[row], np.delete(boxes, row, axis=0), size)
+    return CellLayout(*(np.asarray(cells, bool) for cells in layout))
 
 
 def background_patches(photos: Photos, rng: np.random.Generator) -> list[Array]:

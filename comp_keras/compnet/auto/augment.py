@@ -73,6 +73,7 @@ def augmented_images(
     training_painter, held_out_painter = painting.split_occluders(backgrounds, image_format)
     order = rng.permutation(len(subset.with_pixels))
     draw_other_class = _other_class_sampler(subset, object_masks, rng)
+    is_one_class = len({example.label for example in subset.with_pixels}) == 1
     count = min(recipe.occluded_copies, most * len(order))
     for number in progress(range(count), "Augmented images"):
         index = order[number % len(order)]
@@ -81,6 +82,8 @@ def augmented_images(
         kind, mask = PASTED, np.zeros(image.shape[:2], bool)
         if recipe.varied_copies:
             kind = str(rng.choice(kinds, p=list(KIND_PROBABILITIES.values())))
+        if kind == OTHER_CLASS and is_one_class:  # No position could tell the two objects apart.
+            kind = FROM_SIDE
         if kind == PASTED:
             image, mask = painter.cut_paste(image, rng)
         elif kind == FROM_SIDE:

@@ -20,7 +20,7 @@ from sklearn.isotonic import IsotonicRegression
 
 from comp_keras.compnet.auto.augment import FROM_SIDE, OTHER_CLASS, PASTED, THIN
 from comp_keras.compnet.auto.search import Split
-from comp_keras.compnet.base_layers import OptionalLayer
+from comp_keras.compnet.base_layers import OptionalLayer, is_set
 from comp_keras.compnet.examples import (
     CLEAN,
     DIFFICULT,
@@ -103,8 +103,7 @@ class Calibrator(OptionalLayer, saved_as="gauges", since_format=2):
 
     @property
     def calibrated(self) -> bool:
-        with tf.init_scope():
-            return bool(self.flag.numpy())
+        return is_set(self.flag)
 
     def hidden_share(self, stats: OcclusionStats, inpainted: Tensor = 0.0) -> Tensor:
         """Return the (B,) hidden share. It is at least `inpainted`, which the heads partly miss."""

@@ -90,6 +90,8 @@ def fit_blend(
 
 def logistic_regression(features: Array, labels: Array, weights: Array) -> tuple[Array, Array]:
     """Return the (D, classes) kernel and the bias for (N, D) features of weighted examples."""
+    if not np.ptp(labels):
+        return np.zeros((features.shape[1], 1)), np.zeros(1)
     features = features.astype("float64")
     mean = features.mean(axis=0)
     spread = max(np.std(features - mean), 1e-6)

@@ -80,6 +80,8 @@ def search_settings(
     initializer: Initializer, score: Scorer, split: Split, recipe: Recipe, progress: Progress
 ) -> Settings:
     """Return the settings under which an initialised head does best on the validation examples."""
+    if initializer.head.mixture.num_classes == 1:  # Every setting then has a loss of 0.
+        return starting_settings(recipe)
     examples = first_of_each_class(split.clean_training, _IMAGES_PER_CLASS)
 
     def loss(settings: Settings) -> float:
