@@ -29,6 +29,7 @@ _VOC_NAMES = {
     **{"airplane": "aeroplane", "motorcycle": "motorbike", "couch": "sofa", "tv": "tvmonitor"},
     **{"dining table": "diningtable", "potted plant": "pottedplant"},
 }
+_FROM_CROP = "Same class from the crop alone, as in LiteRT and ONNX"
 _PIXEL_STEP = 7  # Every seventh pixel goes into the AUC.
 
 
@@ -36,7 +37,7 @@ def masks(model: Any, sets: Sequence[ck.data.Photos], least_side: int = 0) -> Ro
     """Score the visible masks of the model's classes. All boxes are given, but no label."""
     ious: dict[str, list[float]] = defaultdict(list)
     scores: dict[str, list[Array]] = defaultdict(list)
-    is_own = []
+    is_own, same = [], []
     for photos in sets:
         names = [_VOC_NAMES.get(name, name) for name in photos.class_names]
         for photo in (photo for photo in photos if len(photo.boxes)):
@@ -46,6 +47,9 @@ def masks(model: Any, sets: Sequence[ck.data.Photos], least_side: int = 0) -> Ro
                 continue
             image, truths = photo.read(), photo.masks
             scene, anything = ck.explain_photo(model, image, photo.boxes), truths.any(axis=0)
+            same += np.array(_same_from_crops(model, photo, scene["class_id"]))[
+                large & known
+            ].tolist()
             for row in np.flatnonzero(large & known):
                 window, ours = enlarge_mask(scene["visible"][row], photo.boxes[row])
                 found = {OURS: ours, "Ellipse": box_baselines.ellipse(ours.shape)}
@@ -56,7 +60,7 @@ def masks(model: Any, sets: Sequence[ck.data.Photos], least_side: int = 0) -> Ro
                     ious[name].append(_iou(values > 0.5, own))
                     scores[name] += [values[taken][::_PIXEL_STEP]] if (taken & ~own).any() else []
                 is_own += [own[taken][::_PIXEL_STEP]] if (taken & ~own).any() else []
-    rows: Rows = {"Objects": len(ious[OURS])}
+    rows: Rows = {"Objects": len(ious[OURS]), _FROM_CROP: interval(np.array(same, float))}
     rows |= {f"IoU in percent, {name}": interval(np.array(v)) for name, v in ious.items()}
     for name, values in scores.items():
         rows[f"AUC, own against other objects' pixels, {name}"] = _auc(
@@ -116,6 +120,7 @@ def desk(model: Any, folder: Path) -> Rows:
         entries, scene = truths[photo.image_id], ck.explain_photo(model, photo.read(), photo.boxes)
         hides = np.array([[b["id"] in a["in_front_of"] for b in entries] for a in entries])
         pairs += _pairs(scene, photo.boxes, hides)
+        found[_FROM_CROP] += _same_from_crops(model, photo, scene["class_id"])
         visible = ck.paste_masks(scene["visible"], photo.boxes, photo.size)
         hatched = ck.paste_masks(scene["shape"] - scene["visible"], photo.boxes, photo.size)
         for row, entry in enumerate(entries):
@@ -172,6 +177,11 @@ def _order_rows(pairs: list[tuple[float, bool, bool]]) -> Rows:
         "It is then right": in_front[printed] > 0.5,
     }
     return {"Pairs": len(pairs)} | {name: interval(1.0 * values) for name, values in rows.items()}
+
+
+def _same_from_crops(model: Any, photo: ck.data.Photo, class_id: Array) -> list[bool]:
+    probabilities = model.predict_on_batch(crops(photo.read(), photo.boxes, model.image_size))
+    return (probabilities.argmax(axis=1) == class_id).tolist()
 
 
 def _decoded(run_lengths: dict[str, Any]) -> Array:

@@ -74,12 +74,8 @@ class ProbeTrainer:
         subset: TrainingSubset,
         image_format: ImageFormat,
     ) -> None:
-        self.layer, self.head, self.subset, self.store = (
-            layer,
-            segmentation_head,
-            subset,
-            subset.store,
-        )
+        self.layer, self.head = layer, segmentation_head
+        self.subset, self.store = subset, subset.store
         *size, channels = image_format.shape
         self._crop = CropStream(Photos([], []), (size[0], size[1]), channels, MARGIN).cut
         features, layout = stored_specs(self.store)
@@ -97,15 +93,12 @@ class ProbeTrainer:
     ) -> None:
         """Fit on `count` heaps. `masks` are those of `fit_class_masks`."""
         cutouts = self._cut_out_whole_objects(masks)
-        if len(cutouts) < 2:
-            return
-        heaps = self._observed_heaps(cutouts, count, rng, progress)
+        heaps = self._observed_heaps(cutouts, count, rng, progress) if len(cutouts) > 1 else []
         if sum(heap.hides.sum() for heap, _ in heaps) < _FEWEST_PAIRS:
+            progress.note("There are too few heaps to learn the order from, so shapes will decide.")
             return
         if (accuracy := self._fit_order(heaps)) < _LEAST_ACCURACY:
-            progress.note(
-                "The features do not tell which object is in front, so shapes will decide."
-            )
+            progress.note("The features do not tell what is in front, so shapes will decide.")
             return
         self._fit_share(heaps)
         self._fit_ground_weight(accuracy)
@@ -117,7 +110,7 @@ class ProbeTrainer:
         A whole object fills its box, shares little of it with others, and looks like its class.
         """
         examples = self.subset.with_pixels
-        own = np.asarray(cells_of(np.float32([masks[example.row] for example in examples])))
+        own = np.asarray(cells_of(np.array([masks[e.row] for e in examples], "float32")))
         means = np.concatenate(
             [
                 unit_length(tf.einsum("bp,bpd->bd", own[span], self.head.cells(features)))
@@ -133,7 +126,8 @@ class ProbeTrainer:
         for label in range(self.layer.class_directions.shape[0]):
             rows = np.flatnonzero(labels == label)
             signs = covered[rows], -own[rows].sum(axis=1), -means[rows] @ means[rows].mean(axis=0)
-            ranked = rows[np.lexsort((sum(map(scipy.stats.rankdata, signs)), is_cut[rows]))]
+            ranks = scipy.stats.rankdata(signs, axis=1).sum(axis=0)
+            ranked = rows[np.lexsort((ranks, is_cut[rows]))]
             chosen = ranked[: int(np.clip(_WHOLE_FRACTION * len(rows), 1, most))]
             directions.append(means[chosen].mean(axis=0))
             for index in chosen:
@@ -181,7 +175,7 @@ class ProbeTrainer:
                     weights[front, back].T @ cells[front] - weights[back, front].T @ cells[back]
                 )
                 folds.append(number % _FOLDS)
-        differences, depth = np.array(pairs), np.shape(squares)[-1]
+        differences, depth = np.array(pairs), pairs[0].shape[-1]
         penalties = _ORDER_PENALTY * np.einsum("kdd->k", squares) / depth + 1e-6
         sums = np.einsum("nkd,nf->kdf", differences, np.eye(_FOLDS)[folds])
         by_fold = np.linalg.solve(squares + penalties[:, None, None] * np.eye(depth), sums)
