@@ -103,6 +103,7 @@ def test_each_photo_of_a_batch_gets_the_answers_of_explain_photo(model, exported
         (0, [0, 1, 2], ck.explain_photo(model, PHOTO, BOXES)),
         (1, [0, 2], ck.explain_photo(model, PHOTO[:60, :80], BOXES[:2])),
     ):
+        assert not explanation.pop("ignored").any()  # The signature takes no scores.
         for key, expected in explanation.items():
             found = served[key][photo, rows]
             assert_allclose(found[:, rows] if key == "in_front" else found, expected, atol=1e-3)
