@@ -101,7 +101,13 @@ def _add_demo(commands: Any) -> None:
 
 def _add_train(commands: Any) -> None:
     train = _add_command(commands, "train", "train a classifier that copes with occlusion")
-    train.add_argument("data", type=Path, metavar="DATA", help=_DATA_HELP)
+    train.add_argument(
+        "data",
+        type=Path,
+        nargs="+",
+        metavar="DATA",
+        help=f"{_DATA_HELP}; several are joined by class name",
+    )
     _add_training_options(train)
     train.add_argument(
         "--backgrounds",
@@ -129,6 +135,9 @@ def _add_train(commands: Any) -> None:
     )
     train.add_argument(
         "--cache", type=Path, metavar="DIR", help="keep the images' features there for the next run"
+    )
+    train.add_argument(
+        "--show-settings", action="store_true", help="print the settings that were chosen"
     )
     _add_data_options(train, "train")
 
@@ -213,7 +222,10 @@ def _add_evaluate(commands: Any) -> None:
     evaluate.add_argument("model", type=Path, metavar="MODEL.keras")
     evaluate.add_argument("data", type=Path, metavar="DATA", help=_DATA_HELP)
     evaluate.add_argument(
-        "--report", type=Path, metavar="DIR", help="write index.html there, with the worst mistakes"
+        "--report",
+        type=Path,
+        metavar="DIR",
+        help="write index.html and audit.csv there, with mistakes and doubtful labels",
     )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument(

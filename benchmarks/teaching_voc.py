@@ -14,7 +14,6 @@ import numpy as np
 from benchmarks import runs
 from benchmarks.teaching_methods import prepare_method
 from comp_keras.backbones.resnet import pretrained_resnet
-from comp_keras.core.progress import Progress
 from comp_keras.data.coco import CocoInstances
 from comp_keras.evaluation.context import (
     context_precision,
@@ -49,7 +48,7 @@ def run(data: Path, folder: Path, method: str, seed: int) -> None:
     model, pairs = prepare_method(
         method,
         lambda: multi_label_classifier(
-            pretrained_resnet(), len(train.class_names), SIZE, batches, "raw", Progress()
+            pretrained_resnet(), len(train.class_names), SIZE, batches, "raw"
         ),
         batches,
         multi_label=True,

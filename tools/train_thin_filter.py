@@ -17,7 +17,7 @@ import comp_keras as ck
 from comp_keras.compnet.auto import thin_training
 from comp_keras.compnet.auto.thin_filter import ThinFilter
 from comp_keras.core.aliases import Array
-from comp_keras.core.progress import Progress
+from comp_keras.core.progress import Progress, Step
 from comp_keras.data.images import image_files
 
 SIZE = (224, 224)
@@ -71,7 +71,9 @@ def main() -> None:
         (np.stack([as_photographed(crop, rng) for crop in crops]), opacity)
         for crops, opacity in thin_training.painted_batches(images, sheets, args.steps, rng)
     )
-    thin_training.train(thin_filter, batches, args.steps, rng, Progress(verbose=True))
+    with Progress(verbose=True) as progress, progress.step("Training"):
+        progress.plan([Step("Training", args.steps, "filter")])
+        thin_training.train(thin_filter, batches, args.steps, rng, progress)
     weights = {weight.name: weight.numpy().astype("float16") for weight in thin_filter.convolutions}
     safetensors.numpy.save_file(weights, args.out)
 

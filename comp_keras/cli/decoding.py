@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from comp_keras.cli.outputs import note
 from comp_keras.core.aliases import Array
-from comp_keras.core.progress import Progress
+from comp_keras.core.progress import loop_bar
 from comp_keras.data.folders import ImageFolder
 from comp_keras.data.images import read_image, read_small
 from comp_keras.data.photos import Photo, Photos
@@ -47,7 +47,7 @@ class ImageDecoder:
     ) -> Iterator[tuple[Source, Array]]:
         """As `decode`, under a progress bar. It is an error if not one of them can be read."""
         count = 0
-        for decoded in self.decode(Progress(True)(sources, title, unit="image")):
+        for decoded in self.decode(loop_bar(sources, title, unit="image")):
             count += 1
             yield decoded
         if not count:

@@ -1,8 +1,8 @@
 """`comp-keras evaluate`: measure a model on labelled images, and print the result.
 
 A single-label model gets its accuracy per object, and a multi-label one its mAP on whole photos.
-`--report` adds an HTML page, and `--occlusion` the benchmark with synthetic occluders. Neither
-changes those figures.
+`--report` adds an HTML page and an audit, and `--occlusion` the benchmark with synthetic occluders.
+Neither changes those figures.
 """
 
 import argparse
@@ -13,10 +13,10 @@ from typing import Any
 
 from comp_keras.cli.decoding import ImageDecoder
 from comp_keras.cli.loading import (
+    announce_boxes,
     files_of,
     load_data,
     load_runner,
-    note_if_trained_on_crops,
     object_images,
 )
 from comp_keras.cli.outputs import (
@@ -26,6 +26,7 @@ from comp_keras.cli.outputs import (
     print_json,
     require_writable_file,
     save_page,
+    save_table,
 )
 from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.core.aliases import Array
@@ -33,6 +34,7 @@ from comp_keras.data.folders import ImageFolder
 from comp_keras.data.formats.splits import HELD_OUT
 from comp_keras.data.images import image_files
 from comp_keras.data.photos import Photos
+from comp_keras.evaluation import audit
 from comp_keras.evaluation.occlusion import check_single_label, run_benchmark
 from comp_keras.evaluation.outcomes import (
     MultiLabelOutcomes,
@@ -57,20 +59,23 @@ def run(args: argparse.Namespace) -> None:
     data = _load_test_data(args, runner)
     inputs = InputFiles([args.model, *files_of(data), *occluder_files])
     plots = PictureFolder(args.plots, inputs) if args.plots else None
-    if page := args.report and args.report / "index.html":
-        inputs.refuse_as_output(page, "--report")
-        require_writable_file(page, "--report")
+    report_files = [args.report / name for name in ("index.html", "audit.csv") if args.report]
+    for path in report_files:
+        inputs.refuse_as_output(path, "--report")
+        require_writable_file(path, "--report")
 
     outcomes = _evaluate(args, runner, data, decoder)
     readable = decoder.without_damaged(data)
     warning = _training_warning(args, runner, outcomes.files)
     if warning:
         note(f"comp-keras: warning: {warning}")
-    if page:
+    if report_files:
+        page, table = report_files
         notes = [data.summary(), *_damaged_lines(decoder)]
         title = f"{args.model.name} on {args.data}"
         save_page(report_page(outcomes, title, "\n".join(notes), warning), page)
-        note(f"Saved {page}.")
+        save_table(audit.COLUMNS, outcomes.audit.rows(), table)
+        note(f"Saved {page} and {table}.")
 
     summary = outcomes.summary()
     if isinstance(outcomes, Outcomes):
@@ -130,7 +135,7 @@ def _evaluate(
         return evaluate_files(runner, data, decode)
     if runner.multi_label:
         return evaluate_photos(runner, data, decode)
-    note_if_trained_on_crops(args, runner)
+    announce_boxes(args, runner)
     return evaluate_boxes(PhotoRunner(runner), data, decode)
 
 

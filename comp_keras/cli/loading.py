@@ -2,7 +2,9 @@
 
 import argparse
 import errno
+import functools
 import inspect
+import operator
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +22,13 @@ from comp_keras.core.aliases import Size
 from comp_keras.core.checks import checked_size
 from comp_keras.core.files import named_write_errors
 from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA
-from comp_keras.data.folders import ImageFolder, LabelledImages, PhotoCrops, read_class_folders
+from comp_keras.data.folders import (
+    ImageFolder,
+    LabelledImages,
+    PhotoCrops,
+    join_folders,
+    read_class_folders,
+)
 from comp_keras.data.formats.read import LabelWarning, holds_boxes, read_boxes
 from comp_keras.data.formats.splits import TRAINING
 from comp_keras.data.photos import Photos, keep_objects
@@ -50,13 +58,14 @@ def load_runner(args: argparse.Namespace) -> ImageRunner:
     )
 
 
-def note_if_trained_on_crops(args: argparse.Namespace, runner: ImageRunner) -> None:
-    """Tell the user if a CompositionalNet is about to get boxes, but was not trained on any."""
+def announce_boxes(args: argparse.Namespace, runner: ImageRunner) -> None:
+    """Say that the first photo is slow, and warn if the model was not trained on boxes."""
     if isinstance(runner.model, CompositionalNet) and not runner.model.knows_boxes:
         note(
             f"{args.model} was trained on crops, so its masks and hidden shares are rough. Train "
             "one on photos with boxes."
         )
+    note("Preparing the model for boxes. The first photo takes some seconds.")
 
 
 def load_backbone(args: argparse.Namespace) -> Backbone:
@@ -134,22 +143,53 @@ def load_data(
         folder_classes: A model's class names, by which class folders are then numbered.
         default_split: The split to read if the user gave no `--split`.
     """
-    split = args.split or default_split
-    if args.format or holds_boxes(args.data):
-        return _load_photos(args, split)
+    data = _load_source(args, args.data, folder_classes, args.split or default_split)
+    _check_classes_have_boxes(args, data)
+    return data
+
+
+def load_joined_data(args: argparse.Namespace) -> ImageFolder | Photos:
+    """As `load_data`, where `args.data` lists several sources. Their classes are joined by name."""
+    paths = list({path.resolve(): path for path in args.data}.values())
+    sources: list[Any] = [_load_source(args, path, None, args.split or TRAINING) for path in paths]
+    by_kind = {type(source): path for source, path in zip(sources, paths, strict=True)}
+    if len(by_kind) > 1:
+        raise ValueError(
+            f"{by_kind[Photos]} holds photos with boxes, but {by_kind[ImageFolder]} holds class "
+            "folders. Give sources of one kind."
+        )
+    data = functools.reduce(operator.add if Photos in by_kind else join_folders, sources)
+    _check_classes_have_boxes(args, data)
+    if len(sources) > 1:
+        note(f"In all: {len(data):,} images of {len(data.class_names):,} classes")
+    return data
+
+
+def _load_source(
+    args: argparse.Namespace, path: Path, folder_classes: Sequence[str] | None, split: str
+) -> ImageFolder | Photos:
+    if args.format or holds_boxes(path):
+        return _load_photos(args, path, split)
     if args.classes or args.coco_sub or args.images or args.min_area:
         raise ValueError(
             "--classes, --coco-sub, --images and --min-area are for a COCO file or other labels "
-            f"with boxes, but {args.data} holds class folders."
+            f"with boxes, but {path} holds class folders."
         )
-    folder = read_class_folders(args.data, folder_classes, split=split)
+    folder = read_class_folders(path, folder_classes, split=split)
     note(folder.summary())
-    if any(path.suffix.lower() in _LABEL_SUFFIXES for path in folder.skipped):
+    if any(file.suffix.lower() in _LABEL_SUFFIXES for file in folder.skipped):
         note("  If those are labels with boxes, pass --format to use them.")
     return folder
 
 
-def _load_photos(args: argparse.Namespace, split: str) -> Photos:
+def _check_classes_have_boxes(args: argparse.Namespace, data: ImageFolder | Photos) -> None:
+    counts = data.counts() if args.classes and isinstance(data, Photos) else {}
+    if isinstance(data, Photos) and (missing := [name for name, n in counts.items() if not n]):
+        large = " that is large enough" if args.min_area or args.coco_sub else ""
+        raise ValueError(f"{data.source} has no class {missing[0]!r}, or no box of it{large}.")
+
+
+def _load_photos(args: argparse.Namespace, path: Path, split: str) -> Photos:
     """Read the photos, and keep the objects that --classes, --min-area or --coco-sub ask for."""
     classes, min_area = args.classes, args.min_area
     if args.coco_sub:
@@ -157,17 +197,15 @@ def _load_photos(args: argparse.Namespace, split: str) -> Photos:
             raise ValueError("--coco-sub has its own 20 classes, which differ. Leave it out.")
         classes, min_area = COCO_SUB_CLASSES, COCO_SUB_MIN_AREA
     photos = read_boxes_quietly(
-        args.data, images=args.images, format=args.format, classes=classes, split=split
+        path, images=args.images, format=args.format, classes=classes, split=split
     )
-    if args.classes and (missing := [name for name, n in photos.counts().items() if not n]):
-        raise ValueError(f"{args.data} has no class {missing[0]!r}, or no box of it.")
     if min_area:
         small = sum(int((photo.areas < min_area).sum()) for photo in photos)
         photos = photos.replace(keep_objects(photo, photo.areas >= min_area) for photo in photos)
         if small:
             photos.skipped.add(f"objects of under {min_area:,} pixels", "", small)
         if not any(photos.counts().values()):
-            raise ValueError(f"No object in {args.data} has {min_area} pixels. Lower --min-area.")
+            raise ValueError(f"No object in {path} has {min_area} pixels. Lower --min-area.")
     if args.coco_sub:
         photos = photos.replace(photo for photo in photos if len(photo.boxes))
     note(photos.summary())

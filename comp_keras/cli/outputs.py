@@ -5,6 +5,7 @@ A command checks its output paths before any long work, and never writes over on
 """
 
 import contextlib
+import csv
 import io
 import itertools
 import json
@@ -14,7 +15,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from comp_keras.core.files import atomic_write, named_write_errors
 
 # Most file systems allow names of 255 bytes. This limit leaves room for a number and an ending.
 _MAX_STEM_BYTES = 200
+_FORMULA_STARTS = ("=", "+", "-", "@")  # A spreadsheet runs a cell that starts with one of these.
 
 
 def start_quietly() -> None:
@@ -95,6 +97,24 @@ def save_page(page: str, path: Path) -> None:
     """Write an HTML page. Bytes of file names that are not UTF-8 become question marks."""
     with atomic_write(path) as draft:
         draft.write_text(page, "utf-8", "replace")
+
+
+def save_table(columns: Sequence[str], rows: Iterable[Iterable[str | float]], path: Path) -> None:
+    """Write a CSV file with text in quotes. File names are treated as in `save_page`."""
+    with (
+        atomic_write(path) as draft,
+        draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        print(",".join(columns), file=file)
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        writer.writerows(map(csv_cell, row) for row in rows)
+
+
+def csv_cell(value: str | float) -> str | float:
+    """Leave NaN blank, and put an apostrophe before text that a spreadsheet would run."""
+    if isinstance(value, str):
+        return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value
+    return "" if math.isnan(value) else round(value, 6)
 
 
 class InputFiles:

@@ -17,14 +17,15 @@ import numpy as np
 from comp_keras.cli.coco_output import CocoOutput
 from comp_keras.cli.decoding import ImageDecoder
 from comp_keras.cli.loading import (
+    announce_boxes,
     files_of,
     load_runner,
-    note_if_trained_on_crops,
     read_boxes_quietly,
 )
 from comp_keras.cli.outputs import (
     InputFiles,
     PictureFolder,
+    csv_cell,
     note,
     print_json,
     require_writable_file,
@@ -46,7 +47,6 @@ from comp_keras.evaluation.plots import plot_hidden
 from comp_keras.models.image_runner import ImageRunner
 
 UNKNOWN = "unknown"  # The class of an object that is less familiar than --unknown-below.
-_FORMULA_STARTS = ("=", "+", "-", "@")  # A spreadsheet runs a cell that starts with one of these.
 
 Record = dict[str, Any]  # One object, as `--json` prints it.
 Listing = Sequence[tuple[Path, list[Path]]]  # Each file or folder of the user's, with its images.
@@ -120,7 +120,7 @@ def _check_model(args: argparse.Namespace, runner: ImageRunner) -> None:
             "with the default recipe."
         )
     if args.boxes:
-        note_if_trained_on_crops(args, runner)
+        announce_boxes(args, runner)
     elif getattr(runner.model, "knows_boxes", False):
         note(
             f"Warning: {args.model} was trained on boxes, but gets none, so it takes each whole "
@@ -283,7 +283,7 @@ class CsvPrinter:
         if not self._has_header:
             print(",".join(row))
             self._has_header = True
-        self._writer.writerow(map(_csv_cell, row.values()))
+        self._writer.writerow(map(csv_cell, row.values()))
         sys.stdout.flush()
 
 
@@ -302,10 +302,3 @@ def _csv_columns(record: Record) -> dict[str, Any]:
     for rank, entry in enumerate(record.get("top", [])[1:], start=2):
         row |= {f"{key}_{rank}": value for key, value in entry.items()}
     return row
-
-
-def _csv_cell(value: str | float) -> str | float:
-    """Leave NaN blank, and put an apostrophe before text that a spreadsheet would run."""
-    if isinstance(value, str):
-        return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value
-    return "" if math.isnan(value) else round(value, 6)

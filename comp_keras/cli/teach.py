@@ -21,7 +21,7 @@ from comp_keras.cli.workspace import Workspace, open_workspace
 from comp_keras.compnet.amodal.explain import add_masks
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Size
-from comp_keras.core.progress import Progress
+from comp_keras.core.progress import loop_bar
 from comp_keras.data.photos import Photo, Photos, count_without_mask
 from comp_keras.data.scenes import Scenes, photo_batches, read_scene, stacked_scenes
 from comp_keras.evaluation.context import context_precision
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     refuse_transformer(Graph(backbone.model))
     photos = ImageDecoder().check(photos)
     # The workspace keeps masks by the photos' order, so it must know just which ones are used.
-    input_files = [*files_of(photos), *filter(None, [args.masks_from])]
+    input_files = [args.data, *files_of(photos), *filter(None, [args.masks_from])]
 
     with open_workspace(args, input_files) as workspace, progress_to_stderr():
         photos = _with_masks(photos, backbone, mask_model, workspace)
@@ -135,9 +135,7 @@ def _new_model(
     """Fit a multi-label head to the backbone, wrap both for teaching, and compile them."""
     network, preprocess, size = backbone
     model = teach_compositionality(
-        multi_label_classifier(
-            network, len(class_names), size, batches, preprocess, Progress(True)
-        ),
+        multi_label_classifier(network, len(class_names), size, batches, preprocess, verbose=True),
         layers=args.layers,
         variant=args.variant,
         multi_label=True,
@@ -163,7 +161,7 @@ def _fit(
     note("Teaching. The first step also builds the graph, and takes far longer.")
     steps = len(batches)
     steps_done = epochs_done * steps
-    bar = Progress(True)(None, "Teaching", unit="step", total=epochs * steps, initial=steps_done)
+    bar = loop_bar(None, "Teaching", unit="step", total=epochs * steps, initial=steps_done)
 
     def advance(batch: int, logs: dict[str, float]) -> None:
         bar.set_postfix(epoch=bar.n // steps + 1, loss=f"{logs['loss']:.3f}", refresh=False)

@@ -14,14 +14,14 @@ import keras
 import tensorflow as tf
 
 from comp_keras.cli.decoding import ImageDecoder
-from comp_keras.cli.loading import Backbone, files_of, load_backbone, load_data
+from comp_keras.cli.loading import Backbone, files_of, load_backbone, load_joined_data
 from comp_keras.cli.outputs import check_model_path, note, progress_to_stderr
+from comp_keras.cli.verdict import verdict
 from comp_keras.cli.workspace import Workspace, open_workspace
 from comp_keras.compnet.batches import MAX_BACKGROUNDS
 from comp_keras.compnet.model import CompositionalNet, compositional_net
 from comp_keras.core.aliases import Array
 from comp_keras.core.files import exclusive_lock, named_write_errors
-from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import at_most
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.folders import ImageFolder
@@ -35,27 +35,23 @@ _CACHE_FEATURES, _CACHE_LOCK = ".comp_keras-features", ".comp_keras-lock"
 
 def run(args: argparse.Namespace) -> None:
     check_model_path(args.out)
-    progress = Progress(verbose=True)
     with locked_cache(args.cache):
-        with progress.timed("reading"):
-            data, decoder = _with_usable_classes(args, load_data(args)), ImageDecoder()
-            background_files = image_files(args.backgrounds)
-            backgrounds = _read_backgrounds(background_files, decoder)
-            # The model is made first, so that a mistake in its flags need not wait for the check.
-            backbone = load_backbone(args)
-            model = _new_model(args, backbone, data.class_names)
-            checked = _with_usable_classes(args, decoder.check(data))
-            if checked.class_names != data.class_names:  # A class had only damaged photos.
-                model = _new_model(args, backbone, checked.class_names)
-            data = checked
-        input_files = [*files_of(data), *background_files]
+        data, decoder = _with_usable_classes(load_joined_data(args)), ImageDecoder()
+        background_files = image_files(args.backgrounds)
+        backgrounds = _read_backgrounds(background_files, decoder)
+        # The model is made first, so that a mistake in its flags need not wait for the check.
+        backbone = load_backbone(args)
+        model = _new_model(args, backbone, data.class_names)
+        checked = _with_usable_classes(decoder.check(data))
+        if checked.class_names != data.class_names:  # A class had only damaged photos.
+            model = _new_model(args, backbone, checked.class_names)
+        input_files = [*args.data, *files_of(checked), *background_files]
         with open_workspace(args, input_files) as workspace, progress_to_stderr():
-            with progress.timed("training"):
-                model = _train(args, model, data, backgrounds, workspace)
-            with progress.timed("saving"):
-                workspace.finish(model)
-    _note_fitted_settings(model)
-    progress.show_seconds("The run")
+            model = _train(args, model, checked, backgrounds, workspace)
+            workspace.finish(model)
+    if args.show_settings:
+        _note_fitted_settings(model)
+    note(verdict(model))
 
 
 @contextlib.contextmanager
@@ -73,9 +69,7 @@ def locked_cache(folder: Path | None) -> Iterator[None]:
         yield
 
 
-def _with_usable_classes(
-    args: argparse.Namespace, data: ImageFolder | Photos
-) -> ImageFolder | Photos:
+def _with_usable_classes(data: ImageFolder | Photos) -> ImageFolder | Photos:
     """Leave out the classes of photos that have no box. Every class folder needs an image."""
     if isinstance(data, Photos):
         data = _without_empty_classes(data)

@@ -86,11 +86,11 @@ def open_workspace(args: argparse.Namespace, input_files: Iterable[Path]) -> Ite
     """Lock the workspace of `args.out` during a block, so that no second run can use it.
 
     An earlier run's progress is kept only if that run had the same arguments and the same files.
-    Those are `input_files`, `args.data`, and the files of `args.backbone`.
+    Those are `input_files` and the files of `args.backbone`.
     """
     backbone = Path(args.backbone)
     weights = walk_files(backbone) if backbone.is_dir() else [backbone]
-    files = [path for path in (*input_files, args.data, *weights) if path.is_file()]
+    files = [path for path in (*input_files, *weights) if path.is_file()]
     InputFiles(files).refuse_as_output(args.out, "--out")
     fingerprint = _fingerprint(args, files)
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from comp_keras.compnet import steps
 from comp_keras.compnet.amodal.probe_training import ProbeTrainer, heap_count
 from comp_keras.compnet.amodal.segmentation_head import fit_box_classifier, fit_class_masks
 from comp_keras.compnet.auto.augment import add_augmented_images, augmented_images
@@ -20,6 +21,7 @@ from comp_keras.compnet.auto.search import (
     split_examples,
 )
 from comp_keras.compnet.auto.thin_training import fit_thin_filter
+from comp_keras.compnet.auto.validation import Validation, validate
 from comp_keras.compnet.examples import (
     Example,
     FeatureDataset,
@@ -36,6 +38,13 @@ from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
 
 
+class Findings(NamedTuple):
+    """What a run of `adapt` gives besides the weights."""
+
+    settings: list[Settings]  # One for each head.
+    validation: Validation | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Adaptation:
     """One run of `adapt`, with what all of its steps need."""
@@ -48,8 +57,8 @@ class Adaptation:
     rng: np.random.Generator  # The source of all randomness.
     progress: Progress
 
-    def run(self) -> list[Settings]:
-        """Set all weights of the sublayers, and return the settings that each head got."""
+    def run(self) -> Findings:
+        """Set all weights of the sublayers."""
         recipe = self.recipe
         additions = (
             recipe.open_settings,
@@ -62,55 +71,49 @@ class Adaptation:
         )
         return self.run_with_additions() if any(additions) else self.run_as_published()
 
-    def run_as_published(self) -> list[Settings]:
+    def run_as_published(self) -> Findings:
         """The paper's initialisation, which is all that `"paper"` and `"reference"` do here."""
         settings = starting_settings(self.recipe)
         # 1. Compute the features of background images. Those of the training images exist already.
         dataset = self._add_backgrounds()
         viewpoints: dict[Any, Array] = {}  # As in the authors' code, the finest layer finds them.
-        for step, layer in enumerate(self.sublayers.finest_first):
-            self._announce(step)
-            with self.progress.timed("final fit"):
+        for layer in self.sublayers.finest_first:
+            with self.progress.step(steps.FINAL_FIT):
                 # 2. Cluster the features into kernels, and estimate alpha and beta from them.
                 self._initializer(dataset, layer, viewpoints).initialize(dataset.clean, settings)
                 self.sublayers.heads[layer].temperature.assign(settings["temperature"])
-        return [settings] * len(self.sublayers.heads)
+        return Findings([settings] * len(self.sublayers.heads))
 
-    def run_with_additions(self) -> list[Settings]:
+    def run_with_additions(self) -> Findings:
         """The same two steps, with each of our additions that the recipe or the data asks for."""
         recipe, subset, rng, progress = self.recipe, self.subset, self.rng, self.progress
-        heads, thin_filter, linear_term, calibrator, segmentation_head, probes = self.sublayers
+        heads, thin_filter, *_, segmentation_head, probes = self.sublayers
         materials, masks = (subset, self.backgrounds, self.image_format), {}
         if thin_filter is not None:
-            with progress.timed("thin filter"):
+            with progress.step(steps.FENCES):
                 fit_thin_filter(thin_filter, *materials, recipe.thin_occluder_steps, rng, progress)
         if subset.has_boxes:
-            with progress.timed("masks"):
+            with progress.step(steps.MASKS):
                 masks = fit_class_masks(segmentation_head, subset, rng, progress)
 
         dataset = dataclasses.replace(self._add_backgrounds(), augmented=subset.difficult)
         if recipe.occluded_copies:
-            with progress.timed("augmented images"):
+            with progress.step(steps.PAINTING):
                 images = augmented_images(*materials, masks, recipe, rng, progress)
                 dataset = add_augmented_images(dataset, images, thin_filter)
         split = split_examples(dataset, recipe, rng)
         settings, validation_heads = self._fit_heads(dataset, split)
 
-        with progress.timed("calibration"):
-            if calibrator is not None and recipe.occluded_copies:
-                outputs = calibrate(calibrator, heads, validation_heads, dataset, split)
-                if linear_term is not None and outputs is not None:
-                    fit_linear_term(linear_term, calibrator, *outputs, split.held_out_images)
-            if subset.has_boxes and linear_term is not None and validation_heads:
-                fit_box_classifier(segmentation_head, validation_heads, dataset, split)
+        with progress.step(steps.CALIBRATING):
+            validation = self._calibrate(dataset, split, validation_heads)
         if subset.has_boxes and (heaps := heap_count(recipe.occluded_copies)):
-            with progress.timed("order and hidden share"):
+            with progress.step(steps.ORDER):
                 trainer = ProbeTrainer(probes, segmentation_head, subset, self.image_format)
                 # With a generator of their own, the heaps do not depend on what earlier steps drew.
                 trainer.fit(masks, heaps, rng.spawn(1)[0], progress)
         if recipe.rounded:
             round_mixtures([head.mixture.mixtures for head in heads])
-        return settings
+        return Findings(settings, validation)
 
     def _fit_heads(
         self, dataset: FeatureDataset, split: Split
@@ -121,26 +124,25 @@ class Adaptation:
         images, so its scores on them show how new images will fare. The second uses all images.
         Returns each head's settings, and the validation heads if calibration needs them.
         """
-        recipe, timed = self.recipe, self.progress.timed
+        recipe, step = self.recipe, self.progress.step
         # One epoch is enough to weigh the layers. Calibration needs a head like the final one.
         first_epochs = recipe.refinement_epochs if recipe.calibrated else 1
         chosen, validation_scores, validation_heads = [], [], []
         for layer, head in enumerate(self.sublayers.heads):
-            with timed("search"):
+            with step(steps.SEARCHING):
                 initializer = self._initializer(dataset, layer)
                 score, settings = make_scorer(head, dataset.store, layer), starting_settings(recipe)
                 if split.validation:
                     settings = search_settings(initializer, score, split, recipe, self.progress)
                 chosen.append(settings)
             if split.validation:
-                with timed("validation fit"):
+                with step(steps.VALIDATION_FIT):
                     initializer.initialize(split.clean_training, settings)
                     if recipe.refinement_epochs:
                         self._refine(dataset, layer, split.training, first_epochs)
                     validation_scores.append(score(split.validation))
                     validation_heads += [copy_head(head)] if recipe.calibrated else []
-            self._announce(layer)
-            with timed("final fit"):
+            with step(steps.FINAL_FIT):
                 initializer.initialize(dataset.clean, settings)
                 if recipe.refinement_epochs:
                     self._refine(dataset, layer, dataset.examples, recipe.refinement_epochs)
@@ -153,8 +155,26 @@ class Adaptation:
                 head.temperature.assign(temperature)
         return chosen, validation_heads
 
+    def _calibrate(
+        self, dataset: FeatureDataset, split: Split, validation_heads: list[CompositionalHead]
+    ) -> Validation | None:
+        """Fit the layers that follow the heads, and measure the model on the held-out images."""
+        heads, _, linear_term, calibrator, segmentation_head, _ = self.sublayers
+        held_out = None
+        if calibrator is not None and self.recipe.occluded_copies:
+            if outputs := calibrate(calibrator, heads, validation_heads, dataset, split):
+                held_out = outputs[1]
+            if outputs and linear_term is not None:
+                held_out = fit_linear_term(linear_term, calibrator, *outputs, split.held_out_images)
+        if self.subset.has_boxes and linear_term is not None and validation_heads:
+            held_out = fit_box_classifier(segmentation_head, validation_heads, dataset, split)
+        if held_out is None:
+            return None
+        coarsest = self.sublayers.finest_first[-1]
+        return validate(dataset.store, coarsest, split.clean_training, held_out)
+
     def _add_backgrounds(self) -> FeatureDataset:
-        with self.progress.timed("backgrounds"):
+        with self.progress.step(steps.BACKGROUNDS):
             inputs = (self.subset, self.backgrounds, self.image_format, self.recipe)
             return add_backgrounds(*inputs, self.rng, self.progress)
 
@@ -169,6 +189,3 @@ class Adaptation:
     ) -> None:
         head, fit_prior = self.sublayers.heads[layer], self.recipe.occlusion_prior is None
         refine(head, dataset.store, layer, examples, epochs, fit_prior, self.rng, self.progress)
-
-    def _announce(self, layer: int) -> None:
-        self.progress.note(f"Fitting layer {layer + 1} of {len(self.sublayers.heads)}.")

@@ -1,6 +1,7 @@
 """Reading the user's images and backgrounds as NumPy batches, for `adapt` and `explain`."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ import tensorflow as tf
 from comp_keras.compnet.amodal.grid import BoxInfo
 from comp_keras.core.aliases import Array
 from comp_keras.core.sequences import at_most
+from comp_keras.core.tensors import BATCH_SIZE
+from comp_keras.data.photos import Photos
 from comp_keras.models.fit_data import LabelledData, check_is_data, is_stream
 
 MAX_BACKGROUNDS = 1000  # No more are read, which bounds the memory that they take.
@@ -40,6 +43,15 @@ def count_batches(x: Any) -> float | None:
     if isinstance(x, keras.utils.PyDataset):
         return np.inf if x.num_batches is None else x.num_batches
     return None
+
+
+def expected_batches(x: Any, batch_size: int | None = None, steps: int | None = None) -> int | None:
+    """Return how many batches one pass over some data has, or None if that cannot be known."""
+    if isinstance(x, Photos):
+        return math.ceil(sum(x.counts().values()) / BATCH_SIZE)
+    count = count_batches(x) if is_stream(x) else math.ceil(len(x) / (batch_size or 32))
+    known = [int(number) for number in (count, steps) if number not in (None, np.inf)]
+    return min(known, default=None)
 
 
 def read_batches(

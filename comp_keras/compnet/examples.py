@@ -27,7 +27,7 @@ MAX_IMAGES_PER_CLASS = 1000  # This limit bounds the time and the disk space tha
 HELD_OUT_EVERY = 5  # Every fifth image of a class is held out, to fit settings on.
 _FIRST_HELD_OUT = 2  # That starts with the third image, so a class of two trains on both.
 _FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
-_MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
+MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
 _NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
 # The authors' code learns white and noise from this many photos, with a box of about this side.
 _BOXED_IMAGES, _BOX_SIDE = 5, 2 / 3
@@ -51,6 +51,7 @@ class Example:
     inpainted_fraction: float = 0.0  # The fraction that the thin filter inpainted.
     masks: Sequence[Array] = ()  # If augmented, per layer (h, w): how much of a cell is covered.
     box: BoxInfo | None = None  # If the image is the crop of a box in a photo.
+    original: int | None = None  # If augmented, the row of the image that it was made from.
     marked: bool = False  # Its label says that it may be hidden in part, but not where or how much.
 
 
@@ -235,13 +236,13 @@ def _background_images(
     the occluders too.
     """
     painter, pasted = occluders_from(backgrounds, image_format), recipe.background_kernels > 0
-    order = rng.permutation(len(painter.textures))[:_MOST_BACKGROUNDS]
+    order = rng.permutation(len(painter.textures))[:MOST_BACKGROUNDS]
     photos = [painter.textures[number] for number in order]
     if photos:
-        count = _MOST_BACKGROUNDS if pasted else len(photos)
+        count = MOST_BACKGROUNDS if pasted else len(photos)
     else:
-        count = min(_MOST_BACKGROUNDS, max(_FEWEST_GENERATED_BACKGROUNDS, num_images))
-    for number in progress(range(count), "Backgrounds"):
+        count = min(MOST_BACKGROUNDS, max(_FEWEST_GENERATED_BACKGROUNDS, num_images))
+    for number in progress.track(range(count), count):
         photo = [photos[number % len(photos)]] if photos else []
         image = Occluders(photo, image_format.value_range).fill("texture", image_format.shape, rng)
         if pasted:

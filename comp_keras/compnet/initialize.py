@@ -136,11 +136,10 @@ class Initializer:
         """Return the (count, D) centres of a vMF mixture on (N, D) unit vectors."""
         concentration = starting_settings(self._recipe)["concentration"]
         limit = {"max_steps": _ROUGH_EM_STEPS} if self._recipe.refinement_epochs else {}
-        with self._progress(None, f"vMF EM, {count} centres", unit=" steps", leave=False) as bar:
-            seeds = clustering.seed_centers(directions, count, self._rng)
-            return clustering.fit_vmf_mixture(
-                directions, seeds, concentration, on_step=bar.update, **limit
-            ).centers
+        seeds = clustering.seed_centers(directions, count, self._rng)
+        return clustering.fit_vmf_mixture(
+            directions, seeds, concentration, on_step=self._progress.refresh, **limit
+        ).centers
 
     def _alpha(
         self, examples: Sequence[Example], vocabulary: Vocabulary, settings: Settings
@@ -157,6 +156,7 @@ class Initializer:
             model = self._class_model(label, rows, settings, rounds)
             smoothed = clustering.smooth_mixtures(model.alpha, model.sizes, *smoothing)
             alpha[label, : len(smoothed)] = fit_to_grid(smoothed, mixture.grid, first_axis=1)
+            self._progress.refresh()
         return alpha
 
     def _class_model(

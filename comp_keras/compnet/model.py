@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,10 +15,11 @@ import tensorflow as tf
 from comp_keras.backbones.copying import copy_layer, tap
 from comp_keras.backbones.graph import image_shape
 from comp_keras.backbones.preprocessing import preprocessing_layer
-from comp_keras.compnet.adapt import Adaptation
+from comp_keras.compnet.adapt import Adaptation, Findings
 from comp_keras.compnet.amodal.training_crops import CropStream, background_patches
 from comp_keras.compnet.batches import (
     Batch,
+    expected_batches,
     read_backgrounds,
     read_batches,
     read_epoch,
@@ -33,12 +35,13 @@ from comp_keras.compnet.head import blank_head
 from comp_keras.compnet.inference import Sublayers
 from comp_keras.compnet.network import NO_LABELS, CompositionalNetwork
 from comp_keras.compnet.packing import round_mixtures
-from comp_keras.compnet.recipe import OPTIMIZER_NAME, Recipe, Settings, make_recipe
+from comp_keras.compnet.recipe import OPTIMIZER_NAME, Recipe, make_recipe
+from comp_keras.compnet.steps import READING, planned_steps
 from comp_keras.core import distribution
 from comp_keras.core.aliases import PathLike, Shape, Size
 from comp_keras.core.checks import check_count, checked_size
 from comp_keras.core.labels import check_labels
-from comp_keras.core.progress import Progress
+from comp_keras.core.progress import Progress, Step
 from comp_keras.core.sequences import read_ahead
 from comp_keras.core.tensors import BATCH_SIZE, computation_digest
 from comp_keras.data.photos import Photos
@@ -150,7 +153,7 @@ class CompositionalNet(CompositionalNetwork):
             cache_features: A file in which to keep the features. A later call with the same
                 backbone reuses those of the same images. Any other existing file is refused.
         """
-        names, progress = class_names_for(self, x), Progress(bool(verbose))
+        names = class_names_for(self, x)
         if batch_size and (is_stream(x) or isinstance(x, Photos)):
             warnings.warn("`batch_size` has no effect: it is for arrays.", stacklevel=2)
         data = read_labelled(self, names, x, y, needs_all=True)
@@ -159,9 +162,16 @@ class CompositionalNet(CompositionalNetwork):
             batches = self._crops(data.x, with_margin=True).batches(self._rng())
         else:
             batches = read_batches(data.x, data.y, batch_size=batch_size, steps=steps)
-        with claimed_file(path := self._cache_path(cache_features)):
-            store = self._feature_store(path)
-            self._adapt(self._checked(batches, progress), backgrounds, data.x, store, progress)
+        count = expected_batches(data.x, batch_size, steps)
+        with (
+            claimed_file(path := self._cache_path(cache_features)),
+            Progress(bool(verbose)) as progress,
+        ):
+            store, batches = (
+                self._feature_store(path),
+                self._checked(batches, count, progress, adapts=True),
+            )
+            self._adapt(batches, backgrounds, data.x, store, progress)
             store.finish(progress)
         self.class_names = names
         self.record_training_photos(data.x)
@@ -201,8 +211,9 @@ class CompositionalNet(CompositionalNetwork):
         restores = self.built and distribution.has_backup(self.distribute_strategy, call.callbacks)
         call.options["callbacks"] = [*self._decay_callbacks(), *call.callbacks]
         with claimed_file(self._cache_path(cache_features)):
-            source = call.training.x
-            self._prepare_data(call, backgrounds, cache_features, adapts=is_new and not restores)
+            source, adapts = call.training.x, is_new and not restores
+            with Progress(bool(call.options.get("verbose", "auto"))) as progress:
+                self._prepare_data(call, backgrounds, cache_features, progress, adapts=adapts)
             self.class_names = call.class_names
             self.record_training_photos(source)
             self._awaits_backup = restores  # Under a strategy, Keras traces before it restores.
@@ -243,9 +254,9 @@ class CompositionalNet(CompositionalNetwork):
             backgrounds += background_patches(source, self._rng())
         self.check_scale(np.array([image.max(initial=0) for image in backgrounds]))
         with self._tentative_image_size():
-            with progress.timed("features"):
-                augmented = self.recipe.occluded_copies
-                subset = select_training_subset(batches, store, self.class_names, augmented)
+            augmented = self.recipe.occluded_copies
+            subset = select_training_subset(batches, store, self.class_names, augmented)
+            progress.plan(self._planned_steps(len(subset.clean), subset.has_boxes))
             rows, layers = [example.row for example in subset.clean], range(len(self.heads))
             grids = [
                 head.mixture.grid if head.built else store.grid(rows, layer)
@@ -257,33 +268,41 @@ class CompositionalNet(CompositionalNetwork):
             value_range = (0, 255) if self.preprocess is not None else subset.value_range
             inputs = (subset, backgrounds, ImageFormat((*size, channels), value_range), self.recipe)
 
-            def adapt_copies() -> tuple[Sublayers, list[Settings]]:
+            def adapt_copies() -> tuple[Sublayers, Findings]:
                 heads = list(map(blank_head, self.heads, grids, depths))
                 copies = Sublayers.around(heads, self.recipe, size, channels)
                 return copies, Adaptation(copies, *inputs, self._rng(), progress).run()
 
-            copies, chosen = distribution.on_one_device(adapt_copies)
+            copies, findings = distribution.on_one_device(adapt_copies)
             if not self.heads[0].built:
                 self._build_sublayers(grids)
         for layer, copy in zip(self.sublayers.layers, copies.layers, strict=True):
             layer.set_weights(copy.get_weights())
             distribution.copy_from_chief(self.distribute_strategy, layer.weights)
-        self._chosen = chosen
+        self._chosen, self._validation = findings.settings, json.dumps(findings.validation)
         self._adapted.assign(1)
         progress.show_seconds("Adapting")
 
     def _prepare_data(
-        self, call: FitCall, backgrounds: Any, cache: bool | PathLike, *, adapts: bool
+        self,
+        call: FitCall,
+        backgrounds: Any,
+        cache: bool | PathLike,
+        progress: Progress,
+        *,
+        adapts: bool,
     ) -> None:
         """Adapt if asked to, and replace photos with crops, or all images with cached features."""
         training, validation = call.training, call.validation
-        progress = Progress(bool(call.options.get("verbose", "auto")))
         with_margin = self.knows_boxes or (isinstance(training.x, Photos) and not self.adapted)
 
         def one_pass(data: LabelledData, rng: np.random.Generator | None) -> Iterator[Batch]:
             if isinstance(data.x, Photos):
-                return self._checked(self._crops(data.x, with_margin).batches(rng), progress)
-            return self._checked(read_epoch(data, is_training=data is training), progress)
+                batches = self._crops(data.x, with_margin).batches(rng)
+            else:
+                batches = read_epoch(data, is_training=data is training)
+            count = expected_batches(data.x, None if data is training else data.batch_size)
+            return self._checked(batches, count, progress, adapts=adapts and data is training)
 
         # Only epochs need the features of all images. Adapting takes at most 1,000 of each class.
         caches = cache and call.options.get("epochs", 1) > call.options.get("initial_epoch", 0)
@@ -307,19 +326,32 @@ class CompositionalNet(CompositionalNetwork):
             cached.add_all(one_pass(validation, None))
             call.validation = LabelledData(cached.dataset(validation.batch_size))
 
-    def _checked(self, batches: Iterator[Batch], progress: Progress) -> Iterator[Batch]:
-        """Yield batches that are read ahead of the backbone, and refuse any unfit for training."""
-        for batch in progress(read_ahead(batches), "Features", unit=" batches"):
-            self.check_images(batch.images)
-            if self.image_size is None:  # A model without a size takes that of its first images.
-                sides = batch.images.shape[1:3]
-                self._set_image_size((min(sides),) * 2 if self.keep_aspect_ratio else sides)
-            if batch.labels is None:
-                raise ValueError(NO_LABELS)
-            check_labels(batch.labels, self.num_classes, binary=False)
-            if not np.isfinite(batch.images).all():
-                raise ValueError("Some images hold NaN or infinity. Check how they are scaled.")
-            yield batch
+    def _checked(
+        self, batches: Iterator[Batch], count: int | None, progress: Progress, *, adapts: bool
+    ) -> Iterator[Batch]:
+        """Check and yield about `count` batches, which are read ahead of the backbone."""
+        with progress.step(READING):
+            for number, batch in enumerate(progress.track(read_ahead(batches), count)):
+                self._check_batch(batch)
+                if count and not number:
+                    steps = self._planned_steps(count * len(batch.images), bool(batch.boxes))
+                    progress.plan(steps if adapts else steps[:1])
+                yield batch
+
+    def _check_batch(self, batch: Batch) -> None:
+        self.check_images(batch.images)
+        if self.image_size is None:  # A model without a size takes that of its first images.
+            sides = batch.images.shape[1:3]
+            self._set_image_size((min(sides),) * 2 if self.keep_aspect_ratio else sides)
+        if batch.labels is None:
+            raise ValueError(NO_LABELS)
+        check_labels(batch.labels, self.num_classes, binary=False)
+        if not np.isfinite(batch.images).all():
+            raise ValueError("Some images hold NaN or infinity. Check how they are scaled.")
+
+    def _planned_steps(self, images: int, has_boxes: bool) -> list[Step]:
+        grids = [head.mixture.grid if head.built else None for head in self.heads]
+        return planned_steps(self.recipe, images, self.num_classes, grids, has_boxes)
 
     def _crops(self, photos: Photos, with_margin: bool) -> CropStream:
         size, margin = self.image_size or DEFAULT_SIZE, MARGIN if with_margin else 0

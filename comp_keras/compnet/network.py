@@ -1,6 +1,7 @@
 """A CompositionalNet as a Keras model: its forward pass, its loss and its saved form."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,7 @@ class CompositionalNetwork(Wrapper):
         seed: int | None,
         grids: Sequence[Sequence[int]] | None = None,
         chosen: Sequence[dict[str, Any]] = (),
+        validation: str = "null",
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("dtype", policy_of(backbone.layers))
@@ -63,6 +65,9 @@ class CompositionalNetwork(Wrapper):
         self.image_shape = tuple(backbone.input_shape[1:])
         self.keep_aspect_ratio = self.recipe.keep_aspect_ratio and None in self.image_shape[:2]
         self._chosen = [dict(settings) for settings in chosen]
+        self._validation = (
+            validation  # As JSON, because Keras would track a dict as a layer's state.
+        )
         self._awaits_backup = False
         self._adapted = self.add_weight(
             (), "zeros", trainable=False, dtype="float32", name="adapted"
@@ -121,6 +126,21 @@ class CompositionalNetwork(Wrapper):
                 "temperature": float(head.temperature),
             }
             for name, head, settings in zip(self.layer_names, self.heads, chosen, strict=True)
+        }
+
+    @property
+    def validation(self) -> dict[str, Any] | None:
+        """The accuracy on the images that `adapt` held out, or None if it has measured none.
+
+        `"clean"` is about those images as they are, `"occluded"` about painted versions, and
+        `"classes"` about each class's clean ones, by name. Each is None if it has no image. Else it
+        holds the accuracies of the `"model"` and of a `"linear_probe"`, the 95% `"margin"` of their
+        difference, and the number of `"images"`. `"repeats"` counts the held-out images that were
+        `"found"` to nearly repeat a training image, and those that were `"left_out"` for it.
+        """
+        found = json.loads(self._validation)
+        return found and found | {
+            "classes": dict(zip(self.class_names, found["classes"], strict=True))
         }
 
     def check_ready(self) -> None:
@@ -279,6 +299,7 @@ class CompositionalNetwork(Wrapper):
             "seed": self.seed,
             "grids": [list(head.mixture.grid) for head in self.heads] if built else None,
             "chosen": [dict(settings) for settings in self._chosen],
+            "validation": self._validation,
         }
 
     @classmethod
@@ -293,6 +314,7 @@ class CompositionalNetwork(Wrapper):
         for layer in self.sublayers.additions:
             layer.required_in_file = False
         super().load_weights(*args, **kwargs)
+        self._validation = "null"  # It was measured with other weights.
 
     def _as_keras_reads(self, labels: Tensor) -> Tensor:
         """Keras takes a single output for a yes or no, so the only class gets the label 1."""

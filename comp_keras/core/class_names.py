@@ -33,6 +33,19 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> Array:
     return np.array(numbers, "int32")
 
 
+def join_classes(first: Sequence[str], second: Sequence[str]) -> tuple[list[str], Array]:
+    """Return the first names and then the new ones, and where each of the second is among them.
+
+    >>> names, numbers = join_classes(["bus", "car"], ["Car", "tram"])
+    >>> names, numbers.tolist()
+    (['bus', 'car', 'tram'], [1, 2])
+    """
+    numbers = match_classes(second, first)
+    new = np.flatnonzero(numbers < 0)
+    numbers[new] = len(first) + np.arange(len(new))
+    return [*first, *(second[row] for row in new.tolist())], numbers
+
+
 def renumbering(data_names: Sequence[str], model_names: Sequence[str]) -> Array | None:
     """Return the model's number for each class of some numbered data, or None to keep the numbers.
 

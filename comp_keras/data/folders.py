@@ -12,7 +12,13 @@ import tensorflow as tf
 
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.checks import as_size
-from comp_keras.core.class_names import canonical_name, match_classes, renumbering, with_class_names
+from comp_keras.core.class_names import (
+    canonical_name,
+    join_classes,
+    match_classes,
+    renumbering,
+    with_class_names,
+)
 from comp_keras.data.formats.splits import SplitResolver, split_in_folders, split_kind
 from comp_keras.data.images import (
     IMAGE_SUFFIXES,
@@ -198,6 +204,15 @@ def read_class_folders(
     images = ImageFolder(folder, class_names)
     images.split, images.assumed = name, splits.assumed
     return images
+
+
+def join_folders(first: ImageFolder, second: ImageFolder) -> ImageFolder:
+    """Return the images of both, with their classes joined by name."""
+    both = copy.copy(first)
+    both.class_names, numbers = join_classes(first.class_names, second.class_names)
+    both.paths, both.skipped = first.paths + second.paths, first.skipped + second.skipped
+    both.labels = np.concatenate([first.labels, numbers[second.labels]])
+    return both
 
 
 def _split_folders(folder: Path) -> dict[Path, str | None]:

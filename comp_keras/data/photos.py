@@ -10,7 +10,7 @@ import numpy as np
 from pycocotools import mask as mask_tools
 
 from comp_keras.core.aliases import Array, Size
-from comp_keras.core.class_names import match_classes
+from comp_keras.core.class_names import join_classes, match_classes
 from comp_keras.data.images import read_image
 
 MAX_BOXES = 5000  # The limit on boxes per photo. It is set by hand, to bound time and memory.
@@ -94,6 +94,8 @@ class Photo:
 class Photos(Sequence[Photo]):
     """A sequence of `Photo`, as `read_boxes` returns it. A slice of it is a `Photos` too.
 
+    `a + b` has the photos of both. Classes are joined by name, and those of `a` keep their numbers.
+
     Attributes:
         class_names: The name of each label.
         skipped: How many images and annotations could not be used, by cause.
@@ -130,6 +132,25 @@ class Photos(Sequence[Photo]):
         if isinstance(index, slice):
             return self.replace(self._photos[index])
         return self._photos[index]
+
+    def __add__(self, other: "Photos") -> "Photos":
+        if not isinstance(other, Photos):
+            return NotImplemented
+        names, numbers = join_classes(self.class_names, other.class_names)
+        numbers = np.append(numbers, np.int32(-1))  # The label -1 stays -1.
+        added = (dataclasses.replace(photo, labels=numbers[photo.labels]) for photo in other)
+        # Two files may use one id for different classes, so only ids that both share are safe.
+        ids = self.category_ids if self.category_ids == other.category_ids else None
+        source = " + ".join(dict.fromkeys((self.source, other.source)))
+        both = Photos([*self, *added], names, source=source, category_ids=ids)
+        both.skipped, both.assumed = (
+            self.skipped.joined(other.skipped),
+            self.assumed.joined(other.assumed),
+        )
+        both.label_files = [*self.label_files, *other.label_files]
+        if (self.format, self.split) == (other.format, other.split):
+            both.format, both.split = self.format, self.split
+        return both
 
     def replace(
         self, photos: Iterable[Photo], class_names: Sequence[str] | None = None
@@ -183,6 +204,14 @@ class Tally(Counter[str]):
         """As `add`, for a cause of which `lines` names every case."""
         self.add(cause, where)
         self._all_cases.setdefault(cause, []).append(str(where))
+
+    def joined(self, other: "Tally") -> "Tally":
+        both = Tally()
+        for tally in (self, other):
+            for cause, count in tally.items():
+                both.add(cause, tally.examples.get(cause, ""), count)
+                both._all_cases.setdefault(cause, []).extend(tally._all_cases.get(cause, ()))
+        return both
 
     def lines(self, prefix: str = "") -> list[str]:
         lines = []

@@ -7,7 +7,6 @@ a page. Each image is decoded once: a mistake keeps the few pixels that the page
 
 import dataclasses
 import functools
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.core.aliases import Array
@@ -25,6 +23,7 @@ from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.coco import LEVEL_STARTS, level_of, mask_hidden_share
 from comp_keras.data.folders import ImageFolder
 from comp_keras.data.photos import Photo, Photos, largest_areas, marked_hidden
+from comp_keras.evaluation.audit import Audit, Draw, Highest, Place, object_entry, photo_entry
 from comp_keras.evaluation.metrics import (
     average_precision_by_size,
     average_precisions,
@@ -42,7 +41,6 @@ UNKNOWN = "occlusion unknown"  # KITTI's occlusion level 3, or a visibility that
 
 # Takes files or photos, and yields each with its pixels. It may leave out those that are damaged.
 Decode = Callable[[Sequence[Any]], Iterable[tuple[Any, Array]]]
-Draw = Callable[[], Figure]
 
 
 class Outcome(NamedTuple):
@@ -58,30 +56,12 @@ class Outcome(NamedTuple):
 class Mistake(NamedTuple):
     """A wrong answer. One of a multi-label model has only a `label`, or only a `predicted`."""
 
-    where: str  # The file, and for a box the object's number.
+    where: str  # The file, and for a box the object's number and box.
     label: str | None  # The class that was missed.
     predicted: str | None  # The class that was found wrongly.
     probability: float  # That of `predicted`, or else that of `label`.
     hidden_share: float
     draw: Draw
-
-
-class WorstMistakes:
-    """Keeps the `MAX_MISTAKES` most confident mistakes, and yields the most confident first."""
-
-    def __init__(self) -> None:
-        # The least confident mistake is on top of the heap. The running number breaks ties.
-        self._heap: list[tuple[float, int, Mistake]] = []
-        self._numbers = itertools.count()
-
-    def add(self, mistake: Mistake) -> None:
-        confidence = 1 - mistake.probability if mistake.predicted is None else mistake.probability
-        heapq.heappush(self._heap, (confidence, next(self._numbers), mistake))
-        if len(self._heap) > MAX_MISTAKES:
-            heapq.heappop(self._heap)
-
-    def __iter__(self) -> Iterator[Mistake]:
-        return (mistake for *_, mistake in sorted(self._heap, reverse=True))
 
 
 @dataclasses.dataclass
@@ -95,11 +75,12 @@ class Outcomes:
     class_names: list[str]
     rows: list[Outcome] = dataclasses.field(default_factory=list)
     files: list[Path] = dataclasses.field(default_factory=list)
-    mistakes: WorstMistakes = dataclasses.field(default_factory=WorstMistakes)
+    mistakes: Highest[Mistake] = dataclasses.field(default_factory=lambda: Highest(MAX_MISTAKES))
+    audit: Audit = dataclasses.field(default_factory=Audit)
 
     def add(
         self,
-        where: str,
+        place: Place,
         label: int,
         outputs: dict[str, Array],
         draw: Draw,
@@ -110,10 +91,13 @@ class Outcomes:
         predicted = int(outputs["probabilities"].argmax())
         hidden_share = float(outputs.get("hidden_share", math.nan))
         self.rows.append(Outcome(label, predicted, hidden_share, mark, level))
+        self.audit.add(object_entry(place, label, outputs, self.class_names), draw)
         if predicted != label and mark != DIFFICULT:
             names = self.class_names[label], self.class_names[predicted]
             probability = float(outputs["probabilities"][predicted])
-            self.mistakes.add(Mistake(where, *names, probability, hidden_share, draw))
+            self.mistakes.add(
+                probability, Mistake(str(place), *names, probability, hidden_share, draw)
+            )
 
     @property
     def counted(self) -> list[Outcome]:
@@ -140,7 +124,8 @@ class MultiLabelOutcomes:
     files: list[Path] = dataclasses.field(default_factory=list)
     areas: list[Array] = dataclasses.field(default_factory=list)  # As from `largest_areas`.
     probabilities: list[Array] = dataclasses.field(default_factory=list)
-    mistakes: WorstMistakes = dataclasses.field(default_factory=WorstMistakes)
+    mistakes: Highest[Mistake] = dataclasses.field(default_factory=lambda: Highest(MAX_MISTAKES))
+    audit: Audit = dataclasses.field(default_factory=Audit)
 
     def add(self, path: Path, areas: Array, probabilities: Array, draw: Draw) -> None:
         """Record a photo. Only the class that it is most wrong about counts as its mistake."""
@@ -149,9 +134,11 @@ class MultiLabelOutcomes:
         self.probabilities.append(probabilities)
         worst = int(np.abs((areas > 0) - probabilities).argmax())
         name, probability = self.class_names[worst], float(probabilities[worst])
+        self.audit.add(photo_entry(path, name, areas[worst] > 0, probability), draw)
         if (probability >= PRESENT) != (areas[worst] > 0):
             label, predicted = (name, None) if areas[worst] > 0 else (None, name)
-            self.mistakes.add(Mistake(str(path), label, predicted, probability, math.nan, draw))
+            mistake = Mistake(str(path), label, predicted, probability, math.nan, draw)
+            self.mistakes.add(abs((areas[worst] > 0) - probability), mistake)
 
     def summary(self) -> dict[str, Any]:
         """Return the mAP, the top-k accuracy, the AP per class, and the mAP by object size."""
@@ -174,7 +161,7 @@ def evaluate_files(runner: ImageRunner, folder: ImageFolder, decode: Decode) -> 
     for path, pixels, outputs in _classify_whole(runner, decode(folder.paths)):
         outcomes.files.append(path)
         draw = functools.partial(plot_crop, pixels, outputs.get("occlusion"))
-        outcomes.add(str(path), labels[path], outputs, draw)
+        outcomes.add(Place(path), labels[path], outputs, draw)
     return outcomes
 
 
@@ -193,7 +180,7 @@ def evaluate_boxes(runner: PhotoRunner, photos: Photos, decode: Decode) -> Outco
             outputs = {key: values[row].copy() for key, values in explanation.items()}
             masks = outputs.get("visible"), outputs.get("shape")
             outcomes.add(
-                f"{photo.path} object {row}",
+                Place(photo.path, row, photo.boxes[row].tolist()),
                 int(labels[row]),
                 outputs,
                 functools.partial(plot_box, *box_thumbnail(image, photo.boxes[row]), *masks),

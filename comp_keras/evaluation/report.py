@@ -1,13 +1,15 @@
 """The HTML page of `comp-keras evaluate --report`. It has no script, and needs no network."""
 
 import base64
+import functools
 import html
 import io
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from comp_keras.evaluation.audit import LEAST_FAMILIAR, MOST_HIDDEN, WRONG_LABEL, Audit, Draw, Entry
 from comp_keras.evaluation.outcomes import Mistake, MultiLabelOutcomes, Outcomes
 
 GROUP_HEADINGS = {  # For the groups of `Outcomes.summary`.
@@ -18,6 +20,17 @@ GROUP_HEADINGS = {  # For the groups of `Outcomes.summary`.
 }
 # For the groups of `MultiLabelOutcomes.summary`.
 PRECISION_HEADINGS = {"average_precision": "AP by class", "by_size": "mAP by object size"}
+_AUDIT_TEXTS = {
+    WRONG_LABEL: (
+        "Labels that are most likely wrong",
+        "These have the lowest odds against another class, even if the model agrees with them.",
+    ),
+    MOST_HIDDEN: ("Most hidden objects", "These have the highest hidden share."),
+    LEAST_FAMILIAR: (
+        "Least familiar objects",
+        "These resemble the training images least, and may show none of the classes.",
+    ),
+}
 _MAX_CLASSES = 40  # A limit on the confusion matrix, which keeps it readable.
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 72rem;
@@ -34,7 +47,7 @@ p, small { color: #566070 } table { border-collapse: collapse } th { font-weight
 .matrix th { text-align: right; padding-right: .5rem }
 .matrix thead th { vertical-align: bottom; text-align: center; padding: 0 0 .4rem }
 .matrix thead span { writing-mode: vertical-rl; rotate: 180deg }
-.mistakes { display: grid; grid-template-columns: repeat(auto-fill, minmax(13rem, 1fr)); gap: 1rem }
+.gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(13rem, 1fr)); gap: 1rem }
 figure { margin: 0 } img { width: 100% } small { display: block; font-size: 11px }
 """
 
@@ -53,6 +66,7 @@ def report_page(
     else:
         headline, tables = _precision_figures(outcomes.summary())
         matrix, legend = "", "Each photo is shown with the class that it is most wrong about."
+    picture = functools.cache(_picture)  # An object may stand in several lists.
     banner = f'<p class="warning"><b>Warning:</b> {html.escape(warning)}</p>' if warning else ""
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>{html.escape(title)}</title>
@@ -63,7 +77,8 @@ def report_page(
 <p>{"<br>".join(map(html.escape, notes.splitlines()))}</p>
 <div class="groups"><div>{tables[0]}</div><div>{"".join(tables[1:])}</div></div>
 {matrix}
-{_worst_mistakes(outcomes.mistakes, legend)}
+{_worst_mistakes(outcomes.mistakes, legend, picture)}
+{_audit(outcomes.audit, picture) if isinstance(outcomes, Outcomes) else ""}
 </body></html>
 """
 
@@ -140,18 +155,53 @@ def _confusion_matrix(outcomes: Outcomes) -> str:
     )
 
 
-def _worst_mistakes(mistakes: Iterable[Mistake], legend: str) -> str:
-    figures = []
-    for mistake in mistakes:
-        picture = io.BytesIO()
-        mistake.draw().savefig(picture, format="jpeg", pil_kwargs={"quality": 85})
-        figures.append(
-            f'<figure><img alt="{html.escape(mistake.label or "")}" src="data:image/jpeg;base64,'
-            f'{base64.b64encode(picture.getvalue()).decode()}"><figcaption>{_caption(mistake)}'
-            f"<small>{html.escape(mistake.where)}</small></figcaption></figure>"
-        )
+def _worst_mistakes(
+    mistakes: Iterable[Mistake], legend: str, picture: Callable[[Draw], str]
+) -> str:
+    figures = [_figure(picture(m.draw), m.label or "", _caption(m), m.where) for m in mistakes]
     text = f"The most confident first. {legend}" if figures else "There are none."
-    return f'<h2>Worst mistakes</h2><p>{text}</p><div class="mistakes">{"".join(figures)}</div>'
+    return _gallery("Worst mistakes", text, figures)
+
+
+def _audit(audit: Audit, picture: Callable[[Draw], str]) -> str:
+    """Return a gallery for each list that the model can make."""
+    galleries = []
+    for ranking, pictured in audit.pictured.items():
+        figures = [
+            _figure(picture(draw), entry.label, _audit_caption(entry, ranking), str(entry.place))
+            for entry, draw in pictured
+        ]
+        heading, text = _AUDIT_TEXTS[ranking]
+        galleries += [_gallery(heading, f"{text} audit.csv has more.", figures)] if figures else []
+    return "".join(galleries)
+
+
+def _gallery(heading: str, text: str, figures: list[str]) -> str:
+    return f'<h2>{heading}</h2><p>{text}</p><div class="gallery">{"".join(figures)}</div>'
+
+
+def _figure(address: str, name: str, caption: str, where: str) -> str:
+    return (
+        f'<figure><img alt="{html.escape(name)}" src="{address}"><figcaption>{caption}'
+        f"<small>{html.escape(where)}</small></figcaption></figure>"
+    )
+
+
+def _picture(draw: Draw) -> str:
+    """Return an address that holds the picture itself."""
+    picture = io.BytesIO()
+    draw().savefig(picture, format="jpeg", pil_kwargs={"quality": 85})
+    return f"data:image/jpeg;base64,{base64.b64encode(picture.getvalue()).decode()}"
+
+
+def _audit_caption(entry: Entry, ranking: str) -> str:
+    label, rival = (f"<b>{html.escape(name)}</b>" for name in (entry.label, entry.rival))
+    if ranking == WRONG_LABEL:
+        rival = f"{rival} {entry.rival_probability:.0%}"
+        return f"Labelled {label} {entry.label_probability:.0%}, against {rival}"
+    if ranking == MOST_HIDDEN:
+        return f"{label}, {entry.hidden_share:.0%} hidden"
+    return f"{label}, familiarity {entry.familiarity:.3f}"
 
 
 def _caption(mistake: Mistake) -> str:

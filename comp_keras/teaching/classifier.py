@@ -13,7 +13,7 @@ from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.backbones.tokens import refuse_transformer
 from comp_keras.core.aliases import Size
-from comp_keras.core.progress import Progress
+from comp_keras.core.progress import loop_bar
 
 # Both were set by hand.
 _PROBE_BATCHES = 200  # A new dense layer is fitted on at most this many batches.
@@ -69,7 +69,7 @@ def multi_label_classifier(
     image_size: Size,
     batches: tf.data.Dataset,
     preprocess: Any,
-    progress: Progress,
+    verbose: bool = False,
 ) -> keras.Model:
     """Copy `base` up to its last feature map, and add pooling and a dense layer of logits.
 
@@ -85,7 +85,7 @@ def multi_label_classifier(
 
     prepare = preprocessing_layer(preprocess) or keras.layers.Identity()
     embed = keras.Model(backbone.inputs[0], pooled)
-    probed = progress(batches.take(_PROBE_BATCHES), "Fitting the head", unit="batch")
+    probed = loop_bar(batches.take(_PROBE_BATCHES), "Fitting the head", verbose, unit="batch")
     pairs = [(embed.predict_on_batch(prepare(x["images"])), y) for x, y in probed]
     features, labels = (np.concatenate(part).astype("float64") for part in zip(*pairs, strict=True))
     scale = max(features.std(), 1e-12)

@@ -121,7 +121,10 @@ def test_evaluate_matches_names_and_reports_on_one_page_that_keeps_them_as_text(
     assert sum(group["images"] for group in summary["hidden"].values()) == 11
     page = Page("out/index.html")
     assert "script" not in page.tags and name in page.text
-    assert page.tags.count("img") == 2
+    assert page.tags.count("img") == 2 + 3 * 12  # The mistakes, and the audit's three lists.
+    rows = list(csv.DictReader(Path("out/audit.csv").read_text().splitlines()))
+    doubted = {(Path(row["file"]).name, row["object"]) for row in rows[:2]}
+    assert doubted == {(content["images"][0]["file_name"], number) for number in "01"}
     assert all(address.startswith("data:") for address in page.addresses)
     run("evaluate", "m.keras", LABELS)
     assert any("classes that the model lacks" in str(warning.message) for warning in recwarn)

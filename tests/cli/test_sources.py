@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from comp_keras.cli import explain, teach, train
-from comp_keras.evaluation import outcomes
+from comp_keras.evaluation import audit, outcomes
 from comp_keras_main import main
 from tests.cli.pages import Page
 from tests.helpers import FIXTURES, NAMES, small_cnn, write_disc_photos, write_folder
@@ -26,6 +26,7 @@ def run(tmp_path, monkeypatch, capsys):
     """Runs a command in an empty folder, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(outcomes, "MAX_MISTAKES", 2)
+    monkeypatch.setattr(audit, "PICTURES_PER_LIST", 1)
 
     def run(*arguments, status=0):
         assert main(list(map(str, arguments))) == status
@@ -208,3 +209,21 @@ def test_a_refused_permission_is_named_before_any_work(run, monkeypatch, command
     message = output.err.splitlines()[-1]
     assert "Cannot write to out (Permission denied)" in message and "space" not in message
     assert not output.out
+
+
+def test_train_joins_several_sources_by_class_name(run):
+    small_cnn().save("cnn.keras")
+    write_folder(Path("old"), 2)
+    write_folder(Path("new"), 3, seed=1)
+    shutil.rmtree(Path("old", NAMES[0]))
+    Path("new", NAMES[2]).rename(Path("new", NAMES[2].upper()))
+    flags = ("--backbone", "cnn.keras", "--layers", "pool2", "--recipe", "paper", "--epochs", 0)
+    printed = run("train", "old", "new", "./old", *flags, "--out", "m.keras", "--show-settings").err
+    assert "In all: 13 images of 3 classes" in printed and "concentration 30" in printed
+    model = keras.saving.load_model("m.keras")
+    assert model.class_names == [*NAMES[1:], NAMES[0]]
+    assert "Accuracy: 100.0% of 9" in run("evaluate", "m.keras", "new").out
+
+    write_disc_photos(Path("photos"), 2)
+    refusal = run("train", "old", "photos", *flags, "--out", "n.keras", status=1).err
+    assert "photos holds photos with boxes, but old holds class folders" in refusal

@@ -77,7 +77,7 @@ def test_every_kind_of_data_adapts_alike():
 def test_progress_goes_to_standard_error(capsys):
     small_net().adapt(IMAGES, LABELS)
     output = capsys.readouterr()
-    assert "vMF EM" in output.err
+    assert "Learning the classes" in output.err
     assert not output.out
 
 

@@ -2,6 +2,7 @@ import itertools
 import json
 import shutil
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from PIL import Image, ImageOps
 from pycocotools import mask as mask_tools
 
 from comp_keras.core.class_names import match_classes
-from comp_keras.data import CocoInstances, read_boxes
+from comp_keras.data import CocoInstances, Photo, Photos, read_boxes
 from comp_keras.data.formats.read import LabelWarning
 from comp_keras.data.formats.run_lengths import to_run_lengths
 from tests import label_writers as writers
@@ -335,3 +336,22 @@ def test_a_stray_slash_does_not_search_the_whole_disk(root, tmp_path):
     assert sum(len(photo.boxes) for photo in read_boxes(source)) == 9
     with pytest.raises(ValueError, match=r"data\.yaml names ., which does not exist"):
         read_boxes(write(tmp_path / "data.yaml", f"train: {root}\nnames: [a]"))
+
+
+def test_added_photos_join_their_classes_by_name():
+    def photos(names, labels, **options):
+        photo = Photo(Path(names[0]), (9, 9), np.ones((len(labels), 4)), np.array(labels, "int32"))
+        return Photos([photo], names, **options)
+
+    first = photos(["bus", "car"], [1, 0], category_ids={"bus": 1, "car": 2})
+    second = photos(["tram", "Car"], [0, 1, -1], category_ids={"tram": 1, "Car": 2})
+    first.skipped.add_named("damaged", "a.jpg")
+    second.skipped.add_named("damaged", "b.jpg")
+    both = first + second
+    assert both.counts() == {"bus": 1, "car": 2, "tram": 1}
+    assert [photo.labels.tolist() for photo in both] == [[1, 0], [2, 1, -1]]
+    assert both.skipped.lines() == ["2 damaged, such as a.jpg", "also b.jpg"]
+    assert not both.category_ids and (first + first).category_ids == first.category_ids
+    assert second[0].labels.tolist() == [0, 1, -1] and first.skipped["damaged"] == 1
+    with pytest.raises(TypeError):
+        first + list(second)

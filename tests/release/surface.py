@@ -57,6 +57,8 @@ def breaks(released, current):
     for name, promised in released.items():
         if name not in current:
             found.append(f"{name} is gone")
+        elif " argument " in name and (promised, current[name]) == ("None", "+"):
+            continue  # A command's argument that took one value now takes several.
         elif isinstance(promised, dict) and "arguments" in promised:
             found += [f"{name}: {text}" for text in _argument_breaks(promised, current[name])]
         elif isinstance(promised, dict) and "choices" in promised:

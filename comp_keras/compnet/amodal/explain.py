@@ -23,7 +23,7 @@ from comp_keras.core.checks import check_between
 from comp_keras.core.class_names import match_classes
 from comp_keras.core.distribution import on_one_device
 from comp_keras.core.labels import check_labels
-from comp_keras.core.progress import Progress
+from comp_keras.core.progress import loop_bar
 from comp_keras.core.tensors import traced
 from comp_keras.data.masks import encode_window
 from comp_keras.data.photos import Photo, Photos, count_without_mask
@@ -217,7 +217,7 @@ def add_masks(
             net = compositional_net(model, count, preprocess=preprocess, **_SMALLEST)
             net.adapt(labelled, verbose=verbose)
         numbers = match_classes(labelled.class_names, net.class_names)
-        steps = Progress(bool(verbose))(photos, "Masks from boxes", unit="photo")
+        steps = loop_bar(photos, "Masks from boxes", bool(verbose), unit="photo")
         pairs = zip(steps, labelled, strict=True)
         return photos.replace(
             _with_masks(photo, net, numbers[twin.labels]) for photo, twin in pairs

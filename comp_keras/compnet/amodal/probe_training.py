@@ -148,7 +148,7 @@ class ProbeTrainer:
         ]
         composed = (compose_heap(cutouts, grounds[n % len(grounds)], rng) for n in range(count))
         observed = []
-        for batch in read_ahead(batched(progress(composed, "Heaps", total=count), BATCH_SIZE // 3)):
+        for batch in read_ahead(batched(progress.track(composed, count), BATCH_SIZE // 3)):
             pixels = [self._crop(heap.image, heap.boxes) for heap in batch]
             all_rows = iter(self.store.extend(np.concatenate(pixels)))
             for heap, crops in zip(batch, pixels, strict=True):

@@ -23,7 +23,7 @@ from comp_keras.compnet.amodal.grid import (
     CellLayout,
     cells_of,
 )
-from comp_keras.compnet.auto.calibration import run_heads
+from comp_keras.compnet.auto.calibration import HeadOutputs, run_heads
 from comp_keras.compnet.auto.linear_term import logistic_regression
 from comp_keras.compnet.auto.search import Split, cross_entropy
 from comp_keras.compnet.base_layers import OptionalLayer, is_set
@@ -122,7 +122,7 @@ def fit_class_masks(
     """
     store, examples = subset.store, subset.with_pixels
     layer.mean.assign(_mean_feature(layer, store, first_of_each_class(examples, _IMAGES_FOR_MEAN)))
-    for _ in progress(range(2), "Masks"):
+    for _ in progress.track(range(2), 2):
         masks = _masks(layer, subset)
         layer.foreground_weights.assign(_fit_foreground_weights(layer, store, examples, masks))
         layer.flag.assign(1)
@@ -144,8 +144,11 @@ def fit_box_classifier(
     validation_heads: Sequence[CompositionalHead],
     dataset: FeatureDataset,
     split: Split,
-) -> None:
-    """Fit the classifier without the held-out images, the blend on those, and then refit on all."""
+) -> HeadOutputs:
+    """Fit the classifier without the held-out images, the blend on those, and then refit on all.
+
+    Returns the outputs for the held-out examples, with the blended logits from before the refit.
+    """
     examples = [example for example in dataset.examples if example.box]
     means = _own_means(layer, dataset.store, examples)
     labels = np.array([example.label for example in examples])
@@ -162,10 +165,14 @@ def fit_box_classifier(
         error = cross_entropy(logits, labels[held_out], split.held_out_images, weights[held_out])
         return error + _PULL_TO_USUAL * np.sum(np.square(blend - _USUAL_BLEND))
 
-    layer.blend_weights.assign(scipy.optimize.minimize(loss, _USUAL_BLEND, bounds=[(0, 4)] * 3).x)
+    blend = scipy.optimize.minimize(loss, _USUAL_BLEND, bounds=[(0, 4)] * 3).x
+    layer.blend_weights.assign(blend)
     kernel, bias = logistic_regression(means, labels, weights)
     layer.kernel.assign(kernel)
     layer.bias.assign(bias)
+    return outputs._replace(
+        logits=blend_logits(outputs.logits, linear, outputs.stats.occluded, blend)
+    )
 
 
 def _mean_feature(

@@ -52,6 +52,12 @@ class AugmentedImage(NamedTuple):
     mask: Array  # (H, W): 1 on the occluder.
 
 
+def augmented_count(recipe: Recipe, num_images: int) -> int:
+    """Return how many augmented images are made from that many training images."""
+    most = _MOST_VARIED_PER_IMAGE if recipe.varied_copies else _MOST_PER_IMAGE
+    return min(recipe.occluded_copies, most * num_images)
+
+
 def augmented_images(
     subset: TrainingSubset,
     backgrounds: Sequence[Array],
@@ -66,16 +72,16 @@ def augmented_images(
     `object_masks` holds the masks of boxes, by their row in the feature store. An object that has
     one is cut out along it when it serves as an occluder.
     """
-    most, kinds = _MOST_PER_IMAGE, list(KIND_PROBABILITIES)
+    kinds = list(KIND_PROBABILITIES)
     if recipe.varied_copies:
         # With a generator of their own, the images do not depend on what earlier steps drew.
-        most, rng = _MOST_VARIED_PER_IMAGE, rng.spawn(1)[0]
+        rng = rng.spawn(1)[0]
     training_painter, held_out_painter = painting.split_occluders(backgrounds, image_format)
     order = rng.permutation(len(subset.with_pixels))
     draw_other_class = _other_class_sampler(subset, object_masks, rng)
     is_one_class = len({example.label for example in subset.with_pixels}) == 1
-    count = min(recipe.occluded_copies, most * len(order))
-    for number in progress(range(count), "Augmented images"):
+    count = augmented_count(recipe, len(order))
+    for number in progress.track(range(count), count):
         index = order[number % len(order)]
         source, image = subset.with_pixels[index], subset.pixels.read(index, 0).astype("float32")
         painter = held_out_painter if source.held_out else training_painter
@@ -126,6 +132,7 @@ def _as_example(store: FeatureStore, row: int, entry: AugmentedImage, inpainted:
     return dataclasses.replace(
         entry.source,
         row=row,
+        original=entry.source.row,
         kind=entry.kind,
         box=None if entry.kind == TRUNCATED else entry.source.box,
         occluded_fraction=float(entry.mask.mean()),

@@ -49,7 +49,7 @@ _LEAST_EVIDENCE = 0.05  # Added to the evidence, to keep its logarithm finite.
 _MOST_INPAINTED = 0.25  # A thin occluder of this fraction touches every cell, so more is no worse.
 
 FEWEST_IMAGES = 15  # Per class. With fewer, under three are held out, and the user is warned.
-_MOST_EXAMPLES, _FEWEST_PER_CLASS = 20_000, 50  # These bound the examples for the class means.
+_MOST_EXAMPLES, _FEWEST_PER_CLASS = 20_000, 50  # These bound `at_most_per_class`.
 # The weight of each kind of example in the curve of the hidden share, where it is not 1. Whole
 # objects count more, because they are harder to notice than patches and are what photos show.
 _KIND_WEIGHTS = {FROM_SIDE: 3, OTHER_CLASS: 3, THIN: 0}
@@ -195,12 +195,17 @@ def calibrate(
         _fit_calibrator(calibrator, everything, everything)
         return None
     examples = [e for e in dataset.examples if not e.occluded_fraction and e.kind != DIFFICULT]
-    per_class = max(_FEWEST_PER_CLASS, _MOST_EXAMPLES // heads[0].mixture.num_classes)
-    unoccluded = run_heads(heads, dataset.store, first_of_each_class(examples, per_class))
+    examples = at_most_per_class(examples, heads[0].mixture.num_classes)
+    unoccluded = run_heads(heads, dataset.store, examples)
     held_out = run_heads(validation_heads, dataset.store, split.validation)
     _fit_calibrator(calibrator, unoccluded.where(~unoccluded.column("held_out")), held_out)
     _set_class_directions(calibrator, unoccluded)  # The final means include the held-out images.
     return unoccluded, held_out
+
+
+def at_most_per_class(examples: Sequence[Example], num_classes: int) -> list[Example]:
+    """Keep as many examples as class means and linear classifiers need."""
+    return first_of_each_class(examples, max(_FEWEST_PER_CLASS, _MOST_EXAMPLES // num_classes))
 
 
 def _fit_calibrator(calibrator: Calibrator, training: HeadOutputs, held_out: HeadOutputs) -> None:

@@ -57,11 +57,18 @@ def fit_linear_term(
     unoccluded: HeadOutputs,
     held_out: HeadOutputs,
     held_out_images: int,
-) -> None:
-    """Fit the classifier without the held-out images, the blend on those, and then refit on all."""
+) -> HeadOutputs:
+    """Fit the classifier without the held-out images, the blend on those, and then refit on all.
+
+    Returns `held_out` with the blended logits from before the refit.
+    """
     fit_classifier(term, unoccluded.where(~unoccluded.column("held_out")))
     fit_blend(term, calibrator, held_out, held_out_images)
+    logits = term.call(
+        held_out.logits, held_out.stats.pooled, calibrator.hidden_share(held_out.stats)
+    )
     fit_classifier(term, unoccluded)
+    return held_out._replace(logits=np.asarray(logits))
 
 
 def fit_classifier(term: LinearTerm, unoccluded: HeadOutputs) -> None:
@@ -88,14 +95,16 @@ def fit_blend(
     term.blend_weights.assign(found.x)
 
 
-def logistic_regression(features: Array, labels: Array, weights: Array) -> tuple[Array, Array]:
+def logistic_regression(
+    features: Array, labels: Array, weights: Array, penalty: float = _PENALTY
+) -> tuple[Array, Array]:
     """Return the (D, classes) kernel and the bias for (N, D) features of weighted examples."""
     if not np.ptp(labels):
         return np.zeros((features.shape[1], 1)), np.zeros(1)
     features = features.astype("float64")
     mean = features.mean(axis=0)
     spread = max(np.std(features - mean), 1e-6)
-    regression = LogisticRegression(C=1 / (2 * _PENALTY * weights.sum()), max_iter=1000)
+    regression = LogisticRegression(C=1 / (2 * penalty * weights.sum()), max_iter=1000)
     regression.fit((features - mean) / spread, labels, weights)
     kernel, bias = regression.coef_.T / spread, regression.intercept_
     if len(bias) == 1:  # For two classes, scikit-learn gives the second one's logit alone.

@@ -46,12 +46,14 @@ def refine(
     features = store.spec(layer)
     labels, covered = tf.TensorSpec((None,), "int32"), tf.TensorSpec(features.shape[:3])
     step = traced(trainer.step, input_signature=[features, labels, covered, tf.TensorSpec((None,))])
-    with progress(None, "Refining", total=steps, leave=False) as bar:
-        for _ in range(epochs):
-            shuffled = [examples[index] for index in rng.permutation(len(examples))]
-            for batch in read_ahead(example_batches(store, shuffled, layer)):
-                step(*batch)
-                bar.update()
+    orders = (rng.permutation(len(examples)) for _ in range(epochs))
+    batches = (
+        batch
+        for order in orders
+        for batch in read_ahead(example_batches(store, [examples[n] for n in order], layer))
+    )
+    for batch in progress.track(batches, steps):
+        step(*batch)
     trainer.write_back()
 
 

@@ -88,8 +88,12 @@ def search_settings(
         initializer.initialize(examples, settings)
         return fit_temperatures([score(split.validation)], split.held_out_images)[1]
 
-    title = f"Searching layer {initializer.layer + 1} of {initializer.dataset.store.columns}"
-    return search(recipe, loss, lambda moves: progress(moves, title))
+    return search(recipe, loss, lambda moves: progress.track(moves, len(_MOVES)))
+
+
+def count_trials(recipe: Recipe) -> int:
+    """Return about how many settings the search tries."""
+    return 1 + sum(bool(set(move) & set(recipe.open_settings)) for move in _MOVES)
 
 
 def search(

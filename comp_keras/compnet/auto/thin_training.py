@@ -165,7 +165,7 @@ def train(
     """Train the filter's network from the start, on that many `painted_batches`."""
     trainer = _Trainer(thin_filter.channels, steps, rng)
     step = traced(trainer.step)
-    for batch in progress(read_ahead(batches), "Thin occluders", total=steps):
+    for batch in progress.track(read_ahead(batches), steps):
         step(*batch)
     trainer.write_to(thin_filter)
 

@@ -1,0 +1,97 @@
+"""`model.validation`, and its words at the end of `train`."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+
+from comp_keras.cli.verdict import comparison, verdict
+from comp_keras.compnet.auto.augment import PASTED, THIN
+from comp_keras.compnet.auto.calibration import HeadOutputs
+from comp_keras.compnet.auto.validation import compare, validate
+from comp_keras.compnet.examples import Example
+from comp_keras.compnet.feature_store import FeatureStore
+from tests.helpers import NAMES, small_net, stripes
+
+
+def planted(repeats):
+    """Two classes that a probe tells apart. The first held-out images repeat training images."""
+    rng, labels = np.random.default_rng(0), np.tile([0, 1], 40)
+    features = rng.normal(size=(80, 1, 1, 64)) + 3 * labels[:, None, None, None]
+    features[60 : 60 + repeats] = features[:repeats]
+    store = FeatureStore(lambda maps: [maps], 1)
+    store.extend(np.concatenate([features, -features[60:] + 3, features[60:]]))
+    clean = [Example(row, labels[row], row >= 60) for row in range(80)]
+    # The painted copies look like the other class.
+    copies = [
+        Example(e.row + shift, e.label, True, kind, original=e.row)
+        for kind, shift in ((PASTED, 20), (THIN, 40))
+        for e in clean[60:]
+    ]
+    examples = clean[60:] + copies
+    logits = np.eye(2)[[e.label for e in examples]]
+    logits[[0, 19]] = logits[[0, 19], ::-1]  # The model is wrong on two clean images.
+    return validate(store, 0, clean[:60], HeadOutputs(examples, logits, None))
+
+
+def test_each_side_gets_its_own_accuracy():
+    found = planted(repeats=0)
+    assert [found["clean"][key] for key in ("model", "linear_probe", "images")] == [0.9, 1, 20]
+    assert [found["occluded"][key] for key in ("model", "linear_probe", "images")] == [1, 0, 20]
+    assert [(own["model"], own["images"]) for own in found["classes"]] == [(0.9, 10)] * 2
+
+
+@pytest.mark.parametrize(("repeats", "left_out"), [(0, 0), (4, 4), (16, 10)])
+def test_repeats_and_their_copies_are_left_out_but_half_stay(repeats, left_out):
+    found = planted(repeats)
+    assert found["repeats"] == {"found": repeats, "left_out": left_out}
+    assert found["clean"]["images"] == found["occluded"]["images"] == 20 - left_out
+    if repeats == 4:
+        assert found["clean"]["model"] == 15 / 16
+
+
+def test_copies_of_one_image_do_not_narrow_the_margin():
+    right = np.random.default_rng(0).random((50, 2)) < 0.7
+    once = compare(right, np.arange(50))
+    assert compare(np.tile(right, (8, 1)), np.tile(np.arange(50), 8)) == once
+    assert once["margin"] == pytest.approx(1.96 * np.std(np.diff(right * 1)) / 50**0.5)
+
+
+@pytest.mark.parametrize(
+    ("model", "margin", "images", "words"),
+    [
+        (0.9, 0.04, 200, "this model is 10.0 points better"),
+        (0.7, 0.04, 200, "a linear probe is 10.0 points better"),
+        (0.82, 0.04, 200, "a linear probe is as good"),
+        (0.85, 0.10, 40, "too few images"),
+        (1.0, 0.0, 12, "too few images"),
+    ],
+)
+def test_a_winner_is_named_only_beyond_chance(model, margin, images, words):
+    test = {"model": model, "linear_probe": 0.8, "margin": margin, "images": images}
+    assert words in comparison(test)
+
+
+def test_adapt_ends_with_a_verdict_that_is_saved(tmp_path, capsys):
+    model = small_net("quick", class_names=NAMES, layers="pool2")
+    assert model.validation is None
+    model.adapt(*stripes(10))
+    shown = capsys.readouterr().err
+    assert len([line for line in shown.split("\n") if "%|" in line]) <= 2  # A note splits the bar.
+    assert re.search(r"Reading the images.*Painting occluders.* left.*Learning the classes", shown)
+    found = model.validation
+    assert found["clean"]["model"] == found["clean"]["linear_probe"] == 1
+    assert found["clean"]["images"] + found["repeats"]["left_out"] == 6
+    assert list(found["classes"]) == list(NAMES) and 0 <= found["occluded"]["model"] <= 1
+    assert "too few images" in verdict(model) and "100.0%" in verdict(model)
+    model.save(tmp_path / "m.keras")
+    assert keras.saving.load_model(tmp_path / "m.keras").validation == found
+    model.load_weights(tmp_path / "m.keras")
+    assert model.validation is None
+
+
+def test_a_published_recipe_holds_nothing_out():
+    model = small_net("paper", layers="pool2")
+    model.adapt(*stripes(5), verbose=0)
+    assert model.validation is None and "No images were held out" in verdict(model)
