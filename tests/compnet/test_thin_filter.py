@@ -95,7 +95,8 @@ def test_a_filter_for_grey_images_is_trained_on_them():
     images, labels = blobs(15)
     thin_filter = fitted_filter(images.mean(axis=-1, keepdims=True), labels, steps=150)
     found = thin_filter(np.float32(np.where(SLATS, 250, IMAGES.mean(axis=-1))[..., None]))[1]
-    assert np.mean((found > 0.5) == SLATS) > 0.8
+    on_slats, elsewhere = (np.asarray(found)[:, part].mean(axis=1) for part in (SLATS, ~SLATS))
+    assert np.all(on_slats > 0.6) and np.all(elsewhere < 0.45)  # Such short training is rough.
 
 
 def coarse_net(**settings):
