@@ -1,5 +1,7 @@
 """`comp-keras train` and `predict`, against the backbone's own time on the same images."""
 
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,11 +18,16 @@ from benchmarks import pictures, runs, timing
 from comp_keras.backbones.dinov2 import DINOV2_SMALL
 from comp_keras.backbones.resnet import RESNET18
 from comp_keras.cli.predict import predict_files
+from comp_keras.core.sequences import at_most
 from comp_keras.core.tensors import BATCH_SIZE
+from comp_keras.data.folders import ImageFolder
 from comp_keras.models.image_runner import ImageRunner
 
-TRAIN_TARGETS, PREDICT_TARGET, FILES = {RESNET18: 6, DINOV2_SMALL: 4}, 1.15, 1000
-TURN = 8 * BATCH_SIZE
+# In passes of the backbone over the training images. Only the recipes named here are run.
+TRAIN_TARGETS = {RESNET18: {"quick": 4, "auto": 8}, DINOV2_SMALL: {"auto": 4}}
+GROWN_TARGET, MANY_CLASSES_TARGET = 0.5, 1.5  # Against the first run of "auto" on the vehicles.
+PREDICT_TARGETS = {"vehicles": 1.15, "grocery": 1.5}
+SAMPLE, TURN = 16 * BATCH_SIZE, 4 * BATCH_SIZE  # Images for a timing, and for one turn of it.
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -40,16 +47,23 @@ def backbone_pass(run: Callable[[np.ndarray], Any], images: np.ndarray) -> float
     return sum(seconds(lambda s=s: run(images[s : s + BATCH_SIZE])) for s in starts)
 
 
-def train(data: Path, backbone: str, recipe: str, out: Path) -> tuple[float, str]:
-    """Return the command's seconds, and what it says of its steps."""
-    command = [sys.executable, "-m", "comp_keras_main", "train", data / "vehicles" / "train"]
+def train(data: Path, arguments: list[Any]) -> tuple[float, str]:
+    """Return the command's seconds, and what it says of its steps and of the held-out images."""
+    command = [sys.executable, "-m", "comp_keras_main", "train", *arguments]
     for folder in ("backgrounds", "textures", "occluders"):
         command += ["--backgrounds", data / folder / "train"]
-    command += ["--backbone", backbone, "--recipe", recipe, "--out", out]
     start = time.perf_counter()
     log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    steps = (f"{recipe}: {line}\n" for line in log.splitlines() if " took " in line)
-    return time.perf_counter() - start, "".join(steps)
+    lines = re.findall(r"(?:Adapting took|Took the features|  With ).*\n", log)
+    return time.perf_counter() - start, "".join(lines)
+
+
+def further_photos(data: Path, count: int, folder: Path) -> Path:
+    """Copy some vehicles that are not among the training images into class folders."""
+    for path in at_most(count, ImageFolder(data / "vehicles" / "truncated").paths):
+        (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / path.parent.name)
+    return folder
 
 
 def predict(model: keras.Model, data: Path, paths: list[Path], images: np.ndarray) -> np.ndarray:
@@ -65,22 +79,42 @@ def predict(model: keras.Model, data: Path, paths: list[Path], images: np.ndarra
 
 
 def measure(data: Path, backbone: str, out: Path) -> str:
-    """Train each recipe into the folder `out`. A backbone pass follows each, and those average."""
-    folder, times, passes, notes = pictures.crops(data), {}, [], ""
-    images = pictures.some_crops(data, len(folder), 224)
-    for recipe in ("quick", "auto"):
-        times[f"train, {recipe}"], steps = train(data, backbone, recipe, out / f"{recipe}.keras")
-        model, notes = keras.saving.load_model(out / f"{recipe}.keras"), notes + steps
-        passes.append(backbone_pass(traced_backbone(model), images))
-    works = [(work, own, np.mean(passes), TRAIN_TARGETS[backbone]) for work, own in times.items()]
-    paths = folder.paths[:: len(folder) // FILES][:FILES]
-    works.append(("predict", *predict(model, data, paths, images), PREDICT_TARGET))
+    """Run each `train` into the folder `out`.
+
+    The backbone is timed on a sample after each run, and its mean is scaled to all vehicles.
+    """
+    vehicles, images = data / "vehicles" / "train", pictures.some_crops(data, SAMPLE, 224)
+    count, targets = len(ImageFolder(vehicles)), TRAIN_TARGETS[backbone]
+    jobs = {name: [vehicles, "--recipe", name, "--cache", out / name] for name in targets}
+    jobs["grown"] = [vehicles, further_photos(data, count // 10, out / "more"), *jobs["auto"][1:]]
+    if backbone == RESNET18:
+        jobs["grocery"] = [data / "grocery" / "train"]
+    times, passes, notes, models = {}, [], "", {}
+    for name, arguments in jobs.items():
+        path = out / f"{name}.keras"
+        times[name], log = train(data, [*arguments, "--backbone", backbone, "--out", path])
+        models[name], notes = keras.saving.load_model(path), f"{notes}{name}:\n{log}"
+        passes.append(backbone_pass(traced_backbone(models[name]), images) * count / SAMPLE)
+    works = [
+        (f"train, {name}", "One pass", times[name], np.mean(passes), target)
+        for name, target in targets.items()
+    ]
+    works.append(("train, a tenth more", "First run", times["grown"], times["auto"], GROWN_TARGET))
+    predicting = {"vehicles": models["auto"]}
+    if "grocery" in jobs:
+        own, predicting["grocery"] = times["grocery"], models["grocery"]
+        works.append(("train, grocery", "First run", own, times["auto"], MANY_CLASSES_TARGET))
+    for name, model in predicting.items():
+        paths = at_most(SAMPLE, ImageFolder(data / name / "train").paths)
+        figures = *predict(model, data, paths, images), PREDICT_TARGETS[name]
+        works.append((f"predict, {name}", "The backbone", *figures))
     rows = []
-    for work, own, against, target in works:
-        figures = f"{own:.0f}", f"{against:.1f}", f"{own / against:.2f}"
-        rows.append([work, backbone, *figures, timing.verdict(own <= target * against, target)])
-    header = ["Work", "Backbone", "Command (s)", "Backbone (s)", "Ratio", "Target"]
-    return f"{runs.markdown_table(header, rows)}\n{notes}"
+    for work, baseline, own, against, target in works:
+        figures = f"{own:.1f}", baseline, f"{against:.1f}", f"{own / against:.2f}"
+        rows.append([work, *figures, timing.verdict(own <= target * against, target)])
+    header = ["Work", "Seconds", "Baseline", "Its seconds", "Ratio", "Target"]
+    each_pass = ", ".join(f"{seconds:.0f}" for seconds in passes)
+    return f"{runs.markdown_table(header, rows)}\nThe passes took {each_pass} s.\n{notes}"
 
 
 def report(data: Path | None, backbone: str) -> str:

@@ -55,12 +55,15 @@ class LinearProbe:
 def tuned_probe(data: Pooled, validation: Pooled) -> LinearProbe:
     """Fit all the data, with the choices under which a trial without the held-out part does best.
 
-    The choices are the penalty, raw or unit vectors, and either of two outputs or both.
+    The choices are the penalty, raw or unit vectors, and either of two outputs or both. The
+    cross-entropy decides between choices that are equally accurate.
     """
     trial = data.where(~data.held_out)
 
-    def accuracy(choice: tuple[tuple[int, ...], float]) -> float:
-        return np.mean(LinearProbe(trial, *choice)(validation.means).argmax(1) == validation.labels)
+    def merit(choice: tuple[tuple[int, ...], float]) -> tuple[float, float]:
+        probabilities, labels = LinearProbe(trial, *choice)(validation.means), validation.labels
+        own = probabilities[np.arange(len(labels)), labels]
+        return np.mean(probabilities.argmax(1) == labels), np.log(own + 1e-12).mean()
 
     choices = itertools.product([(0,), (1,), (0, 1), (2,), (3,), (2, 3)], PENALTIES)
-    return LinearProbe(data, *max(choices, key=accuracy))
+    return LinearProbe(data, *max(choices, key=merit))

@@ -66,12 +66,38 @@ def measure(system: System, scenario: Scenario) -> dict[str, Result]:
             }
             for key, values in figures.items():
                 results[row][key][cell] += values.tolist()
-            if cell in CELLS and len(scenario.cells) > 1:
+            if cell in CELLS and set(CELLS) <= set(scenario.cells):
                 reports[row].add(cell, labels, probabilities, outputs.get("occlusion"), masks)
     for row, cells in reports.items():
         results[row]["calibration_error"] = cells.calibration_error
         results[row]["map_auc"] = cells.localization_auc()
     return results
+
+
+def run(args: argparse.Namespace, name: str, scenario: Scenario, seed: int) -> dict[str, Result]:
+    """Train and measure the systems of one seed that have no result yet, and return all results."""
+    shared = args.out / args.backbone
+    folder = shared / name / f"seed-{seed}{'-bfloat16' if args.bfloat16 else ''}"
+    folder.mkdir(parents=True, exist_ok=True)
+    cache, results = shared / f"features-{scenario.size[0]}.sqlite", {}
+    systems = Systems(BACKBONES[args.backbone], scenario, folder, cache, args.bfloat16, seed)
+    all_systems = (name, args.backbone) == ("vehicles", "resnet18")
+    for key, train in plan(systems, all_systems, args.reference_epochs).items():
+        path = folder / f"{key}.json"
+        if not path.exists() and (args.systems is None or key in args.systems):
+            runs.write_json(path, measure(train(), scenario))
+        if path.exists():
+            results |= json.loads(path.read_text())
+    return results
+
+
+def mean_of_seeds(seeds: list[dict[str, Result]]) -> dict[str, Result]:
+    """Average how often each picture was right. All other figures are the first seed's."""
+    for row, result in seeds[0].items():
+        for cell in result["correct"]:
+            right = [results[row]["correct"][cell] for results in seeds if row in results]
+            result["correct"][cell] = np.mean(right, axis=0)
+    return seeds[0]
 
 
 def main() -> None:
@@ -84,22 +110,14 @@ def main() -> None:
     parser.add_argument(
         "--reference-epochs", type=int, default=10, help="the authors run 50, at batch size 1"
     )
+    parser.add_argument("--seeds", type=int, default=1, help="accuracies are their mean")
+    parser.add_argument("--bfloat16", action="store_true", help="run the backbone in that type")
     parser.add_argument("--threads", type=int, default=0)
     args = parser.parse_args()
     runs.limit_threads(args.threads)
     for name in args.scenarios:
-        scenario, results = load_scenario(name, args.data), {}
-        folder = args.out / args.backbone / name
-        folder.mkdir(parents=True, exist_ok=True)
-        cache = folder.with_name(f"features-{scenario.size[0]}.sqlite")
-        systems = Systems(BACKBONES[args.backbone], scenario, folder, cache)
-        all_systems = (name, args.backbone) == ("vehicles", "resnet18")
-        for key, train in plan(systems, all_systems, args.reference_epochs).items():
-            path = folder / f"{key}.json"
-            if not path.exists() and (args.systems is None or key in args.systems):
-                runs.write_json(path, measure(train(), scenario))
-            if path.exists():
-                results |= json.loads(path.read_text())
+        scenario = load_scenario(name, args.data)
+        results = mean_of_seeds([run(args, name, scenario, seed) for seed in range(args.seeds)])
         print(f"## {name}, {args.backbone}\n\n{report(results) if results else ''}", flush=True)
 
 

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.occlusion_scenarios import DIFFICULT, FENCES, REAL_KINDS, TRUNCATED, UNKNOWN
+from benchmarks.occlusion_scenarios import (
+    DIFFICULT,
+    FENCES,
+    L2_CELLS,
+    REAL_KINDS,
+    TRUNCATED,
+    UNKNOWN,
+)
 from benchmarks.runs import markdown_table
 from comp_keras.core.aliases import Array
 from comp_keras.data.occluders import KINDS, LEVELS
@@ -21,6 +28,7 @@ GROUPS = {
     "Diffuse": DIFFUSE_CELLS,
     "Truncated": [TRUNCATED],
     "Difficult": [DIFFICULT],
+    "40-60% hidden": L2_CELLS,
 }
 _RESAMPLES = 2000
 
@@ -68,7 +76,7 @@ def _by_level(results: dict[str, Result]) -> Iterator[Any]:
     if not set(CELLS) <= cells:
         return
     groups = {CLEAN: [CLEAN]} | {level: [f"{level}/{kind}" for kind in KINDS] for level in LEVELS}
-    groups |= {name: some for name, some in list(GROUPS.items())[2:] if set(some) <= cells}
+    groups |= {name: some for name, some in list(GROUPS.items())[2:-1] if set(some) <= cells}
     rows = []
     for name, result in results.items():
         means = [f"{100 * _per_image(result, some).mean():.1f}" for some in groups.values()]

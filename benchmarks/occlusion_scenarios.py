@@ -15,12 +15,15 @@ from benchmarks.pictures import npz_cutouts
 from benchmarks.real_occluders import RealOccluders
 from comp_keras.core.aliases import Array, Size
 from comp_keras.data.folders import LabelledImages
+from comp_keras.data.occluders import KINDS
 from comp_keras.data.resizing import resize_array
 from comp_keras.evaluation.occlusion import CELLS, CLEAN, DIFFUSE_CELLS, occluded_batches
 
-SCENARIOS = ("vehicles", "20-classes", "20-per-class", "eth80")
+SCENARIOS = ("vehicles", "20-classes", "grocery", "eth80-objects", "20-per-class", "eth80")
 REAL_KINDS = ("people", "other_vehicles", "slats", "wire")
 TRUNCATED, DIFFICULT, UNKNOWN, FENCES = "truncated", "difficult", "unknown", "fences"
+L2_CELLS = tuple(f"L2/{kind}" for kind in KINDS)
+HALF_HIDDEN = (CLEAN, *L2_CELLS)
 
 # A cell's name, with some of its images, their occluders' masks if any, and their labels.
 Pictures = tuple[str, list[Array], list[Array], Array]
@@ -62,6 +65,12 @@ def load_scenario(name: str, data: Path) -> Scenario:
     if name == "eth80":
         train, test = _eth80(data)
         return Scenario(train, backgrounds, test, occluders=occluders, size=(128, 128))
+    if name == "eth80-objects":
+        train, test = _eth80_objects(data)
+        return Scenario(train, backgrounds, test, HALF_HIDDEN, occluders, size=(112, 112))
+    if name == "grocery":
+        train, test = (ck.data.ImageFolder(data / name / part) for part in ("train", "test"))
+        return Scenario(train, backgrounds, test, HALF_HIDDEN, occluders)
     train, test, truncated = (
         ck.data.ImageFolder(data / "vehicles" / part) for part in ("train", "test", TRUNCATED)
     )
@@ -124,3 +133,13 @@ def _eth80(data: Path) -> Iterator[LabelledImages]:
         )
         labels = scenes.object_labels[:, 0]
         yield ck.data.ImageArrays(scenes.images, labels, scenes.class_names, scenes.masks)
+
+
+def _eth80_objects(data: Path) -> Iterator[LabelledImages]:
+    """Make each object a class, with 8 of its 41 views for training and 5 others for testing."""
+    with np.load(data / "eth80.npz") as arrays:
+        images, labels = arrays["images"], 10 * arrays["labels"].astype(int) + arrays["instances"]
+    rng, names = np.random.default_rng(0), [str(label) for label in np.unique(labels)]
+    views = np.stack([rng.permutation(np.flatnonzero(labels == c)) for c in range(len(names))])
+    for rows in (views[:, :8].ravel(), views[:, 8:13].ravel()):
+        yield ck.data.ImageArrays(images[rows], labels[rows], names)

@@ -45,9 +45,15 @@ class Systems:
     """Trains each system. CutPaste gives a baseline the very copies that `"auto"` paints."""
 
     def __init__(
-        self, backbone: str, scenario: Scenario, out: Path, cache: Path, bfloat16: bool = False
+        self,
+        backbone: str,
+        scenario: Scenario,
+        out: Path,
+        cache: Path,
+        bfloat16: bool = False,
+        seed: int = 0,
     ) -> None:
-        self.scenario, self.out = scenario, out
+        self.scenario, self.out, self.seed = scenario, out, seed
         # VGG16 takes any size, so that `"reference"` keeps the aspect ratio as its authors do.
         self.base = ck.pretrained(backbone, image_size=None if backbone == VGG16 else scenario.size)
         taps = self._net("auto").backbone
@@ -226,15 +232,17 @@ class Systems:
     def _net(self, recipe: str) -> ck.CompositionalNet:
         names = self.scenario.train.class_names
         options = {"preprocess": "raw", "image_size": self.scenario.size, "class_names": names}
-        return ck.compositional_net(self.base, len(names), recipe=recipe, seed=0, **options)
+        return ck.compositional_net(self.base, len(names), recipe=recipe, seed=self.seed, **options)
 
     def _dataset(self, keep_aspect_ratio: bool = False) -> tf.data.Dataset:
         tf.random.set_seed(None)  # So that the order is that of `comp-keras train`.
-        options = {"shuffle": True, "seed": 0, "keep_aspect_ratio": keep_aspect_ratio}
+        options = {"shuffle": True, "seed": self.seed, "keep_aspect_ratio": keep_aspect_ratio}
         return self.scenario.train.dataset(self.scenario.size, BATCH_SIZE, **options)
 
     @functools.cache  # noqa: B019
     def _probe(self, augmentation: str) -> LinearProbe:
+        if augmentation == CLEAN:  # It is tuned for clean images, as a user's would be.
+            return tuned_probe(data := self._pooled(CLEAN), data.where(data.held_out))
         return tuned_probe(*self._tuning_data(augmentation, pool))
 
     def _tuning_data(self, augmentation: str, summary: Summary) -> tuple[Pooled, Pooled]:
@@ -284,11 +292,12 @@ class Systems:
                 for row in rows
             )
         backgrounds, image_format = self.scenario.backgrounds, ImageFormat((*size, 3), (0, 255))
-        copies = augmented_images(subset, backgrounds, image_format, {}, recipe, rng, Progress())
+        copies = augmented_images(subset, backgrounds, image_format, {}, recipe, Progress())
         return ((copy.image, copy.source) for copy in copies)
 
     @functools.cached_property
     def _subset(self) -> TrainingSubset:
         no_features = FeatureStore(lambda images: [images[:, :1, :1]], 1)
         names, count = self.scenario.train.class_names, self._net("auto").recipe.occluded_copies
-        return select_training_subset(read_batches(self._dataset()), no_features, names, count)
+        batches = read_batches(self._dataset())
+        return select_training_subset(batches, no_features, names, count, self.seed)

@@ -9,9 +9,9 @@ import numpy as np
 from comp_keras.compnet import steps
 from comp_keras.compnet.amodal.probe_training import ProbeTrainer, heap_count
 from comp_keras.compnet.amodal.segmentation_head import fit_box_classifier, fit_class_masks
-from comp_keras.compnet.auto.augment import add_augmented_images, augmented_images
-from comp_keras.compnet.auto.calibration import calibrate
-from comp_keras.compnet.auto.linear_term import fit_linear_term
+from comp_keras.compnet.auto.augment import TRUNCATED, add_augmented_images, augmented_images
+from comp_keras.compnet.auto.calibration import at_most_per_class, calibrate
+from comp_keras.compnet.auto.linear_term import fit_linear_term, pool_examples, tuned_probe
 from comp_keras.compnet.auto.refine import refine
 from comp_keras.compnet.auto.search import (
     Split,
@@ -23,6 +23,7 @@ from comp_keras.compnet.auto.search import (
 from comp_keras.compnet.auto.thin_training import fit_thin_filter
 from comp_keras.compnet.auto.validation import Validation, validate
 from comp_keras.compnet.examples import (
+    CLEAN,
     Example,
     FeatureDataset,
     ImageFormat,
@@ -54,7 +55,8 @@ class Adaptation:
     backgrounds: Sequence[Array]  # Images without the classes, and RGBA cut-outs.
     image_format: ImageFormat
     recipe: Recipe
-    rng: np.random.Generator  # The source of all randomness.
+    seed: int  # For the images that are made, so that a later run finds them in a cache.
+    rng: np.random.Generator  # The source of all other randomness.
     progress: Progress
 
     def run(self) -> Findings:
@@ -75,7 +77,7 @@ class Adaptation:
         """The paper's initialisation, which is all that `"paper"` and `"reference"` do here."""
         settings = starting_settings(self.recipe)
         # 1. Compute the features of background images. Those of the training images exist already.
-        dataset = self._add_backgrounds()
+        dataset = self._add_backgrounds(self.rng)
         viewpoints: dict[Any, Array] = {}  # As in the authors' code, the finest layer finds them.
         for layer in self.sublayers.finest_first:
             with self.progress.step(steps.FINAL_FIT):
@@ -96,10 +98,12 @@ class Adaptation:
             with progress.step(steps.MASKS):
                 masks = fit_class_masks(segmentation_head, subset, rng, progress)
 
-        dataset = dataclasses.replace(self._add_backgrounds(), augmented=subset.difficult)
+        # With a generator of their own, the backgrounds do not depend on the training images.
+        dataset = self._add_backgrounds(np.random.default_rng(self.seed))
+        dataset = dataclasses.replace(dataset, augmented=subset.difficult)
         if recipe.occluded_copies:
             with progress.step(steps.PAINTING):
-                images = augmented_images(*materials, masks, recipe, rng, progress)
+                images = augmented_images(*materials, masks, recipe, progress)
                 dataset = add_augmented_images(dataset, images, thin_filter)
         split = split_examples(dataset, recipe, rng)
         settings, validation_heads = self._fit_heads(dataset, split)
@@ -159,24 +163,33 @@ class Adaptation:
         self, dataset: FeatureDataset, split: Split, validation_heads: list[CompositionalHead]
     ) -> Validation | None:
         """Fit the layers that follow the heads, and measure the model on the held-out images."""
-        heads, _, linear_term, calibrator, segmentation_head, _ = self.sublayers
-        held_out = None
+        heads, _, linear_term, _, calibrator, segmentation_head, _ = self.sublayers
+        store, outputs, held_out = dataset.store, None, None
         if calibrator is not None and self.recipe.occluded_copies:
-            if outputs := calibrate(calibrator, heads, validation_heads, dataset, split):
-                held_out = outputs[1]
-            if outputs and linear_term is not None:
-                held_out = fit_linear_term(linear_term, calibrator, *outputs, split.held_out_images)
-        if self.subset.has_boxes and linear_term is not None and validation_heads:
-            held_out = fit_box_classifier(segmentation_head, validation_heads, dataset, split)
-        if held_out is None:
+            outputs = calibrate(calibrator, heads, validation_heads, dataset, split)
+        fits_boxes = self.subset.has_boxes and linear_term is not None and validation_heads
+        if not outputs and not fits_boxes:
             return None
-        coarsest = self.sublayers.finest_first[-1]
-        return validate(dataset.store, coarsest, split.clean_training, held_out)
+        # A model of boxes may be given tight crops too, which its truncated examples mostly are.
+        kinds = (CLEAN, TRUNCATED) if self.subset.has_boxes else (CLEAN,)
+        examples = [example for example in dataset.examples if example.kind in kinds]
+        images = pool_examples(store, at_most_per_class(examples, heads[0].mixture.num_classes))
+        probe = tuned_probe(images)
+        if outputs:
+            held_out = outputs[1]
+            if linear_term is not None and calibrator is not None:
+                hidden = np.asarray(calibrator.hidden_share(held_out.stats))
+                logits = fit_linear_term(linear_term, probe, images, *outputs, hidden)
+                held_out = held_out._replace(logits=logits)
+        if held_out is None or fits_boxes:
+            held_out = fit_box_classifier(segmentation_head, validation_heads, dataset, split)
+        pooled, training = pool_examples(store, held_out.examples), images.where(~images.held_out)
+        return validate(held_out, pooled, probe, training, self.sublayers.finest_first[-1])
 
-    def _add_backgrounds(self) -> FeatureDataset:
+    def _add_backgrounds(self, rng: np.random.Generator) -> FeatureDataset:
         with self.progress.step(steps.BACKGROUNDS):
             inputs = (self.subset, self.backgrounds, self.image_format, self.recipe)
-            return add_backgrounds(*inputs, self.rng, self.progress)
+            return add_backgrounds(*inputs, rng, self.progress)
 
     def _initializer(
         self, dataset: FeatureDataset, layer: int, viewpoints: dict[Any, Array] | None = None

@@ -3,29 +3,29 @@
 The backbone runs once per image. Everything after that reads the features from a `FeatureStore`.
 """
 
+import bisect
 import dataclasses
 import itertools
 import math
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from comp_keras.compnet.batches import Batch, BoxInfo
-from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.feature_store import FeatureStore, image_hash
 from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Array, Shape
 from comp_keras.core.labels import class_numbers, has_one_class
 from comp_keras.core.progress import Progress
-from comp_keras.core.sequences import batched, read_ahead
+from comp_keras.core.sequences import batched, read_ahead, stable_key, stable_order
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.occluders import Occluders
 
 MAX_IMAGES_PER_CLASS = 1000  # This limit bounds the time and the disk space that `adapt` takes.
-HELD_OUT_EVERY = 5  # Every fifth image of a class is held out, to fit settings on.
-_FIRST_HELD_OUT = 2  # That starts with the third image, so a class of two trains on both.
+HELD_OUT_EVERY = 5  # One image in five of each class is held out, to fit settings on.
 _FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
 MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
 _NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
@@ -53,6 +53,7 @@ class Example:
     box: BoxInfo | None = None  # If the image is the crop of a box in a photo.
     original: int | None = None  # If augmented, the row of the image that it was made from.
     marked: bool = False  # Its label says that it may be hidden in part, but not where or how much.
+    key: int = 0  # A `stable_key` of its pixels, which seeds all that is drawn for this image.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +96,17 @@ class ImageFormat(NamedTuple):
 
 
 def select_training_subset(
-    batches: Iterable[Batch], store: FeatureStore, class_names: Sequence[str], num_augmented: int
+    batches: Iterable[Batch],
+    store: FeatureStore,
+    class_names: Sequence[str],
+    num_augmented: int,
+    seed: int = 0,
 ) -> TrainingSubset:
-    """Take the first 1,000 images of each class, in one pass, and mark every fifth as held out.
+    """Take the first 1,000 images of each class, in one pass, and mark a fifth as held out.
 
     Images with a sample weight of 0 are skipped. Crops of photos bring their own held-out mark.
+    The images' keys decide which are held out and which keep their pixels. So the choice hardly
+    changes when images are added or shuffled, and a cache goes on serving.
 
     Args:
         batches: The labelled training data.
@@ -107,9 +114,10 @@ def select_training_subset(
         class_names: The model's classes. Each of them must have an image.
         num_augmented: How many augmented images will be made. At most about that many images keep
             their pixels, the same number of each class.
+        seed: Goes into the keys.
     """
-    clean, difficult, with_pixels = [], [], []
-    pixels, num_classes = FeatureStore(lambda images: [images], 1), len(class_names)
+    clean, difficult, num_classes = [], [], len(class_names)
+    pixels = _PixelSample(math.ceil(num_augmented / num_classes))
     taken: Counter[tuple[int, bool]] = Counter()
     left_out: Counter[str] = Counter()
     channels, darkest, brightest = 0, math.inf, -math.inf
@@ -117,7 +125,7 @@ def select_training_subset(
         labels = class_numbers(batch.labels, num_classes).tolist()
         usable = has_one_class(batch.labels, num_classes)
         boxes: Sequence[BoxInfo | None] = batch.boxes or [None] * len(labels)
-        rank_in_class = {}  # For each image that is taken, by its index in the batch.
+        chosen = []
         for index, (weight, box) in enumerate(zip(batch.row_weights(), boxes, strict=True)):
             group = (labels[index], bool(box and box.difficult))
             if not usable[index]:
@@ -128,30 +136,63 @@ def select_training_subset(
                     "sorted data; `fit` trains on all)"
                 ] += 1
             elif weight:
-                rank_in_class[index] = taken[group]
+                chosen.append(index)
                 taken[group] += 1
         if batch.rows is None:
-            rows = store.extend(batch.images[list(rank_in_class)])
+            rows = store.extend(batch.images[chosen])
         else:
-            rows = [batch.rows[index] for index in rank_in_class]
-        for row, (index, rank) in zip(rows, rank_in_class.items(), strict=True):
-            if box := boxes[index]:
-                example = Example(row, labels[index], box.held_out, box=box, marked=box.marked)
-            else:
-                example = Example(row, labels[index], rank % HELD_OUT_EVERY == _FIRST_HELD_OUT)
+            rows = [batch.rows[index] for index in chosen]
+        for row, index in zip(rows, chosen, strict=True):
+            box, key = boxes[index], stable_key(seed, image_hash(batch.images[index]))
+            held_out, marked = (box.held_out, box.marked) if box else (False, False)
+            example = Example(row, labels[index], held_out, box=box, marked=marked, key=key)
             if box and box.difficult:
                 difficult.append(dataclasses.replace(example, kind=DIFFICULT))
-                continue
-            clean.append(example)
-            if rank < max(num_augmented / num_classes, _FEWEST_BOXES_WITH_PIXELS if box else 0):
-                with_pixels.append(example)
-                pixels.extend(batch.images[index][None])
+            else:
+                clean.append(example)
+                pixels.offer(example, batch.images[index])
         channels = batch.images.shape[-1]
         darkest = min(darkest, float(batch.images.min()))
         brightest = max(brightest, float(batch.images.max()))
     _report_gaps(left_out, clean, class_names)
+    clean = clean if clean[0].box else _with_held_out_marks(clean)
     value_range = _usual_range(darkest, brightest)
-    return TrainingSubset(store, clean, difficult, with_pixels, pixels, channels, value_range)
+    return TrainingSubset(store, clean, difficult, *pixels.finish(clean), channels, value_range)
+
+
+class _PixelSample:
+    """Keeps the pixels of the `count` images of each class that have the lowest keys."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._store = count, FeatureStore(lambda images: [images], 1)
+        # By class, in rising order: an example's key, its row, and the row of its pixels.
+        self._kept: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+
+    def offer(self, example: Example, image: Array) -> None:
+        kept = self._kept[example.label]
+        room = max(self._count, _FEWEST_BOXES_WITH_PIXELS if example.box else 0)
+        if (place := bisect.bisect(kept, (example.key, example.row, 0))) < room:
+            kept.insert(place, (example.key, example.row, self._store.extend(image[None])[0]))
+            del kept[room:]
+
+    def finish(self, examples: Sequence[Example]) -> tuple[list[Example], FeatureStore]:
+        """Return the examples that were kept, and a store of their pixels in that order."""
+        pixel_rows = {row: own for kept in self._kept.values() for _, row, own in kept}
+        chosen = [example for example in examples if example.row in pixel_rows]
+        self._store.renumber([pixel_rows[example.row] for example in chosen])
+        return chosen, self._store
+
+
+def _with_held_out_marks(examples: Sequence[Example]) -> list[Example]:
+    """Hold out the whole number nearest to a fifth of each class. A class of two trains on both."""
+    sizes = Counter(example.label for example in examples)
+    wanted = {label: round(size / HELD_OUT_EVERY) for label, size in sizes.items()}
+    marked = list(examples)
+    for index in stable_order([example.key for example in examples], np.random.default_rng(0)):
+        if wanted[label := examples[index].label]:
+            wanted[label] -= 1
+            marked[index] = dataclasses.replace(examples[index], held_out=True)
+    return marked
 
 
 def add_backgrounds(

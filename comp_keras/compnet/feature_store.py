@@ -82,7 +82,10 @@ class FeatureStore:
     def extend(self, images: Array) -> list[int]:
         """Add the maps of (B, H, W, channels) images, and return their row numbers."""
         numbers = range(len(self), len(self) + len(images))
-        keys = list(map(_key, images)) if self._path else [n.to_bytes(_KEY_BYTES) for n in numbers]
+        if self._path:
+            keys = list(map(image_hash, images))
+        else:
+            keys = [(len(self._rows) + index).to_bytes(_KEY_BYTES) for index in range(len(images))]
         new = {key: index for index, key in enumerate(keys) if key not in self._rows}
         if new:
             maps = self._extract(images[list(new.values())])
@@ -90,6 +93,10 @@ class FeatureStore:
                 self._append(list(new), maps)
         self._keys += keys
         return list(numbers)
+
+    def renumber(self, rows: Sequence[int]) -> None:
+        """Keep only some rows, and number them from 0 in the given order."""
+        self._keys = [self._keys[row] for row in rows]
 
     def finish(self, progress: Progress) -> None:
         """Report the cache hits of a run that has added all its images, and tidy the file."""
@@ -175,7 +182,7 @@ class FeatureStore:
         self._file = file
 
 
-def _key(image: Array) -> bytes:
+def image_hash(image: Array) -> bytes:
     digest = hashlib.sha256(repr((image.shape, image.dtype)).encode())
     digest.update(np.ascontiguousarray(image).data)
     return digest.digest()[:_KEY_BYTES]

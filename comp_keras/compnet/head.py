@@ -158,6 +158,8 @@ class MixtureLikelihood(Float32Layer):
         self.grid_size = None if grid_size is None else tuple(grid_size)
         # While this is set, calls take alpha from it. Refinement and the exports use that.
         self.stand_in: Callable[[], Tensor] | None = None
+        # The numbers of mixtures and kernels in the last file that was read, if it held alpha.
+        self.sizes_in_file: tuple[int, ...] = ()
 
     def build(self, input_shape: Shape) -> None:
         self.check_map(input_shape, "log likelihoods")
@@ -202,7 +204,11 @@ class MixtureLikelihood(Float32Layer):
         store["prior"] = self.occlusion_prior.numpy()
 
     def load_own_variables(self, store: Any) -> None:
-        if "codes" not in store.keys():  # noqa: SIM118
+        keys = set(store.keys())
+        if keys:  # After a failure, Keras tries again with groups that are empty.
+            shape = store["shape"] if "codes" in keys else store["0"].shape
+            self.sizes_in_file = tuple(map(int, shape))[3:]
+        if "codes" not in keys:
             super().load_own_variables(store)
             return
         used = Packed(np.asarray(store["codes"]), tuple(store["shape"])).array()

@@ -12,8 +12,8 @@ from keras import ops
 
 from comp_keras.compnet.amodal.probes import SceneProbes
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
-from comp_keras.compnet.auto.calibration import Calibrator, occlusion_stats
-from comp_keras.compnet.auto.linear_term import LinearTerm
+from comp_keras.compnet.auto.calibration import Calibrator, OcclusionStats, occlusion_stats
+from comp_keras.compnet.auto.linear_term import EarlierLinearTerm, LinearTerm
 from comp_keras.compnet.auto.thin_filter import ThinFilter, make_thin_filter, with_thin_occluders
 from comp_keras.compnet.base_layers import OptionalLayer, is_set
 from comp_keras.compnet.head import (
@@ -36,6 +36,7 @@ class Sublayers(NamedTuple):
     heads: list[CompositionalHead]  # One per feature layer.
     thin_filter: ThinFilter | None
     linear_term: LinearTerm | None
+    earlier_linear_term: EarlierLinearTerm | None
     calibrator: Calibrator | None
     segmentation_head: SegmentationHead
     probes: SceneProbes
@@ -48,10 +49,12 @@ class Sublayers(NamedTuple):
         num_classes = heads[0].mixture.num_classes
         depths = [head.vmf.kernels.shape[-1] for head in heads]
         sizes = num_classes, depths[finest_first(heads)[-1]]
+        is_blended = recipe.calibrated and recipe.linear_term
         return cls(
             heads,
             make_thin_filter(size, channels) if recipe.thin_occluder_steps else None,
-            LinearTerm(*sizes) if recipe.calibrated and recipe.linear_term else None,
+            LinearTerm(num_classes, sum(depths)) if is_blended else None,
+            EarlierLinearTerm(*sizes) if is_blended else None,
             Calibrator(*sizes) if recipe.calibrated else None,
             SegmentationHead(num_classes, sum(depths)),
             SceneProbes(num_classes, sum(depths)),
@@ -66,9 +69,10 @@ class Sublayers(NamedTuple):
         return [*self.heads, *self.additions]
 
     @property
-    def switches(self) -> tuple[bool, ...]:
-        """The flags that decide what a traced graph computes. If they change, trace it again."""
-        return tuple(is_set(layer.flag) for layer in self.additions if hasattr(layer, "flag"))
+    def switches(self) -> tuple[int, ...]:
+        """The flags and sizes that a traced graph depends on. If they change, trace it again."""
+        flags = (is_set(layer.flag) for layer in self.additions if hasattr(layer, "flag"))
+        return (*flags, self.heads[0].vmf.num_kernels)
 
     @property
     def finest_first(self) -> list[int]:
@@ -84,13 +88,21 @@ class Prediction(NamedTuple):
 
 def classify(sublayers: Sublayers, features: Sequence[Tensor]) -> Prediction:
     """Classify a batch, from one batch of (B, h, w, D) maps per head."""
-    heads, linear_term, calibrator = sublayers.heads, sublayers.linear_term, sublayers.calibrator
+    heads = sublayers.heads
     head_scores = [head.score(maps) for head, maps in zip(heads, features, strict=True)]
     logits = summed_logits(heads, head_scores)
-    if linear_term is not None and calibrator is not None:
+    if sublayers.linear_term is not None:
         stats = occlusion_stats(heads, features, head_scores, argmax(logits))
-        logits = linear_term(logits, stats.pooled, calibrator.hidden_share(stats))
+        logits = with_linear_term(sublayers, logits, stats)
     return Prediction(tf.nn.softmax(logits), head_scores)
+
+
+def with_linear_term(sublayers: Sublayers, logits: Tensor, stats: OcclusionStats) -> Tensor:
+    """Blend the heads' logits with the linear term's. Only one of a model's two terms is not 0."""
+    _, _, term, earlier_term, calibrator, *_ = sublayers
+    assert term is not None and earlier_term is not None and calibrator is not None
+    hidden = calibrator.hidden_share(stats)
+    return term(earlier_term(logits, stats.pooled, hidden), stats.moments, hidden)
 
 
 def describe(

@@ -33,7 +33,9 @@ MIXTURE_ROUNDS = 10  # The most rounds of EM for alpha.
 _VECTORS_PER_KERNEL = 20  # With few images, each gives more vectors, to reach this many.
 _OBJECT_VECTORS, _BACKGROUND_VECTORS = 40_000, 10_000  # The most vectors that are clustered.
 CLUSTERED_IMAGES = 250  # Per class. Further images join the viewpoints that these have formed.
-_ROUGH_EM_STEPS = 15  # Enough for kernels that refinement will move anyway.
+# These are enough for kernels that refinement will move anyway.
+_ROUGH_EM_STEPS = 15
+_FEWEST_ROUGH, _ROUGH_VECTORS = 500, 20  # Vectors to cluster, and further ones for each kernel.
 _KEPT_COSINES = 2**25  # The search keeps this many cosines in memory, which is 128 MB.
 
 
@@ -41,6 +43,7 @@ class Vectors(NamedTuple):
     """Unit feature vectors from random positions, as (N, D) rows."""
 
     objects: Array
+    labels: Array  # (N,): the class of each of the objects' vectors.
     backgrounds: Array
 
 
@@ -111,9 +114,13 @@ class Initializer:
 
     def _learn_vocabulary(self, centered: bool) -> Vocabulary:
         """Cluster the objects' kernels, and after them any that the backgrounds get."""
-        objects, backgrounds = self._vectors
-        center = objects.mean(axis=0) * centered
-        groups = (objects, self._recipe.num_kernels), (backgrounds, self._recipe.background_kernels)
+        (objects, labels, backgrounds), recipe = self._vectors, self._recipe
+        center, classes = objects.mean(axis=0) * centered, np.unique(labels)
+        groups = [(objects, recipe.num_kernels)]
+        if recipe.kernels_by_class and len(classes) <= recipe.num_kernels:
+            counts = map(len, np.array_split(range(recipe.num_kernels), len(classes)))
+            groups = list(zip((objects[labels == label] for label in classes), counts, strict=True))
+        groups.append((backgrounds, recipe.background_kernels))
         kernels = [
             self._centers(clustering.directions(vectors, center), count)
             for vectors, count in groups
@@ -135,7 +142,10 @@ class Initializer:
     def _centers(self, directions: Array, count: int) -> Array:
         """Return the (count, D) centres of a vMF mixture on (N, D) unit vectors."""
         concentration = starting_settings(self._recipe)["concentration"]
-        limit = {"max_steps": _ROUGH_EM_STEPS} if self._recipe.refinement_epochs else {}
+        limit = {}
+        if self._recipe.refinement_epochs:
+            limit, most = {"max_steps": _ROUGH_EM_STEPS}, _ROUGH_VECTORS * count + _FEWEST_ROUGH
+            directions = directions[self._rng.permutation(len(directions))[:most]]
         seeds = clustering.seed_centers(directions, count, self._rng)
         return clustering.fit_vmf_mixture(
             directions, seeds, concentration, on_step=self._progress.refresh, **limit
@@ -245,11 +255,14 @@ def sample_vectors(
     count = len(dataset.clean)
     wanted = max(POSITIONS_PER_IMAGE, _VECTORS_PER_KERNEL * recipe.num_kernels // count)
     per_image = max(1, min(wanted, _OBJECT_VECTORS // count))
-    rows = at_most(_OBJECT_VECTORS, [example.row for example in dataset.clean])
+    examples = at_most(_OBJECT_VECTORS, dataset.clean)
     border = 0 if recipe.refinement_epochs else BORDER  # Refinement trains on every position.
-    objects = _sample(dataset.store, layer, rows, per_image, border, rng)
+    rows = [example.row for example in examples]
+    objects, sources = _sample(dataset.store, layer, rows, per_image, border, rng)
+    labels = np.array([example.label for example in examples])[sources]
     per_image = _BACKGROUND_VECTORS // len(dataset.backgrounds)
-    return Vectors(objects, _sample(dataset.store, layer, dataset.backgrounds, per_image, 0, rng))
+    backgrounds, _ = _sample(dataset.store, layer, dataset.backgrounds, per_image, 0, rng)
+    return Vectors(objects, labels, backgrounds)
 
 
 def _sample(
@@ -259,8 +272,11 @@ def _sample(
     per_image: int,
     border: int,
     rng: np.random.Generator,
-) -> Array:
-    """Return (N, D) vectors from inside the images' borders, without any that are all zero."""
+) -> tuple[Array, Array]:
+    """Return (N, D) vectors from inside the images' borders, and the index in `rows` of each.
+
+    Vectors that are all zero are left out.
+    """
     samples = []
     for row in rows:
         features = store.read(row, layer)
@@ -269,4 +285,6 @@ def _sample(
         inner = features[top : height - top, left : width - left].reshape(-1, depth)
         samples.append(inner[rng.permutation(len(inner))[:per_image]])
     sample = np.concatenate(samples).astype("float32")
-    return sample[sample.any(axis=1)] if sample.any() else sample
+    sources = np.repeat(np.arange(len(rows)), list(map(len, samples)))
+    kept = sample.any(axis=1) | ~sample.any()
+    return sample[kept], sources[kept]

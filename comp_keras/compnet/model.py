@@ -35,7 +35,7 @@ from comp_keras.compnet.head import blank_head
 from comp_keras.compnet.inference import Sublayers
 from comp_keras.compnet.network import NO_LABELS, CompositionalNetwork
 from comp_keras.compnet.packing import round_mixtures
-from comp_keras.compnet.recipe import OPTIMIZER_NAME, Recipe, make_recipe
+from comp_keras.compnet.recipe import OPTIMIZER_NAME, Recipe, make_recipe, settings_for_classes
 from comp_keras.compnet.steps import READING, planned_steps
 from comp_keras.core import distribution
 from comp_keras.core.aliases import PathLike, Shape, Size
@@ -97,6 +97,9 @@ def compositional_net(
     (6, 4, 4)
     """
     check_base(base, preprocess)
+    num_classes = check_count("num_classes", num_classes)
+    if not {"num_kernels", "num_mixtures"} & set(settings):
+        settings |= settings_for_classes(recipe, num_classes)
     chosen = make_recipe(recipe, **settings)
     shape = image_shape(base)
     size = checked_size(image_size, shape)
@@ -104,7 +107,7 @@ def compositional_net(
     backbone.trainable = chosen.backbone_learning_rate > 0
     model = CompositionalNet(
         backbone,
-        check_count("num_classes", num_classes),
+        num_classes,
         layer_names=names,
         recipe=chosen,
         image_size=size,
@@ -254,8 +257,8 @@ class CompositionalNet(CompositionalNetwork):
             backgrounds += background_patches(source, self._rng())
         self.check_scale(np.array([image.max(initial=0) for image in backgrounds]))
         with self._tentative_image_size():
-            augmented = self.recipe.occluded_copies
-            subset = select_training_subset(batches, store, self.class_names, augmented)
+            augmented, seed = self.recipe.occluded_copies, self.seed or 0
+            subset = select_training_subset(batches, store, self.class_names, augmented, seed)
             progress.plan(self._planned_steps(len(subset.clean), subset.has_boxes))
             rows, layers = [example.row for example in subset.clean], range(len(self.heads))
             grids = [
@@ -271,7 +274,7 @@ class CompositionalNet(CompositionalNetwork):
             def adapt_copies() -> tuple[Sublayers, Findings]:
                 heads = list(map(blank_head, self.heads, grids, depths))
                 copies = Sublayers.around(heads, self.recipe, size, channels)
-                return copies, Adaptation(copies, *inputs, self._rng(), progress).run()
+                return copies, Adaptation(copies, *inputs, seed, self._rng(), progress).run()
 
             copies, findings = distribution.on_one_device(adapt_copies)
             if not self.heads[0].built:
@@ -355,7 +358,7 @@ class CompositionalNet(CompositionalNetwork):
 
     def _crops(self, photos: Photos, with_margin: bool) -> CropStream:
         size, margin = self.image_size or DEFAULT_SIZE, MARGIN if with_margin else 0
-        return CropStream(photos, size, self.image_shape[2], margin)
+        return CropStream(photos, size, self.image_shape[2], margin, self.seed or 0)
 
     def _cache_path(self, cache: bool | PathLike) -> Path | None:
         """Return the user's cache file. Workers may share a disk, so only the chief uses it."""

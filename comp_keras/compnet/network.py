@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from comp_keras.compnet import inference, losses
 from comp_keras.compnet.amodal.probes import SceneProbes
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
 from comp_keras.compnet.auto.calibration import Calibrator
-from comp_keras.compnet.auto.linear_term import LinearTerm
+from comp_keras.compnet.auto.linear_term import EarlierLinearTerm, LinearTerm
 from comp_keras.compnet.auto.thin_filter import ThinFilter
 from comp_keras.compnet.base_layers import is_set
 from comp_keras.compnet.batches import (
@@ -24,7 +25,7 @@ from comp_keras.compnet.batches import (
 )
 from comp_keras.compnet.head import CompositionalHead, check_head_size
 from comp_keras.compnet.inference import CALIBRATED_OUTPUTS, Prediction, Sublayers
-from comp_keras.compnet.recipe import Recipe
+from comp_keras.compnet.recipe import SHARED_KERNELS, Recipe, settings_for_classes
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, Shape, Tensor
 from comp_keras.core.labels import Crossentropy, check_labels, label_columns, single_class
@@ -72,12 +73,7 @@ class CompositionalNetwork(Wrapper):
         self._adapted = self.add_weight(
             (), "zeros", trainable=False, dtype="float32", name="adapted"
         )
-        self.heads = [
-            CompositionalHead(num_classes, name=f"head_{number}", **self.recipe.head_arguments())
-            for number in range(len(self.layer_names))
-        ]
-        for head in self.heads:
-            head.mixture.trainable = self.recipe.train_mixtures
+        self.heads = self._new_heads()
         if image_size is not None:
             self._set_image_size(image_size)
         if grids or (image_size is not None and not self.keep_aspect_ratio):
@@ -109,7 +105,14 @@ class CompositionalNetwork(Wrapper):
     @property
     def sublayers(self) -> Sublayers:
         """The heads and our additions. The additions exist only once the heads are built."""
-        kinds = (ThinFilter, LinearTerm, Calibrator, SegmentationHead, SceneProbes)
+        kinds = (
+            ThinFilter,
+            LinearTerm,
+            EarlierLinearTerm,
+            Calibrator,
+            SegmentationHead,
+            SceneProbes,
+        )
         additions: list[Any] = [getattr(self, kind.saved_as, None) for kind in kinds]
         return Sublayers(list(self.heads), *additions)
 
@@ -310,11 +313,57 @@ class CompositionalNetwork(Wrapper):
         return model
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
-        """As in Keras. Any of our added layers that the file lacks is switched off."""
+        """As in Keras. Any of our added layers that the file lacks is switched off.
+
+        Before format 5, the kernels did not follow the classes. For a file of that time, the heads
+        and the recipe take the sizes that it has.
+        """
         for layer in self.sublayers.additions:
             layer.required_in_file = False
-        super().load_weights(*args, **kwargs)
+        for head in self.heads:
+            head.mixture.sizes_in_file = ()
+        try:
+            with warnings.catch_warnings():  # Keras gives this one for any head that does not fit.
+                warnings.filterwarnings("ignore", "Skipping nested container at 'sublayers")
+                super().load_weights(*args, **kwargs)
+        except ValueError:
+            if self._earlier_recipe() is None:
+                raise
+        if (recipe := self._earlier_recipe()) is not None:
+            self._resize_heads(recipe)
+            super().load_weights(*args, **kwargs)
         self._validation = "null"  # It was measured with other weights.
+
+    def _earlier_recipe(self) -> Recipe | None:
+        """Return the recipe of the file just read, if its kernels did not follow the classes."""
+        recipe, sizes = self.recipe, [head.mixture.sizes_in_file for head in self.heads]
+        grown = settings_for_classes("auto", self.num_classes).get("num_kernels")
+        kernels = (SHARED_KERNELS + recipe.background_kernels,)
+        if recipe.num_kernels != grown or any(size[1:] != kernels for size in sizes):
+            return None
+        mixtures = 1 if max(sizes)[0] == 1 else None
+        return dataclasses.replace(recipe, num_kernels=SHARED_KERNELS, num_mixtures=mixtures)
+
+    def _resize_heads(self, recipe: Recipe) -> None:
+        """Give the built heads new weights of the sizes in a recipe, and forget the old ones."""
+        self.recipe, self._chosen = recipe, []
+        with self.distribute_strategy.scope():
+            for head, new in zip(self.heads, self._new_heads(), strict=True):
+                new.build((None, *head.mixture.grid, head.vmf.kernels.shape[-1]))
+                head.__dict__.update(vars(new))  # Keras lets a built model take no other layer.
+            if (optimizer := getattr(self, "optimizer", None)) is not None:
+                self.optimizer = type(optimizer).from_config(optimizer.get_config())
+        for make in (self.make_train_function, self.make_test_function, self.make_predict_function):
+            make(force=True)
+
+    def _new_heads(self) -> list[CompositionalHead]:
+        arguments, count = self.recipe.head_arguments(), len(self.layer_names)
+        heads = [
+            CompositionalHead(self.num_classes, name=f"head_{n}", **arguments) for n in range(count)
+        ]
+        for head in heads:
+            head.mixture.trainable = self.recipe.train_mixtures
+        return heads
 
     def _as_keras_reads(self, labels: Tensor) -> Tensor:
         """Keras takes a single output for a yes or no, so the only class gets the label 1."""

@@ -42,6 +42,10 @@ class Recipe:
 
     Attributes:
         num_kernels: How many vMF kernels are clustered from the training images, per layer.
+            Past 64 classes, `"auto"` and `"quick"` take four per class, up to 1,024, and one
+            mixture. They do so unless you give this setting or `num_mixtures`.
+        kernels_by_class: Whether each class's images are clustered alone, into an equal part of
+            those kernels. Otherwise, or with more classes than kernels, all are clustered together.
         background_kernels: How many more are clustered from backgrounds and occluders, so that the
             kernels of object parts need not explain those.
         centered: Whether the mean unit feature is subtracted before the cosines are taken.
@@ -118,6 +122,7 @@ class Recipe:
     calibrated: bool = False
     linear_term: bool = False
     rounded: bool = False
+    kernels_by_class: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -170,10 +175,11 @@ RECIPES: dict[str, dict[str, Any]] = {
     "auto": {
         **dict.fromkeys(FITTED),
         "num_kernels": 256,
+        "kernels_by_class": True,
         "background_kernels": 128,
         "num_occluders": 8,
         "white_and_noise": True,
-        "occluded_copies": 4000,
+        "occluded_copies": 2000,
         "refinement_epochs": 3,
         "train_mixtures": False,
         "weight_decay": 0.0,
@@ -194,9 +200,20 @@ RECIPES["quick"] = {
     **STARTING_VALUES,
     "occlusion_prior": None,
     "temperature": None,
-    "occluded_copies": 1000,
+    "occluded_copies": 600,
     "thin_occluder_steps": 500,
 }
+SHARED_KERNELS = RECIPES["auto"]["num_kernels"]
+# With more classes than those can serve, the kernels follow the classes. Each class then has one
+# mixture, so alpha is no larger for it. These were chosen on held-out photos of 81 groceries.
+_KERNELS_PER_CLASS, _MOST_KERNELS = 4, 1024
+
+
+def settings_for_classes(name: str | Recipe, num_classes: int) -> dict[str, Any]:
+    """Return the settings in which `"auto"` and `"quick"` differ for that many classes."""
+    count = min(_KERNELS_PER_CLASS * num_classes, _MOST_KERNELS)
+    follows = name in ("auto", "quick") and count > SHARED_KERNELS
+    return {"num_kernels": count, "num_mixtures": 1} if follows else {}
 
 
 def make_recipe(name: str | Recipe, **settings: Any) -> Recipe:

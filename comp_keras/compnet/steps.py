@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from comp_keras.compnet.amodal.probe_training import heap_count
 from comp_keras.compnet.auto.augment import augmented_count
+from comp_keras.compnet.auto.refine import TRAINED_POSITIONS
 from comp_keras.compnet.auto.search import count_trials
 from comp_keras.compnet.examples import MAX_IMAGES_PER_CLASS, MOST_BACKGROUNDS
 from comp_keras.compnet.recipe import Recipe
@@ -25,9 +26,9 @@ ORDER = "Learning what is in front"
 # These were measured with ResNet-18 on two cores. The bar corrects them as the steps finish.
 _IMAGE_SECONDS = 0.03  # One image through the backbone.
 _POSITION_SECONDS = 8e-6  # One training step of a head on one position, without the classes' part.
-_CLASSES_TO_DOUBLE = 20  # With this many classes, such a step takes twice as long.
+_CLASSES_TO_DOUBLE = 60  # With this many classes, such a step takes twice as long.
 # Other work on a head, in the examples that it could train on in the same time.
-_CLUSTERING, _TRIAL_OF_SETTINGS = 4000, 1500
+_CLUSTERING, _TRIAL_OF_SETTINGS = 1500, 600
 _USUAL_GRID = (14, 14)
 _CROPS_PER_HEAP = 5  # With the time that composing the heap takes.
 
@@ -47,7 +48,6 @@ def planned_steps(
         return Step(title, seconds, "heads")
 
     copies = augmented_count(recipe, images)
-    fit = 2 * images + recipe.refinement_epochs * (images + copies)
     steps = [
         on_backbone(READING, images),
         Step(FENCES, 0.01 * min(images, 500) * bool(recipe.thin_occluder_steps), FENCES),
@@ -56,12 +56,14 @@ def planned_steps(
         on_backbone(PAINTING, 1.2 * copies),
     ]
     for cells in positions:
+        trained = min(1, TRAINED_POSITIONS / cells)
+        fit = 2 * images + recipe.refinement_epochs * (images + copies) * trained
         if recipe.open_settings or recipe.calibrated:
             search = _CLUSTERING + _TRIAL_OF_SETTINGS * count_trials(recipe)
             steps += [on_head(SEARCHING, search, cells), on_head(VALIDATION_FIT, 0.8 * fit, cells)]
             steps.append(on_head(FINAL_FIT, fit, cells))
         else:
-            steps.append(on_head(FINAL_FIT, fit + 4 * _CLUSTERING, cells))
+            steps.append(on_head(FINAL_FIT, fit + 10 * _CLUSTERING, cells))
     steps.append(on_head(CALIBRATING, (images + copies) * recipe.calibrated, sum(positions)))
     steps.append(
         on_backbone(ORDER, _CROPS_PER_HEAP * heap_count(recipe.occluded_copies) * has_boxes)

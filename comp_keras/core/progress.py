@@ -98,8 +98,10 @@ class Progress:
             guessed, taken = map(sum, zip((1, 1), *pairs, strict=True))
             return step.seconds * taken / guessed
 
-        own = spent / self._fraction if self._fraction else expected(running)
-        return max(own - spent, 0) + sum(map(expected, later))
+        # The running step's own pace counts as far as it has come, because its start may be slow.
+        rest, guess = 1 - self._fraction, expected(running)
+        own = rest * (rest * guess + spent) if self._fraction else max(guess - spent, 0)
+        return own + sum(map(expected, later))
 
     def refresh(self, now: bool = False) -> None:
         """Bring the bar up to date. A step that has no loop to `track` calls this as it works."""

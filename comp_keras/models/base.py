@@ -34,7 +34,7 @@ from comp_keras.models.fit_data import (
     stacked,
 )
 
-FORMAT_VERSION = 4  # `docs/architecture.md` says what each version has added.
+FORMAT_VERSION = 5  # `docs/architecture.md` says what each version has added.
 _BATCH_THEM = (
     "Give a single image a batch axis with `image[None]`, and a dataset with `.batch(32)`."
 )

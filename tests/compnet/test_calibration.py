@@ -1,21 +1,14 @@
-"""`hidden_share`, `familiarity` and the linear term."""
+"""`hidden_share` and `familiarity`."""
 
 import keras
 import numpy as np
 import pytest
-import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
 from comp_keras.compnet.auto.calibration import (
-    OCCLUDED_STEPS,
-    Calibrator,
-    HeadOutputs,
-    OcclusionStats,
     interpolate,
 )
-from comp_keras.compnet.auto.linear_term import LinearTerm, fit_blend, fit_classifier
-from comp_keras.compnet.examples import Example
 from tests.helpers import FIXTURES, small_cnn, small_net, stripes
 
 UNSEEN, LABELS = stripes(40, seed=1)
@@ -48,7 +41,7 @@ def test_the_hidden_shares_are_those_of_the_explained_class(adapted):
     assert_array_equal(wrong["probabilities"], own["probabilities"])
 
 
-def test_a_model_without_calibration_fadings_so():
+def test_a_model_without_calibration_says_so():
     no_copies = small_net("auto", layers="pool2", occluded_copies=0)
     no_copies.adapt(*stripes(3), verbose=0)
     old = keras.saving.load_model(FIXTURES / "format_1" / "compositional_net.keras")
@@ -76,42 +69,3 @@ def test_interpolation_matches_numpy():
     xs, ys = np.sort(rng.random((2, 9), "float32"))
     x = rng.uniform(-1, 2, 200).astype("float32")
     assert_allclose(interpolate(x, xs, ys), np.interp(x, xs, ys), atol=1e-5)
-
-
-def test_the_probabilities_follow_the_plain_blend(adapted):
-    images = np.concatenate([UNSEEN[:4], painted()[0][:8]]).astype("float32")
-    features = adapted.backbone(images)
-    pairs = list(zip(adapted.heads, features, strict=True))
-    logits = sum(float(head.temperature) * np.asarray(head(x)["scores"]) for head, x in pairs)
-    fine, coarse = (np.asarray(h(x, class_id=logits.argmax(1))["occlusion"]) for h, x in pairs)
-    occluded = scipy.special.expit(fine).mean(axis=(1, 2))
-    hidden = np.interp(
-        occluded, OCCLUDED_STEPS, adapted.sublayers.calibrator.hidden_shares.numpy()
-    )[:, None]
-    units = features[1] / np.linalg.norm(features[1], axis=-1, keepdims=True)
-    weights = scipy.special.expit(-coarse)[..., None] + 0.05
-    pooled = np.sum(weights * units, axis=(1, 2)) / weights.sum(axis=(1, 2))
-    kernel, bias, (taken, added, boost) = adapted.sublayers.linear_term.get_weights()
-    fading, linear = (1 - hidden) ** 4, pooled @ kernel + bias
-    blend = (1 - taken * fading + boost * hidden**2) * logits + added * fading * linear
-    assert added > 0
-    assert_allclose(np.log(adapted(images)), scipy.special.log_softmax(blend, axis=1), atol=2e-3)
-
-
-@pytest.mark.parametrize("classes", [2, 3])
-def test_the_linear_term_gets_weight_only_if_it_helps_on_unseen_images(classes):
-    rng, labels = np.random.default_rng(0), np.arange(300) % classes
-
-    def outputs(heads_know, features_tell):
-        signal, noise = np.eye(classes)[labels], rng.normal(0, 1, (2, 300, classes))
-        pooled = (5 + noise[1] + 3 * features_tell * signal).astype("float32")
-        stats = OcclusionStats(labels, np.zeros(300, "float32"), np.ones(300, "float32"), pooled)
-        examples = [Example(row, label, False) for row, label in enumerate(labels)]
-        return HeadOutputs(examples, 2 * (noise[0] + heads_know * signal), stats)
-
-    term, calibrator = LinearTerm(classes, classes), Calibrator(classes, classes)
-    fit_classifier(term, outputs(1, 1))
-    fit_blend(term, calibrator, outputs(0, 1), 300)
-    assert term.blend_weights[0] > 0.9 and term.blend_weights[1] > 0.7
-    fit_blend(term, calibrator, outputs(1, 0), 300)
-    assert term.blend_weights[1] < 0.35

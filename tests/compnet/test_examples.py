@@ -24,25 +24,57 @@ IMAGES = np.ones((20, 16, 16, 3), "float32") * np.arange(1, 21)[:, None, None, N
 FORMAT = ImageFormat((16, 16, 3), (0, 255))
 
 
-def selected(images=IMAGES, weights=None, copies=100):
+def selected(images=IMAGES, weights=None, copies=100, labels=LABELS, seed=0):
     store = FeatureStore(lambda x: [x[:, ::4, ::4]], 1)
-    return select_training_subset(
-        read_batches(images, LABELS, weights, batch_size=7), store, "ab", copies
-    )
+    batches = read_batches(images, labels, weights, batch_size=7)
+    return select_training_subset(batches, store, "abc"[: labels.max() + 1], copies, seed)
+
+
+def numbers(subset, examples):
+    return [int(subset.store.read(example.row, 0).max()) for example in examples]
+
+
+def held_out_numbers(subset):
+    return sorted(numbers(subset, [example for example in subset.clean if example.held_out]))
 
 
 def augmented(subset, backgrounds=(), **settings):
-    recipe, rng = make_recipe("auto", **settings), np.random.default_rng(0)
-    return list(augment.augmented_images(subset, backgrounds, FORMAT, {}, recipe, rng, Progress()))
+    recipe = make_recipe("auto", **settings)
+    return list(augment.augmented_images(subset, backgrounds, FORMAT, {}, recipe, Progress()))
 
 
-def test_the_subset_skips_weightless_images_and_holds_out_each_fifth_of_a_class():
+def test_the_subset_skips_weightless_images_and_holds_out_a_fifth_of_each_class():
     subset = selected(weights=np.arange(20) != 0, copies=6)
-    number_of = {e: int(subset.store.read(e.row, 0).max()) for e in subset.clean}
-    assert list(number_of.values()) == list(range(2, 21))
-    assert [number for e, number in number_of.items() if e.held_out] == [6, 7, 16, 17]
-    assert [number_of[example] for example in subset.with_pixels] == [2, 3, 4, 5, 6, 7]
-    assert subset.pixels.stack(range(6), 0).max(axis=(1, 2, 3)).tolist() == [2, 3, 4, 5, 6, 7]
+    assert numbers(subset, subset.clean) == list(range(2, 21))
+    assert sorted(e.label for e in subset.clean if e.held_out) == [0, 0, 1, 1]
+    by_key = sorted(subset.clean, key=lambda example: (example.label, example.key))
+    assert {e.row for e in subset.with_pixels} == {e.row for e in by_key[:3] + by_key[9:12]}
+    kept = subset.pixels.stack(range(len(subset.pixels)), 0).max(axis=(1, 2, 3))
+    assert kept.tolist() == numbers(subset, subset.with_pixels)
+
+
+def test_the_seed_decides_what_is_held_out_and_the_order_does_not():
+    first, turned = selected(), selected(IMAGES[::-1], labels=LABELS[::-1])
+    assert held_out_numbers(first) == held_out_numbers(turned) != held_out_numbers(selected(seed=1))
+
+
+@pytest.mark.parametrize("copies", [120, 500])
+@pytest.mark.parametrize("new_labels", [np.arange(20) % 2, np.full(20, 2)])
+def test_more_images_or_another_class_leave_most_copies_as_they_were(new_labels, copies):
+    rng = np.random.default_rng(0)
+    images = rng.uniform(0, 255, (220, 16, 16, 3)).astype("float32")
+    labels, order = np.append(np.arange(200) % 2, new_labels), rng.permutation(220)
+    before, after = (
+        {
+            copy.image.tobytes()
+            for copy in augmented(
+                selected(images[rows], None, copies, labels[rows]), occluded_copies=copies
+            )
+        }
+        for rows in (np.arange(200), order)
+    )
+    # The new images take their part of the copies: a tenth, or as a class up to a sixth.
+    assert len(before) > 0.95 * copies and len(before & after) > 0.6 * len(after)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +86,7 @@ def test_black_and_white_are_told_from_the_images(images, expected):
 
 def test_held_out_images_get_occluders_and_other_classes_that_training_never_sees():
     textures = [np.full((4, 4, 3), 100 + number, "uint8") for number in range(5)]
-    copies = augmented(selected(), textures, occluded_copies=600)
+    copies = augmented(subset := selected(), textures, occluded_copies=600)
     assert {copy.kind for copy in copies} == set(augment.KIND_PROBABILITIES)
     for copy in copies:
         values = set(np.round(copy.image[copy.mask == 1]).ravel().tolist())
@@ -63,7 +95,7 @@ def test_held_out_images_get_occluders_and_other_classes_that_training_never_see
         elif copy.kind == augment.OTHER_CLASS:
             (number,) = values
             assert LABELS[int(number) - 1] != copy.source.label
-            assert (number in (5, 6, 15, 16)) == copy.source.held_out
+            assert (number in held_out_numbers(subset)) == copy.source.held_out
 
 
 @pytest.mark.parametrize(("varied", "per_image"), [(False, 16), (True, 32)])
@@ -89,7 +121,8 @@ def test_copies_keep_their_masks_and_their_side_of_the_split():
     training, clean, validation = (
         sorted(int(dataset.store.read(e.row, 0).max()) for e in part) for part in split[:3]
     )
-    assert validation == [-16, -15, -6, -5, 5, 6, 15, 16]
+    held_out = held_out_numbers(subset)
+    assert validation == [-number for number in held_out[::-1]] + held_out
     assert len(training) == 32 and not set(training) & set(validation)
     assert clean == training[16:]
     assert split.held_out_images == 4

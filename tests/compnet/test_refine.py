@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import scipy.special
 from numpy.testing import assert_allclose
 
@@ -61,3 +62,19 @@ def test_a_marked_object_does_not_teach_that_its_occluder_is_part_of_the_class()
         > 0.011
         > weight_of_the_occluders_kernel(marked=True)
     )
+
+
+@pytest.mark.parametrize("size", [(10, 10), (6, 8)])
+def test_a_sample_of_the_positions_meets_its_own_alpha_and_mask(size):
+    """Kernel 1 belongs to the left half, kernel 0 to the right, and kernel 2 to the occluder."""
+    store, kernels = FeatureStore(lambda x: [x], 1), np.eye(3, dtype="float32")
+    alpha = np.zeros((1, 1, 10, 10, 3), "float32")
+    alpha[..., :5, 1] = alpha[..., 5:, 0] = 1
+    left = np.broadcast_to(np.arange(size[1]) < size[1] // 2, size)
+    top = np.broadcast_to(np.arange(size[0])[:, None] < 2, size)
+    (row,) = store.extend(kernels[np.where(top, 2, left)][None])
+    example = Example(row, 0, False, masks=[np.float32(top)])
+    head = CompositionalHead.from_arrays(kernels, alpha, np.float32([[0, 0, 1]]))
+    refine(head, store, 0, [example], 5, True, np.random.default_rng(0), Progress())
+    # Every position is explained perfectly already, so a wrong pairing alone would move the prior.
+    assert float(head.mixture.occlusion_prior) == pytest.approx(0.6, abs=0.01)

@@ -9,6 +9,7 @@ import pytest
 from comp_keras.cli.verdict import comparison, verdict
 from comp_keras.compnet.auto.augment import PASTED, THIN
 from comp_keras.compnet.auto.calibration import HeadOutputs
+from comp_keras.compnet.auto.linear_term import pool_examples, tuned_probe
 from comp_keras.compnet.auto.validation import compare, validate
 from comp_keras.compnet.examples import Example
 from comp_keras.compnet.feature_store import FeatureStore
@@ -32,7 +33,9 @@ def planted(repeats):
     examples = clean[60:] + copies
     logits = np.eye(2)[[e.label for e in examples]]
     logits[[0, 19]] = logits[[0, 19], ::-1]  # The model is wrong on two clean images.
-    return validate(store, 0, clean[:60], HeadOutputs(examples, logits, None))
+    images, outputs = pool_examples(store, clean), HeadOutputs(examples, logits, None)
+    pooled, training = pool_examples(store, examples), images.where(~images.held_out)
+    return validate(outputs, pooled, tuned_probe(images), training, 0)
 
 
 def test_each_side_gets_its_own_accuracy():

@@ -168,6 +168,7 @@ def test_weights_are_saved_under_the_released_group_names(tmp_path):
     with h5py.File(tmp_path / "m.weights.h5") as file:
         assert [len(file[group]["vars"]) for group in GROUPS] == [7, 3, 7, 29]
         assert len(file["layers/scene_probes"]["vars"]) == 6
+        assert len(file["layers/pooled_term"]["vars"]) == 3
 
 
 @pytest.mark.parametrize("group", GROUPS)

@@ -31,7 +31,7 @@ from comp_keras.compnet.amodal.overlaps import Neighbours, for_each, greatest
 from comp_keras.compnet.amodal.segmentation_head import weighted_mean
 from comp_keras.compnet.auto.calibration import occlusion_stats
 from comp_keras.compnet.head import HeadScores, compete, summed_logits
-from comp_keras.compnet.inference import Prediction, Sublayers, describe
+from comp_keras.compnet.inference import Prediction, Sublayers, describe, with_linear_term
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Size, Tensor
 from comp_keras.core.tensors import BATCH_SIZE, argmax, shrink_mask, traced, unit_length
@@ -199,18 +199,18 @@ def classify_boxes(
             boxes uses it.
         lost: (B, h, w) on any grid, the fraction of each cell that shows a neighbour.
     """
-    heads, _, linear_term, calibrator, segmentation_head, _ = sublayers
+    heads, segmentation_head = sublayers.heads, sublayers.segmentation_head
     head_scores = whole = [head.score(maps) for head, maps in zip(heads, features, strict=True)]
     if lost is not None:
         fractions = (shrink_mask(lost, maps)[..., 0] for maps in features)
         head_scores = list(map(_without_cells, whole, fractions))
     logits = summed_logits(heads, head_scores)
-    if linear_term is not None and calibrator is not None:
+    if sublayers.linear_term is not None:
         stats = occlusion_stats(heads, features, whole, argmax(logits))
         if segmentation_head.knows_boxes:
             logits = segmentation_head.logits(logits, own_mean, stats.occluded)
         else:
-            logits = linear_term(logits, stats.pooled, calibrator.hidden_share(stats))
+            logits = with_linear_term(sublayers, logits, stats)
     return Prediction(tf.nn.softmax(logits), head_scores)
 
 

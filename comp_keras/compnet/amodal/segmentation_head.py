@@ -24,7 +24,7 @@ from comp_keras.compnet.amodal.grid import (
     cells_of,
 )
 from comp_keras.compnet.auto.calibration import HeadOutputs, run_heads
-from comp_keras.compnet.auto.linear_term import logistic_regression
+from comp_keras.compnet.auto.linear_models import logistic_regression
 from comp_keras.compnet.auto.search import Split, cross_entropy
 from comp_keras.compnet.base_layers import OptionalLayer, is_set
 from comp_keras.compnet.examples import (
@@ -156,7 +156,7 @@ def fit_box_classifier(
     is_real = [example.kind in (CLEAN, DIFFICULT) for example in examples]
     weights = np.where(is_real, 1.0, _AUGMENTED_WEIGHT)
 
-    kernel, bias = logistic_regression(means[~held_out], labels[~held_out], weights[~held_out])
+    kernel, bias = logistic_regression([means[~held_out]], labels[~held_out], weights[~held_out])
     outputs = run_heads(validation_heads, dataset.store, [e for e in examples if e.held_out])
     linear = means[held_out] @ kernel + bias
 
@@ -167,7 +167,7 @@ def fit_box_classifier(
 
     blend = scipy.optimize.minimize(loss, _USUAL_BLEND, bounds=[(0, 4)] * 3).x
     layer.blend_weights.assign(blend)
-    kernel, bias = logistic_regression(means, labels, weights)
+    kernel, bias = logistic_regression([means], labels, weights)
     layer.kernel.assign(kernel)
     layer.bias.assign(bias)
     return outputs._replace(

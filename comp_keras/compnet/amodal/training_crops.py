@@ -1,7 +1,8 @@
 """Turning photos with boxes into the data of `adapt` and `fit`: crops, and background patches."""
 
 import functools
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from comp_keras.compnet.amodal.grid import MASK_SIDE, BoxInfo, CellLayout, layou
 from comp_keras.compnet.batches import Batch
 from comp_keras.compnet.examples import HELD_OUT_EVERY
 from comp_keras.core.aliases import Array, Size
-from comp_keras.core.sequences import batched
+from comp_keras.core.sequences import batched, stable_key
 from comp_keras.core.tensors import BATCH_SIZE, traced
 from comp_keras.data.masks import box_window, decode_window
 from comp_keras.data.photos import Photo, Photos, marked_hidden
@@ -37,10 +38,13 @@ class CropStream:
         size: The height and width of a crop.
         channels: 3, or 1 for grey.
         margin: What a crop adds around its box, as a fraction of the box's sides.
+        seed: Decides which photos are held out.
     """
 
-    def __init__(self, photos: Photos, size: Size, channels: int, margin: float) -> None:
-        self.photos, self.shape = photos, (*size, channels)
+    def __init__(
+        self, photos: Photos, size: Size, channels: int, margin: float, seed: int = 0
+    ) -> None:
+        self.photos, self.shape, self._seed = photos, (*size, channels), seed
         self._unmarked = Counter(
             label for photo in photos for label in photo.labels[~_is_marked(photo)].tolist()
         )
@@ -60,7 +64,7 @@ class CropStream:
         """Decode one photo at a time, in a random order if there is an `rng`."""
         order = rng.permutation(len(self.photos)) if rng else range(len(self.photos))
         photos = [self.photos[int(row)] for row in order]
-        held_out = self._held_out(photos)
+        held_out = self._held_out()
         objects = (
             entry for photo in photos for entry in self._objects(photo, held_out[photo.path])
         )
@@ -77,23 +81,28 @@ class CropStream:
         count = -(-sum(self.photos.counts().values()) // batch_size)
         return batches.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
 
-    def _held_out(self, photos: Sequence[Photo]) -> dict[Path, bool]:
+    def _held_out(self) -> dict[Path, bool]:
         """Choose whole photos to hold out, so that they have about a fifth of each class's objects.
 
-        A photo is held out if that brings its classes nearer to a fifth. The first two objects of
-        a class are always kept for training.
+        A photo is held out if that brings its classes nearer to a fifth, and leaves each of them
+        two objects for training. The photos' names decide their order, so adding photos changes
+        few of the choices.
         """
-        seen, held = np.zeros((2, len(self.photos.class_names)))
-        chosen: dict[Path, bool] = {}
-        for number, photo in enumerate(photos, start=1):
-            counts = np.bincount(photo.labels[~self._is_difficult(photo)], minlength=len(seen))
-            if counts.any():
-                shortfall = (seen + counts) / HELD_OUT_EVERY - (held + counts / 2)
-                is_held = counts @ shortfall >= 0 and (seen - held)[counts > 0].min() >= 2
+        labels: dict[Path, list[int]] = defaultdict(list)
+        for photo in self.photos:
+            labels[photo.path] += photo.labels[~self._is_difficult(photo)].tolist()
+        count = functools.partial(np.bincount, minlength=len(self.photos.class_names))
+        total = count([label for own in labels.values() for label in own])
+        keys = {path: stable_key(self._seed, os.fsencode(path.stem)) for path in labels}
+        held, chosen = np.zeros_like(total), {}
+        for path in sorted(keys, key=keys.__getitem__):
+            if (counts := count(labels[path])).any():
+                shortfall = total / HELD_OUT_EVERY - (held + counts / 2)
+                left = (total - held - counts)[counts > 0]
+                chosen[path] = bool(counts @ shortfall >= 0 and left.min() >= 2)
             else:
-                is_held = number % HELD_OUT_EVERY == 0
-            is_held = chosen.setdefault(photo.path, bool(is_held))
-            seen, held = seen + counts, held + is_held * counts
+                chosen[path] = keys[path] % HELD_OUT_EVERY == 0
+            held += chosen[path] * counts
         return chosen
 
     def _is_difficult(self, photo: Photo) -> Array:

@@ -23,6 +23,7 @@ from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
+from comp_keras.core.sequences import stable_order
 from comp_keras.core.tensors import traced
 from comp_keras.data.resizing import resize_array, shrink_array
 
@@ -64,26 +65,26 @@ def augmented_images(
     image_format: ImageFormat,
     object_masks: Mapping[int, Array],
     recipe: Recipe,
-    rng: np.random.Generator,
     progress: Progress,
 ) -> Iterator[AugmentedImage]:
-    """Yield the recipe's number of augmented images. The originals take turns, in a random order.
+    """Yield the recipe's number of augmented images. The originals take turns, by their keys.
+
+    An original's key and the number of the turn seed each image. Adding other originals therefore
+    leaves most of the images as they were, and a cache has their features.
 
     `object_masks` holds the masks of boxes, by their row in the feature store. An object that has
     one is cut out along it when it serves as an occluder.
     """
     kinds = list(KIND_PROBABILITIES)
-    if recipe.varied_copies:
-        # With a generator of their own, the images do not depend on what earlier steps drew.
-        rng = rng.spawn(1)[0]
     training_painter, held_out_painter = painting.split_occluders(backgrounds, image_format)
-    order = rng.permutation(len(subset.with_pixels))
-    draw_other_class = _other_class_sampler(subset, object_masks, rng)
+    order = np.argsort(np.array([e.key for e in subset.with_pixels], "uint64"), kind="stable")
+    draw_other_class = _other_class_sampler(subset, object_masks)
     is_one_class = len({example.label for example in subset.with_pixels}) == 1
     count = augmented_count(recipe, len(order))
     for number in progress.track(range(count), count):
         index = order[number % len(order)]
         source, image = subset.with_pixels[index], subset.pixels.read(index, 0).astype("float32")
+        rng = np.random.default_rng([source.key, number // len(order)])
         painter = held_out_painter if source.held_out else training_painter
         kind, mask = PASTED, np.zeros(image.shape[:2], bool)
         if recipe.varied_copies:
@@ -95,7 +96,7 @@ def augmented_images(
         elif kind == FROM_SIDE:
             image, mask = painting.paint_from_side(image, painter, rng)
         elif kind == OTHER_CLASS:
-            image, mask = painting.paint_other_object(image, *draw_other_class(source), rng)
+            image, mask = painting.paint_other_object(image, *draw_other_class(source, rng), rng)
         elif kind == THIN:
             image, mask = painting.paint_thin(image, painter, rng)
         elif kind == DISTANT:
@@ -103,7 +104,7 @@ def augmented_images(
         else:
             truncated = painting.truncate(image, rng)
             # A model of boxes may be given tight crops too, so most of these only lose the margin.
-            is_tight = source.box and number % 4
+            is_tight = source.box and rng.integers(4)
             image = (
                 resize_array(box_of_crop(image), image_format.shape[:2]) if is_tight else truncated
             )
@@ -142,8 +143,8 @@ def _as_example(store: FeatureStore, row: int, entry: AugmentedImage, inpainted:
 
 
 def _other_class_sampler(
-    subset: TrainingSubset, object_masks: Mapping[int, Array], rng: np.random.Generator
-) -> Callable[[Example], tuple[Array, Array | None]]:
+    subset: TrainingSubset, object_masks: Mapping[int, Array]
+) -> Callable[[Example, np.random.Generator], tuple[Array, Array | None]]:
     """Return a function that draws an image of another class than an example's, and its mask.
 
     A held-out example gets a held-out image, if there is one. An image that has a mask comes
@@ -151,11 +152,13 @@ def _other_class_sampler(
     """
     labels = np.array([example.label for example in subset.with_pixels])
     held_out = np.array([example.held_out for example in subset.with_pixels])
+    keys = np.array([example.key for example in subset.with_pixels], "uint64")
 
-    def draw(source: Example) -> tuple[Array, Array | None]:
+    def draw(source: Example, rng: np.random.Generator) -> tuple[Array, Array | None]:
         others = labels != source.label
         same_side = others & (held_out == source.held_out)
-        index = rng.choice(np.flatnonzero(same_side if same_side.any() else others))
+        candidates = np.flatnonzero(same_side if same_side.any() else others)
+        index = candidates[stable_order(keys[candidates], rng)[0]]
         image, mask = subset.pixels.read(index, 0), object_masks.get(subset.with_pixels[index].row)
         return image if mask is None else box_of_crop(image), mask
 

@@ -23,8 +23,8 @@ from comp_keras.compnet.auto.search import Split
 from comp_keras.compnet.base_layers import OptionalLayer, is_set
 from comp_keras.compnet.examples import (
     CLEAN,
-    DIFFICULT,
     HEAD_BATCH_SIZE,
+    HELD_OUT_EVERY,
     Example,
     FeatureDataset,
     first_of_each_class,
@@ -41,11 +41,12 @@ from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.tensors import never_zero, traced, unit_length
 
 # The weights in this file were chosen on held-out crops from PASCAL VOC.
-# The points at which the two curves are stored. Saved models depend on them and on the next three.
+# The points at which the two curves are stored. Saved models depend on them and on the next four.
 OCCLUDED_STEPS = np.linspace(0, 1, 21, dtype="float32")
 QUANTILE_STEPS = np.array([0, 0.005, 0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.995, 1], "float32")
 _LEAST_WEIGHT = 0.05  # Added to each position's weight, so a wholly hidden image has a mean too.
 _LEAST_EVIDENCE = 0.05  # Added to the evidence, to keep its logarithm finite.
+LEAST_VARIANCE = 1e-8  # Added before a square root, to keep its gradient finite.
 _MOST_INPAINTED = 0.25  # A thin occluder of this fraction touches every cell, so more is no worse.
 
 FEWEST_IMAGES = 15  # Per class. With fewer, under three are held out, and the user is warned.
@@ -64,6 +65,7 @@ class OcclusionStats(NamedTuple):
     occluded: Tensor  # (B,): the mean probability of an occluder, in the finest layer.
     evidence: Tensor  # (B,): the class's mean lead over the occluders, summed over the layers.
     pooled: Tensor  # (B, D): the mean unit feature of the visible positions, in the coarsest layer.
+    moments: Tensor = None  # (B, 2 x depths): every layer's such mean, and then their deviations.
 
 
 def occlusion_stats(
@@ -74,13 +76,22 @@ def occlusion_stats(
 ) -> OcclusionStats:
     """Summarise the occlusion maps of one class per image, over all heads."""
     layers = finest_first(heads)
-    maps = [view_of_class(head_scores[layer], class_id).occlusion for layer in layers]
-    evidence = sum(ops.mean(ops.relu(-occlusion), axis=(1, 2)) for occlusion in maps)
-    weights = ops.stop_gradient(ops.sigmoid(-maps[-1])) + _LEAST_WEIGHT
+    maps = [view_of_class(scores, class_id).occlusion for scores in head_scores]
+    evidence = sum(ops.mean(ops.relu(-maps[layer]), axis=(1, 2)) for layer in layers)
+    occluded = ops.mean(ops.sigmoid(maps[layers[0]]), axis=(1, 2))
+    means, deviations = zip(*map(_visible_moments, features, maps), strict=True)
+    moments = ops.concatenate([*means, *deviations], axis=-1)
+    return OcclusionStats(class_id, occluded, evidence, means[layers[-1]], moments)
+
+
+def _visible_moments(features: Tensor, occlusion: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the (B, D) mean and standard deviation of the unit features that are not occluded."""
+    weights = ops.stop_gradient(ops.sigmoid(-occlusion))[..., None] + _LEAST_WEIGHT
     weights = weights / ops.sum(weights, axis=(1, 2), keepdims=True)
-    units = unit_length(ops.cast(features[layers[-1]], "float32"))
-    pooled = ops.sum(weights[..., None] * units, axis=(1, 2))
-    return OcclusionStats(class_id, ops.mean(ops.sigmoid(maps[0]), axis=(1, 2)), evidence, pooled)
+    units = unit_length(ops.cast(features, "float32"))
+    mean = ops.sum(weights * units, axis=(1, 2))
+    variance = ops.sum(weights * ops.square(units - mean[:, None, None]), axis=(1, 2))
+    return mean, ops.sqrt(variance + LEAST_VARIANCE)
 
 
 class Calibrator(OptionalLayer, saved_as="gauges", since_format=2):
@@ -185,27 +196,28 @@ def calibrate(
 ) -> tuple[HeadOutputs, HeadOutputs] | None:
     """Set the calibrator's weights, from a dataset that has augmented images.
 
-    Returns what the linear term needs too: the heads' outputs for the unoccluded examples, and the
-    validation heads' outputs for the held-out ones. If no image could be held out, there are no
-    validation heads. Then the training images have to serve, and None is returned.
+    Returns what the linear term needs too: the heads' outputs for the examples, and the validation
+    heads' outputs for the held-out ones. If no image could be held out, there are no validation
+    heads. Then the training images have to serve, and None is returned.
     """
     _warn_if_rough([example.label for example in dataset.clean])
     if not validation_heads:
         everything = run_heads(heads, dataset.store, dataset.examples)
         _fit_calibrator(calibrator, everything, everything)
         return None
-    examples = [e for e in dataset.examples if not e.occluded_fraction and e.kind != DIFFICULT]
-    examples = at_most_per_class(examples, heads[0].mixture.num_classes)
-    unoccluded = run_heads(heads, dataset.store, examples)
+    examples = at_most_per_class(dataset.examples, heads[0].mixture.num_classes)
+    outputs = run_heads(heads, dataset.store, examples)
     held_out = run_heads(validation_heads, dataset.store, split.validation)
-    _fit_calibrator(calibrator, unoccluded.where(~unoccluded.column("held_out")), held_out)
-    _set_class_directions(calibrator, unoccluded)  # The final means include the held-out images.
-    return unoccluded, held_out
+    _fit_calibrator(calibrator, outputs.where(~outputs.column("held_out")), held_out)
+    _set_class_directions(calibrator, outputs)  # The final means include the held-out images.
+    return outputs, held_out
 
 
 def at_most_per_class(examples: Sequence[Example], num_classes: int) -> list[Example]:
-    """Keep as many examples as class means and linear classifiers need."""
-    return first_of_each_class(examples, max(_FEWEST_PER_CLASS, _MOST_EXAMPLES // num_classes))
+    """Keep as many examples as class means and linear classifiers need, held out or not."""
+    count = max(_FEWEST_PER_CLASS, _MOST_EXAMPLES // num_classes)
+    held_out = first_of_each_class((e for e in examples if e.held_out), count // HELD_OUT_EVERY)
+    return first_of_each_class((e for e in examples if not e.held_out), count) + held_out
 
 
 def _fit_calibrator(calibrator: Calibrator, training: HeadOutputs, held_out: HeadOutputs) -> None:

@@ -1,31 +1,70 @@
-"""The linear term: a linear classifier that is blended in while little is hidden, and its fitting.
+"""The linear term: two linear classifiers on the visible positions' features, and their fitting.
 
-The heads expect each part in its usual place, so they do badly on a crop that holds only a piece of
-its object. A linear classifier on pooled features copes with that, but occluders mislead it.
+The heads expect each part in its usual place, and round every feature to a kernel. So they do badly
+on a crop that holds only a piece of its object, and on classes that are much alike. A linear
+classifier on pooled features copes with both, but occluders mislead it.
+
+The clear classifier learns from whole, unoccluded images, as a linear probe does. It decides while
+little is hidden. Past that the heads decide, with as much help as the held-out images justify from
+the occluded classifier, which learns from the augmented images too.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import scipy.optimize
 from keras import ops
-from sklearn.linear_model import LogisticRegression
 
-from comp_keras.compnet.auto.calibration import Calibrator, HeadOutputs
-from comp_keras.compnet.auto.search import cross_entropy
+from comp_keras.compnet.auto.calibration import LEAST_VARIANCE, HeadOutputs
+from comp_keras.compnet.auto.linear_models import Linear, discriminant_analysis, logistic_regression
+from comp_keras.compnet.auto.search import Scored, cross_entropy, fit_temperatures
 from comp_keras.compnet.base_layers import OptionalLayer
-from comp_keras.compnet.examples import CLEAN
+from comp_keras.compnet.examples import CLEAN, Example
+from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.tensors import never_zero
 
-# These were chosen on held-out crops from PASCAL VOC, with ResNet-18 and DINOv2-S.
-_FADING = 4  # The term fades as (1 - hidden share)^4, so a third is left with a quarter hidden.
-_PENALTY = 0.01  # On the squared kernel, against the mean loss, for features of unit spread.
-# The blend's weights start from these usual values. A penalty on the squared distance keeps them
-# near those values when few images are held out.
-_USUAL_BLEND, _PULL_TO_USUAL = np.array([0.75, 1.0, 1.0]), np.array([0.05, 0.05, 0.002])
+# These were chosen on held-out images of four data sets, with ResNet-18 and DINOv2-S.
+# The clear classifier fades out over this range of hidden shares. Saved models depend on it.
+_FADE_WIDTH = 0.2
+# The fade starts at the last of these that raises the held-out loss by under that fraction. Later
+# is better for truncated objects, which are rare among the held-out images.
+_FADE_STARTS, _TOLERATED_LOSS = (0.1, 0.15, 0.2), 0.03
+_PENALTIES = (0.1, 0.01, 0.001)  # The probe's choices; see `logistic_regression`.
+# These penalties keep the weights near their usual values when few images are held out. The heads
+# pay for their weight on clean images, because those that resemble training images flatter them.
+_COST_OF_HEADS, _PULL_TO_HALVES = 0.3, 0.05
+# The heads' loss beside the occluded classifier, their boost, and that classifier's weight.
+_USUAL_BLEND, _PULL_TO_USUAL = np.array([0.0, 1.0, 0.0]), np.array([0.05, 0.002, 0.1])
 
 
-class LinearTerm(OptionalLayer, saved_as="linear_term", since_format=2):
-    """Blends the heads' logits with those of a linear classifier on the visible features."""
+class LinearTerm(OptionalLayer, saved_as="pooled_term", since_format=5):
+    """Blends the heads' logits with those of the clear and the occluded classifier.
+
+    `depth` is the sum of the feature layers' depths.
+    """
+
+    def __init__(self, num_classes: int, depth: int) -> None:
+        super().__init__()
+        # The clear classifier's columns come first.
+        self.kernel = self.add_table("kernel", (2 * depth, 2 * num_classes))
+        self.bias = self.add_table("bias", (2 * num_classes,))
+        self.blend_weights = self.add_table("blend_weights", (4,))
+        self.built = True
+
+    def call(self, logits: Tensor, moments: Tensor, hidden: Tensor) -> Tensor:
+        """Map (B, classes) logits, `OcclusionStats.moments` and (B,) hidden shares to logits."""
+        clear, occluded = ops.split(ops.matmul(moments, self.kernel) + self.bias, 2, axis=-1)
+        weights = never_zero(self.blend_weights)
+        return blend(logits, clear, occluded, ops.stop_gradient(hidden), weights)
+
+
+class EarlierLinearTerm(OptionalLayer, saved_as="linear_term", since_format=2):
+    """The linear term of models from formats 2 to 4. In later models its weights are zero.
+
+    It takes the visible features of the coarsest layer, and fades as (1 - hidden share)^4.
+    """
 
     def __init__(self, num_classes: int, depth: int) -> None:
         super().__init__()
@@ -36,77 +75,175 @@ class LinearTerm(OptionalLayer, saved_as="linear_term", since_format=2):
 
     def call(self, logits: Tensor, pooled: Tensor, hidden: Tensor) -> Tensor:
         """Map (B, classes) logits, (B, D) features and the (B,) hidden share to new logits."""
-        linear = ops.matmul(pooled, self.kernel) + self.bias
-        return blend(logits, linear, ops.stop_gradient(hidden), never_zero(self.blend_weights))
+        linear, weights = (
+            ops.matmul(pooled, self.kernel) + self.bias,
+            never_zero(self.blend_weights),
+        )
+        hidden = ops.stop_gradient(hidden)[:, None]
+        visible = (1 - hidden) ** 4
+        factor = 1 - visible * weights[0] + hidden**2 * weights[2]
+        return factor * logits + visible * weights[1] * linear
 
 
-def blend(logits: Tensor, linear: Tensor, hidden: Tensor, weights: Tensor) -> Tensor:
-    """Mix the heads' (B, classes) logits with linear ones, according to the (B,) hidden share.
+def blend(
+    logits: Tensor, clear: Tensor, occluded: Tensor, hidden: Tensor, weights: Tensor
+) -> Tensor:
+    """Mix the heads' (B, classes) logits with the classifiers', by the (B,) hidden share.
 
-    With nothing hidden, the heads lose the fraction `weights[0]`, and the linear logits count
-    `weights[1]` times. With much hidden, the heads' logits shrink although they still point to the
-    right class, and `weights[2]` scales them up again.
+    The heads lose the fraction `weights[0]` beside the clear classifier, and `weights[1]` beside
+    the occluded one. With much hidden, their logits shrink although they still point to the right
+    class, and `weights[2]` scales them up again. The clear classifier starts to fade out at the
+    hidden share `weights[3]`.
     """
-    visible, boost = (1 - hidden[:, None]) ** _FADING, hidden[:, None] ** 2
-    return (1 - visible * weights[0] + boost * weights[2]) * logits + visible * weights[1] * linear
+    hidden = hidden[:, None]
+    share = ops.clip(1 - (hidden - weights[3]) / _FADE_WIDTH, 0, 1)
+    factor = 1 - share * weights[0] - (1 - share) * weights[1] + hidden**2 * weights[2]
+    return factor * logits + share * clear + (1 - share) * occluded
+
+
+class Pooled(NamedTuple):
+    """The moments of N examples' features, over all positions."""
+
+    blocks: list[Array]  # (N, D) for each layer's means, and then for each layer's deviations.
+    labels: Array  # (N,)
+    held_out: Array  # (N,) booleans
+
+    @property
+    def means(self) -> list[Array]:
+        return self.blocks[: len(self.blocks) // 2]
+
+    def where(self, rows: Array) -> "Pooled":
+        return Pooled([x[rows] for x in self.blocks], self.labels[rows], self.held_out[rows])
+
+    def logits(self, model: Linear) -> Array:
+        return _logits(np.hstack(self.blocks), model)
+
+
+def pool_examples(store: FeatureStore, examples: Sequence[Example]) -> Pooled:
+    def moments(row: int, layer: int) -> Array:
+        maps = store.read(row, layer).astype("float32")
+        return np.stack([maps.mean((0, 1)), np.sqrt(maps.var((0, 1)) + LEAST_VARIANCE)])
+
+    layers = [np.stack([moments(e.row, layer) for e in examples]) for layer in range(store.columns)]
+    return Pooled(
+        [layer[:, moment] for moment in range(2) for layer in layers],
+        np.array([example.label for example in examples]),
+        np.array([example.held_out for example in examples]),
+    )
+
+
+class Probe(NamedTuple):
+    """A logistic regression on the layers' mean features, as a user would fit one."""
+
+    model: Linear
+    penalty: float
+
+
+def tuned_probe(images: Pooled) -> Probe:
+    """Fit a probe for each penalty without the held-out images, and return the best on those."""
+    training, held_out = images.where(~images.held_out), images.where(images.held_out)
+    probes = (Probe(_regression(training, penalty), penalty) for penalty in _PENALTIES)
+    return min(probes, key=lambda own: _fit_scale(held_out.logits(own.model), held_out.labels)[1])
 
 
 def fit_linear_term(
     term: LinearTerm,
-    calibrator: Calibrator,
-    unoccluded: HeadOutputs,
-    held_out: HeadOutputs,
-    held_out_images: int,
-) -> HeadOutputs:
-    """Fit the classifier without the held-out images, the blend on those, and then refit on all.
+    probe: Probe,
+    images: Pooled,
+    examples: HeadOutputs,
+    validation: HeadOutputs,
+    hidden: Array,
+) -> Array:
+    """Fit both classifiers without the held-out images, the blend on those, and then refit on all.
 
-    Returns `held_out` with the blended logits from before the refit.
+    Args:
+        term: Receives the weights.
+        probe: The `tuned_probe` of the images.
+        images: What the clear classifier learns from, held out or not.
+        examples: The same for the occluded classifier, as the final heads see it.
+        validation: The held-out examples, clean and augmented, as the validation heads see them.
+        hidden: Their (N,) hidden shares.
+
+    Returns:
+        The blended logits of the held-out examples, from before the refit.
     """
-    fit_classifier(term, unoccluded.where(~unoccluded.column("held_out")))
-    fit_blend(term, calibrator, held_out, held_out_images)
-    logits = term.call(
-        held_out.logits, held_out.stats.pooled, calibrator.hidden_share(held_out.stats)
-    )
-    fit_classifier(term, unoccluded)
-    return held_out._replace(logits=np.asarray(logits))
+    logits, labels = validation.logits.astype("float64"), validation.column("label")
+    heads_weight, clear, clear_model = _fit_clear_classifier(probe, images, validation)
+    depths = [block.shape[1] for block in images.blocks]
+    occluded, occluded_model = _fit_occluded_classifier(examples, validation, depths)
+
+    def blended(values: Array, start: float) -> Array:
+        weights, helper = [1 - heads_weight, *values[:2], start], values[2] * occluded
+        return np.asarray(blend(logits, clear, helper, hidden.astype("float64"), weights))
+
+    def loss(values: Array, start: float) -> float:
+        penalty = _PULL_TO_USUAL @ np.square(values - _USUAL_BLEND)
+        return cross_entropy(blended(values, start), labels, int(images.held_out.sum())) + penalty
+
+    fits = {
+        start: scipy.optimize.minimize(loss, _USUAL_BLEND, start, bounds=[(0, 1), (0, 4), (0, 2)])
+        for start in _FADE_STARTS
+    }
+    limit = (1 + _TOLERATED_LOSS) * min(fit.fun for fit in fits.values())
+    start = max(start for start, fit in fits.items() if fit.fun <= limit)
+    values, pairs = fits[start].x, zip(clear_model, occluded_model, strict=True)
+    kernel, bias = (np.hstack([first, values[2] * second]) for first, second in pairs)
+    term.set_weights([kernel, bias, np.array([1 - heads_weight, *values[:2], start])])
+    return blended(values, start)
 
 
-def fit_classifier(term: LinearTerm, unoccluded: HeadOutputs) -> None:
-    """Fit a logistic regression. Clean images count twice as much as truncated or distant ones."""
-    weights = np.where(unoccluded.column("kind") == CLEAN, 2.0, 1.0)
-    kernel, bias = logistic_regression(unoccluded.stats.pooled, unoccluded.column("label"), weights)
-    term.kernel.assign(kernel)
-    term.bias.assign(bias)
+def _fit_clear_classifier(
+    probe: Probe, images: Pooled, validation: HeadOutputs
+) -> tuple[float, Array, Linear]:
+    """Add up the probe and a discriminant analysis, with the weights that suit the clean images.
 
-
-def fit_blend(
-    term: LinearTerm, calibrator: Calibrator, held_out: HeadOutputs, held_out_images: int
-) -> None:
-    """Choose the blend's weights that give the least cross-entropy on the held-out examples."""
-    linear = held_out.stats.pooled @ term.kernel.numpy() + term.bias.numpy()
-    hidden, labels = np.asarray(calibrator.hidden_share(held_out.stats)), held_out.column("label")
+    The first is better for classes that vary much, and the second for classes that are much alike.
+    Returns the heads' weight beside them, their validation logits, and their sum after the refit.
+    """
+    training, held_out = images.where(~images.held_out), images.where(images.held_out)
+    models = [probe.model, discriminant_analysis(training.blocks, training.labels)]
+    scales = np.array([_fit_scale(held_out.logits(model), held_out.labels)[0] for model in models])
+    members = scales * np.stack([_logits(validation.stats.moments, m) for m in models], axis=-1)
+    clean = validation.column("kind") == CLEAN
+    clean |= ~clean.any()
+    logits, labels = validation.logits[clean], validation.column("label")[clean]
 
     def loss(weights: Array) -> float:
-        logits = blend(held_out.logits.astype("float64"), linear, hidden, weights)
-        penalty = _PULL_TO_USUAL @ np.square(weights - _USUAL_BLEND)
-        return cross_entropy(logits, labels, held_out_images) + penalty
+        mixed = weights[0] * logits.astype("float64") + members[clean] @ weights[1:]
+        penalty = _COST_OF_HEADS * weights[0] + _PULL_TO_HALVES * np.sum((weights[1:] - 0.5) ** 2)
+        return cross_entropy(mixed, labels, len(held_out.labels)) + penalty
 
-    found = scipy.optimize.minimize(loss, _USUAL_BLEND, bounds=[(0, 1), (0, 4), (0, 4)])
-    term.blend_weights.assign(found.x)
+    weights = scipy.optimize.minimize(loss, [0.1, 0.5, 0.5], bounds=[(0, 2)] * 3).x
+    first, second = scales * weights[1:]
+    regression = _regression(images, probe.penalty)
+    kernel, bias = (second * part for part in discriminant_analysis(images.blocks, images.labels))
+    kernel[: len(regression.kernel)] += first * regression.kernel
+    return weights[0], members @ weights[1:], Linear(kernel, bias + first * regression.bias)
 
 
-def logistic_regression(
-    features: Array, labels: Array, weights: Array, penalty: float = _PENALTY
-) -> tuple[Array, Array]:
-    """Return the (D, classes) kernel and the bias for (N, D) features of weighted examples."""
-    if not np.ptp(labels):
-        return np.zeros((features.shape[1], 1)), np.zeros(1)
-    features = features.astype("float64")
-    mean = features.mean(axis=0)
-    spread = max(np.std(features - mean), 1e-6)
-    regression = LogisticRegression(C=1 / (2 * penalty * weights.sum()), max_iter=1000)
-    regression.fit((features - mean) / spread, labels, weights)
-    kernel, bias = regression.coef_.T / spread, regression.intercept_
-    if len(bias) == 1:  # For two classes, scikit-learn gives the second one's logit alone.
-        kernel, bias = kernel * [-0.5, 0.5], bias * [-0.5, 0.5]
-    return kernel, bias - mean @ kernel
+def _fit_occluded_classifier(
+    examples: HeadOutputs, validation: HeadOutputs, depths: Sequence[int]
+) -> tuple[Array, Linear]:
+    """Return a discriminant analysis's validation logits, and its weights after the refit."""
+    blocks = np.hsplit(examples.stats.moments, np.cumsum(depths)[:-1])
+    labels, training = examples.column("label"), ~examples.column("held_out")
+    trial = discriminant_analysis([block[training] for block in blocks], labels[training])
+    logits = _logits(validation.stats.moments, trial)
+    scale, _ = _fit_scale(logits, validation.column("label"))
+    return scale * logits, Linear(*(scale * part for part in discriminant_analysis(blocks, labels)))
+
+
+def _logits(moments: Array, model: Linear) -> Array:
+    """Apply a model of all moments, or of the means alone."""
+    return moments[:, : len(model.kernel)] @ model.kernel + model.bias
+
+
+def _regression(data: Pooled, penalty: float) -> Linear:
+    return logistic_regression(data.means, data.labels, penalty=penalty)
+
+
+def _fit_scale(logits: Array, labels: Array) -> tuple[float, float]:
+    """Return the factor on some logits that gives the least cross-entropy, and that loss."""
+    spread = max(np.std(logits - logits.mean(axis=1, keepdims=True)), 1e-9)
+    factors, loss = fit_temperatures([Scored(logits / spread, labels)], len(logits))
+    return factors[0] / spread, loss

@@ -15,6 +15,7 @@ from comp_keras.compnet.clustering import normalized
 from comp_keras.compnet.examples import HEAD_BATCH_SIZE, Example, example_batches
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.head import CompositionalHead
+from comp_keras.compnet.likelihoods import fit_to_grid
 from comp_keras.compnet.packing import used_mixtures
 from comp_keras.compnet.recipe import STARTING_VALUES
 from comp_keras.core.aliases import Tensor
@@ -26,8 +27,9 @@ from comp_keras.core.tensors import traced
 # These were chosen on held-out vehicle crops from PASCAL VOC, with ResNet-18.
 POSITION_WEIGHT = 6.0  # The weight of the loss per position, against 1 for the loss per image.
 FEATURE_DROPOUT = 0.2  # The fraction of an image's channels that a step sets to zero.
+TRAINED_POSITIONS = 49  # A step takes at most this many of a map's positions, at random.
 # Adam's first learning rates: for the kernels, for alpha's factors, and for prior and temperature.
-_KERNEL_RATE, _FACTOR_RATE, _SCALAR_RATE = 5e-3, 5e-2, 2e-2
+_KERNEL_RATE, _FACTOR_RATE, _SCALAR_RATE = 1e-2, 5e-2, 2e-2
 
 
 def refine(
@@ -45,7 +47,9 @@ def refine(
     trainer = _Trainer(head, steps, fit_prior, int(rng.integers(2**31)))
     features = store.spec(layer)
     labels, covered = tf.TensorSpec((None,), "int32"), tf.TensorSpec(features.shape[:3])
-    step = traced(trainer.step, input_signature=[features, labels, covered, tf.TensorSpec((None,))])
+    count = min(TRAINED_POSITIONS, math.prod(head.mixture.grid))
+    is_known, positions = tf.TensorSpec((None,)), tf.TensorSpec((count,), "int64")
+    step = traced(trainer.step, input_signature=[features, labels, covered, is_known, positions])
     orders = (rng.permutation(len(examples)) for _ in range(epochs))
     batches = (
         batch
@@ -53,7 +57,7 @@ def refine(
         for batch in read_ahead(example_batches(store, [examples[n] for n in order], layer))
     )
     for batch in progress.track(batches, steps):
-        step(*batch)
+        step(*batch, np.resize(rng.permutation(batch.covered[0].size), count))
     trainer.write_back()
 
 
@@ -108,14 +112,19 @@ class _Trainer:
             optimizer.build(variables)
         self.seed = keras.random.SeedGenerator(seed)
 
-    def step(self, features: Tensor, labels: Tensor, covered: Tensor, is_known: Tensor) -> None:
-        """Train on one `ExampleBatch`."""
+    def step(
+        self, features: Tensor, labels: Tensor, covered: Tensor, is_known: Tensor, positions: Tensor
+    ) -> None:
+        """Train on some positions of an `ExampleBatch`. They are treated as a map of one row."""
+        alpha = fit_to_grid(ops.convert_to_tensor(self.first_alpha), ops.shape(features)[1:3])
+        alpha = _as_one_row(alpha[None], positions)[0]
+        features, covered = _as_one_row(features, positions), _as_one_row(covered, positions)
         # Dropping whole channels regularises as well as dropping single values, and is quicker.
         batch, depth = ops.shape(features)[0], features.shape[-1]
         kept = keras.random.uniform((batch, 1, 1, depth), seed=self.seed) >= FEATURE_DROPOUT
         features = ops.cast(features, "float32") * ops.cast(kept, "float32")
         with tf.GradientTape() as tape:
-            self.head.mixture.stand_in = lambda: self.first_alpha * ops.exp(self.log_factors)
+            self.head.mixture.stand_in = lambda: alpha * ops.exp(self.log_factors)
             head_scores = self.head.score(features)
             self.head.mixture.stand_in = None
             occluder = ops.max(head_scores.occluders, axis=-1)[..., None, None] + self.odds_shift
@@ -135,3 +144,9 @@ class _Trainer:
             prior = self.head.mixture.occlusion_prior
             log_odds = ops.log(prior / (1 - prior)) + self.odds_shift
             self.head.set_occlusion_prior(ops.sigmoid(log_odds))
+
+
+def _as_one_row(maps: Tensor, positions: Tensor) -> Tensor:
+    """Take P positions, numbered in row order, from (B, h, w, ...) maps, as (B, 1, P, ...)."""
+    flat = ops.reshape(maps, (ops.shape(maps)[0], 1, -1, *maps.shape[3:]))
+    return tf.gather(flat, positions, axis=2)

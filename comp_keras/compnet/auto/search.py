@@ -19,7 +19,7 @@ from comp_keras.compnet.initialize import Initializer
 from comp_keras.compnet.recipe import FITTED, Recipe, Settings, starting_settings
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.progress import Progress
-from comp_keras.core.sequences import read_ahead
+from comp_keras.core.sequences import at_most, read_ahead
 from comp_keras.core.tensors import traced
 
 PUBLISHED = {name: getattr(Recipe(), name) for name in FITTED}
@@ -28,10 +28,10 @@ PUBLISHED = {name: getattr(Recipe(), name) for name in FITTED}
 _MOVES: tuple[Settings, ...] = (
     PUBLISHED,
     {"centered": False, "concentration": 60.0},
-    {"concentration": 20.0},
     {"concentration": 45.0},
-    {"spatial_smoothing": 0.3, "class_smoothing": 0.1},
+    {"concentration": 20.0},
     {"spatial_smoothing": 1.0, "class_smoothing": 0.7},
+    {"spatial_smoothing": 0.3, "class_smoothing": 0.1},
     {"num_mixtures": 2},
     {"num_mixtures": 4},
     {"occlusion_prior": 0.2},
@@ -39,8 +39,9 @@ _MOVES: tuple[Settings, ...] = (
 )
 _REQUIRED_GAIN = 0.03  # A change must lower the loss by this fraction, so that noise does not win.
 _PULL_TO_EQUAL = 0.02  # The penalty on squared differences between the layers' log temperatures.
-# These two bound the time of the search.
-_IMAGES_PER_CLASS, _MOST_VALIDATION_EXAMPLES = 150, 1000
+# These bound the time. The search uses about this many training images, but ten of each class.
+_SEARCH_IMAGES, _FEWEST_PER_CLASS, _SEARCH_VALIDATION_EXAMPLES = 400, 10, 400
+_MOST_VALIDATION_EXAMPLES = 1000
 
 
 class Split(NamedTuple):
@@ -80,13 +81,15 @@ def search_settings(
     initializer: Initializer, score: Scorer, split: Split, recipe: Recipe, progress: Progress
 ) -> Settings:
     """Return the settings under which an initialised head does best on the validation examples."""
-    if initializer.head.mixture.num_classes == 1:  # Every setting then has a loss of 0.
+    if (classes := initializer.head.mixture.num_classes) == 1:  # Every setting has a loss of 0.
         return starting_settings(recipe)
-    examples = first_of_each_class(split.clean_training, _IMAGES_PER_CLASS)
+    per_class = max(_FEWEST_PER_CLASS, _SEARCH_IMAGES // classes)
+    examples = first_of_each_class(split.clean_training, per_class)
+    validation = at_most(_SEARCH_VALIDATION_EXAMPLES, split.validation)
 
     def loss(settings: Settings) -> float:
         initializer.initialize(examples, settings)
-        return fit_temperatures([score(split.validation)], split.held_out_images)[1]
+        return fit_temperatures([score(validation)], split.held_out_images)[1]
 
     return search(recipe, loss, lambda moves: progress.track(moves, len(_MOVES)))
 

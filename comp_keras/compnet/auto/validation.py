@@ -1,49 +1,44 @@
 """`model.validation`: the accuracy on the held-out images, beside that of a linear probe.
 
 The model's side is the validation fit, which was trained without those images. The probe is a
-logistic regression on the mean feature of the coarsest layer, trained on the same clean images.
+logistic regression on the mean feature of each layer, trained on the same clean images.
 Both chose their settings on the held-out images, so both figures are a little too good.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from sklearn.metrics import pairwise_distances
 
 from comp_keras.compnet.auto.augment import FROM_SIDE, PASTED
-from comp_keras.compnet.auto.calibration import HeadOutputs, at_most_per_class
-from comp_keras.compnet.auto.linear_term import logistic_regression
-from comp_keras.compnet.auto.search import cross_entropy
-from comp_keras.compnet.examples import CLEAN, Example
-from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.auto.calibration import HeadOutputs
+from comp_keras.compnet.auto.linear_term import Pooled, Probe
+from comp_keras.compnet.examples import CLEAN
 from comp_keras.core.aliases import Array
 
 Validation = dict[str, Any]  # As `CompositionalNet.validation` describes it, with class numbers.
 
 # Thin occluders are left out, because the probe would profit from our thin filter.
 _PAINTED_KINDS = (PASTED, FROM_SIDE)
-_PROBE_PENALTIES = (0.1, 0.01, 0.001)  # As in `logistic_regression`.
 # A held-out image repeats a training image if it is nearer to that one than this fraction of its
 # mean distance to its class. It was chosen with ResNet-18 on vehicle crops, where few are so near.
 _REPEAT_DISTANCE = 0.5
 
 
 def validate(
-    store: FeatureStore, layer: int, training: Sequence[Example], held_out: HeadOutputs
+    held_out: HeadOutputs, pooled: Pooled, probe: Probe, training: Pooled, layer: int
 ) -> Validation | None:
-    """Compare the model's logits for the held-out examples with those of a probe on one layer.
+    """Compare the model's logits for the held-out examples with a probe's on their features.
 
-    Images that nearly repeat a training image are left out, but never more than half of them all.
+    Images that nearly repeat one of `training` in the given layer are left out, but never more than
+    half of them all.
     """
     is_clean = held_out.column("kind") == CLEAN
     if not is_clean.any():
         return None
-    training = at_most_per_class(training, held_out.logits.shape[1])
-    known, known_labels = _pooled(store, layer, training), np.array([e.label for e in training])
-    new, labels = _pooled(store, layer, held_out.examples), held_out.column("label")
-    probe_logits = _probe_logits(known, known_labels, new, labels, is_clean)
+    known, known_labels = training.means[layer], training.labels
+    new, labels, probe_logits = pooled.means[layer], pooled.labels, pooled.logits(probe.model)
     right = np.stack([held_out.logits.argmax(1), probe_logits.argmax(1)], axis=1) == labels[:, None]
 
     originals = np.array([e.row if e.original is None else e.original for e in held_out.examples])
@@ -88,22 +83,3 @@ def relative_distances(known: Array, known_labels: Array, new: Array, labels: Ar
         distances = pairwise_distances(new[labels == label], known[known_labels == label])
         ratios[labels == label] = distances.min(axis=1) / np.maximum(distances.mean(axis=1), 1e-9)
     return ratios
-
-
-def _probe_logits(
-    known: Array, known_labels: Array, new: Array, labels: Array, is_clean: Array
-) -> Array:
-    """Fit a probe for each penalty, and return the logits of the best on the clean new rows."""
-    fits = (
-        logistic_regression(known, known_labels, np.ones(len(known)), penalty)
-        for penalty in _PROBE_PENALTIES
-    )
-    return min(
-        (new @ kernel + bias for kernel, bias in fits),
-        key=lambda logits: cross_entropy(logits[is_clean], labels[is_clean], int(is_clean.sum())),
-    )
-
-
-def _pooled(store: FeatureStore, layer: int, examples: Sequence[Example]) -> Array:
-    """Return the (N, D) mean unit feature of each example."""
-    return np.stack([store.read(e.row, layer).mean(axis=(0, 1), dtype="float32") for e in examples])
