@@ -85,8 +85,8 @@ class Recipe:
             trained for this many steps.
         calibrated: Whether `adapt` calibrates `hidden_share` and `familiarity`. This needs
             `occluded_copies`.
-        linear_term: Whether a linear classifier on the visible features is blended in while little
-            is hidden. This needs `calibrated`.
+        linear_term: Whether linear classifiers on the visible features are blended in, mainly while
+            little is hidden. This needs `calibrated`.
         rounded: Whether an alpha of over 32 MB is rounded to 8 or 4 bits after `adapt` and `fit`.
             Files and exports then store it that small.
     """
