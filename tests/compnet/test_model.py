@@ -418,6 +418,8 @@ def test_with_all_additions_off_their_steps_equal_the_published_ones(recipe, mon
     # With several layers they differ: only the published steps share the viewpoints among them.
     published = ready(recipe, layers="pool2")
     monkeypatch.setattr(Adaptation, "run_as_published", Adaptation.run_with_additions)
+    add = Adaptation._add_backgrounds  # The additions give this step a generator of its own.
+    monkeypatch.setattr(Adaptation, "_add_backgrounds", lambda self, _: add(self, self.rng))
     assert_same_weights(ready(recipe, layers="pool2"), published, atol=0)
 
 

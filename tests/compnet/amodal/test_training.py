@@ -81,11 +81,16 @@ def test_photos_train_at_the_batch_size_that_was_asked_for(disc_photos, cache):
 def test_the_blend_is_fitted_at_the_final_temperature_without_augmented_images(
     disc_photos, monkeypatch
 ):
-    seen = []
-    monkeypatch.setattr(adapt, "fit_box_classifier", lambda _, heads, *__: seen.extend(heads))
+    seen, fit = [], adapt.fit_box_classifier
+
+    def watched(layer, heads, *others):
+        seen.extend(float(head.temperature) for head in heads)
+        return fit(layer, heads, *others)
+
+    monkeypatch.setattr(adapt, "fit_box_classifier", watched)
     model = small_net("quick", layers="pool2", occluded_copies=0, refinement_epochs=0)
     model.adapt(disc_photos[:5], verbose=0)
-    assert [float(head.temperature) for head in seen] == [float(model.heads[0].temperature)]
+    assert seen == [float(model.heads[0].temperature)]
 
 
 @pytest.mark.parametrize("seed", range(3))
