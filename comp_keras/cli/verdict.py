@@ -24,6 +24,8 @@ def verdict(model: CompositionalNet) -> str:
         for title, test in tests.items()
     ]
     lines += [f"{title}, {comparison(test)}." for title, test in tests.items()]
+    if validation["occluded"]:
+        lines.append("Painted occluders flatter this model, which trained on others like them.")
     return "\n".join([*lines, *_weakest(validation["classes"]), *_repeats(**validation["repeats"])])
 
 

@@ -88,6 +88,7 @@ def test_adapt_ends_with_a_verdict_that_is_saved(tmp_path, capsys):
     assert found["clean"]["images"] + found["repeats"]["left_out"] == 6
     assert list(found["classes"]) == list(NAMES) and 0 <= found["occluded"]["model"] <= 1
     assert "too few images" in verdict(model) and "100.0%" in verdict(model)
+    assert "Painted occluders flatter" in verdict(model)
     model.save(tmp_path / "m.keras")
     assert keras.saving.load_model(tmp_path / "m.keras").validation == found
     model.load_weights(tmp_path / "m.keras")
