@@ -10,6 +10,7 @@ from comp_keras.compnet.auto.calibration import OCCLUDED_STEPS, HeadOutputs, Occ
 from comp_keras.compnet.auto.linear_models import discriminant_analysis
 from comp_keras.compnet.auto.linear_term import (
     LinearTerm,
+    Pooled,
     fit_linear_term,
     pool_examples,
     tuned_probe,
@@ -104,3 +105,20 @@ def test_many_like_classes_do_better_than_with_a_probe():
 def test_under_occlusion_the_classifier_counts_only_if_it_helps():
     assert fitted(5, heads_know=0, features_tell=4, hidden=0.5)[0] > 0.9
     assert fitted(5, heads_know=3, features_tell=0, hidden=0.5)[0] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("telling", "expected"), [((1, 0), (0,)), ((0, 1), (1,)), ((1, 1), (0, 1))]
+)
+def test_the_probe_leaves_out_a_layer_that_only_adds_noise(telling, expected):
+    rng, labels = np.random.default_rng(0), np.arange(400) % 20
+    centers = rng.normal(size=(2, 20, 30))
+    means = [
+        0.6 * s * c[labels] + rng.normal(size=(400, 30))
+        for s, c in zip(telling, centers, strict=True)
+    ]
+    probe = tuned_probe(
+        Pooled([*means, *rng.normal(size=(2, 400, 30))], labels, np.arange(400) >= 100)
+    )
+    assert probe.layers == expected
+    assert [block.any() for block in np.vsplit(probe.model.kernel, 4)] == [*telling, 0, 0]

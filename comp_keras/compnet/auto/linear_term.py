@@ -9,7 +9,9 @@ little is hidden. Past that the heads decide, with as much help as the held-out 
 the occluded classifier, which learns from the augmented images too.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +33,7 @@ _FADE_WIDTH = 0.2
 # The fade starts at the last of these that raises the held-out loss by under that fraction. Later
 # is better for truncated objects, which are rare among the held-out images.
 _FADE_STARTS, _TOLERATED_LOSS = (0.1, 0.15, 0.2), 0.03
-_PENALTIES = (0.1, 0.01, 0.001)  # The probe's choices; see `logistic_regression`.
+_PENALTIES = (0.01, 0.1, 0.001)  # The probe's choices, usual one first; see `logistic_regression`.
 # These penalties keep the weights near their usual values when few images are held out. The heads
 # pay for their weight on clean images, because those that resemble training images flatter them.
 _COST_OF_HEADS, _PULL_TO_HALVES = 0.3, 0.05
@@ -133,17 +135,32 @@ def pool_examples(store: FeatureStore, examples: Sequence[Example]) -> Pooled:
 
 
 class Probe(NamedTuple):
-    """A logistic regression on the layers' mean features, as a user would fit one."""
+    """A logistic regression on some layers' mean features, as a user would fit one."""
 
     model: Linear
+    layers: Sequence[int]
     penalty: float
 
 
 def tuned_probe(images: Pooled) -> Probe:
-    """Fit a probe for each penalty without the held-out images, and return the best on those."""
+    """Fit probes without the held-out images, and return the best on those.
+
+    It first chooses between all layers and each one alone, and then among the penalties.
+    """
     training, held_out = images.where(~images.held_out), images.where(images.held_out)
-    probes = (Probe(_regression(training, penalty), penalty) for penalty in _PENALTIES)
-    return min(probes, key=lambda own: _fit_scale(held_out.logits(own.model), held_out.labels)[1])
+    every_layer = range(len(images.means))
+
+    def trial(layers: Sequence[int], penalty: float) -> tuple[float, Probe]:
+        model = _regression(training, layers, penalty)
+        _, loss = _fit_scale(held_out.logits(model), held_out.labels)
+        # One layer alone must win by more than chance, which shrinks with more held-out images.
+        handicap = (len(layers) < len(every_layer)) / np.sqrt(len(held_out.labels))
+        return loss + handicap, Probe(model, layers, penalty)
+
+    choices = dict.fromkeys([tuple(every_layer), *((layer,) for layer in every_layer)])
+    first = min((trial(layers, _PENALTIES[0]) for layers in choices), key=itemgetter(0))
+    others = (trial(first[1].layers, penalty) for penalty in _PENALTIES[1:])
+    return min(first, *others, key=itemgetter(0))[1]
 
 
 def fit_linear_term(
@@ -201,7 +218,7 @@ def _fit_clear_classifier(
     Returns the heads' weight beside them, their validation logits, and their sum after the refit.
     """
     training, held_out = images.where(~images.held_out), images.where(images.held_out)
-    models = [probe.model, discriminant_analysis(training.blocks, training.labels)]
+    models = [probe.model, _discriminant(training, probe.layers)]
     scales = np.array([_fit_scale(held_out.logits(model), held_out.labels)[0] for model in models])
     members = scales * np.stack([_logits(validation.stats.moments, m) for m in models], axis=-1)
     clean = validation.column("kind") == CLEAN
@@ -215,10 +232,9 @@ def _fit_clear_classifier(
 
     weights = scipy.optimize.minimize(loss, [0.1, 0.5, 0.5], bounds=[(0, 2)] * 3).x
     first, second = scales * weights[1:]
-    regression = _regression(images, probe.penalty)
-    kernel, bias = (second * part for part in discriminant_analysis(images.blocks, images.labels))
-    kernel[: len(regression.kernel)] += first * regression.kernel
-    return weights[0], members @ weights[1:], Linear(kernel, bias + first * regression.bias)
+    refits = _regression(images, probe.layers, probe.penalty), _discriminant(images, probe.layers)
+    total = Linear(*(first * one + second * other for one, other in zip(*refits, strict=True)))
+    return weights[0], members @ weights[1:], total
 
 
 def _fit_occluded_classifier(
@@ -234,12 +250,25 @@ def _fit_occluded_classifier(
 
 
 def _logits(moments: Array, model: Linear) -> Array:
-    """Apply a model of all moments, or of the means alone."""
-    return moments[:, : len(model.kernel)] @ model.kernel + model.bias
+    return moments @ model.kernel + model.bias
 
 
-def _regression(data: Pooled, penalty: float) -> Linear:
-    return logistic_regression(data.means, data.labels, penalty=penalty)
+def _regression(data: Pooled, layers: Sequence[int], penalty: float) -> Linear:
+    return _fit_blocks(data, layers, functools.partial(logistic_regression, penalty=penalty))
+
+
+def _discriminant(data: Pooled, layers: Sequence[int]) -> Linear:
+    deviations = [len(data.means) + layer for layer in layers]
+    return _fit_blocks(data, [*layers, *deviations], discriminant_analysis)
+
+
+def _fit_blocks(data: Pooled, chosen: Sequence[int], fit: Callable[..., Linear]) -> Linear:
+    """Fit on some blocks, in rising order. The result takes all, and gives the rest no weight."""
+    model = fit([data.blocks[block] for block in chosen], data.labels)
+    block_of_row = np.repeat(range(len(data.blocks)), [block.shape[1] for block in data.blocks])
+    kernel = np.zeros((len(block_of_row), len(model.bias)))
+    kernel[np.isin(block_of_row, chosen)] = model.kernel
+    return Linear(kernel, model.bias)
 
 
 def _fit_scale(logits: Array, labels: Array) -> tuple[float, float]:

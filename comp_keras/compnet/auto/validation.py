@@ -1,7 +1,7 @@
 """`model.validation`: the accuracy on the held-out images, beside that of a linear probe.
 
 The model's side is the validation fit, which was trained without those images. The probe is a
-logistic regression on the mean feature of each layer, trained on the same clean images.
+logistic regression on the mean features of the same layers, trained on the same clean images.
 Both chose their settings on the held-out images, so both figures are a little too good.
 """
 
