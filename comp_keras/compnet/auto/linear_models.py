@@ -25,12 +25,14 @@ class Linear(NamedTuple):
 def _fit_standardized(blocks: Sequence[Array], fit: Callable[[Array], Linear]) -> Linear:
     """Fit on (N, D) blocks of features side by side, each centred and scaled as a whole.
 
-    The result takes the features as they were given.
+    The result takes the features as they were given. `fit` gets a copy, which it may overwrite.
     """
-    features = np.hstack(blocks).astype("float64")
+    features = np.concatenate(blocks, axis=1, dtype="float64")
     spreads = [max(np.sqrt(block.var(axis=0).mean()), _LEAST_SPREAD) for block in blocks]
     mean, spread = features.mean(axis=0), np.repeat(spreads, [block.shape[1] for block in blocks])
-    kernel, bias = fit((features - mean) / spread)
+    features -= mean  # In place, because each copy can take hundreds of megabytes.
+    features /= spread
+    kernel, bias = fit(features)
     return Linear(kernel / spread[:, None], bias - (mean / spread) @ kernel)
 
 
@@ -61,8 +63,9 @@ def discriminant_analysis(blocks: Sequence[Array], labels: Array) -> Linear:
 
     def fit(features: Array) -> Linear:
         means = np.stack([features[labels == label].mean(axis=0) for label in np.unique(labels)])
-        residuals = features - means[labels]
-        covariance = residuals.T @ residuals / len(labels)
+        for label, mean in enumerate(means):
+            features[labels == label] -= mean
+        covariance = features.T @ features / len(labels)
         variance = max(np.diagonal(covariance).mean(), _LEAST_SPREAD)
         covariance = (1 - _SHRINKAGE) * covariance + _SHRINKAGE * variance * np.eye(len(covariance))
         kernel = scipy.linalg.solve(covariance, means.T, assume_a="pos")
