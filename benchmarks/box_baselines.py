@@ -1,13 +1,12 @@
 """What users would try first with boxes: an ellipse, GrabCut, the boxes' geometry and a probe."""
 
 import importlib.util
-import itertools
 
 import numpy as np
 from PIL import Image
 
 from benchmarks.feature_cache import FeatureCache
-from benchmarks.linear_probe import PENALTIES, LinearProbe, Pooled, pool
+from benchmarks.linear_probe import Choice, LinearProbe, Pooled, best_choice, pool
 from comp_keras.compnet.amodal.grid import BORDER, GRID
 from comp_keras.compnet.amodal.training_crops import CropStream
 from comp_keras.core.aliases import Array, Size
@@ -68,14 +67,14 @@ class BoxProbe:
         data = Pooled(means, np.concatenate([b[1] for b in batches]), numbers % 5 == 0)
         trial, validation = data.where(~data.held_out), data.where(data.held_out)
 
-        def accuracy(choice: tuple[tuple[int, ...], float]) -> float:
+        def accuracy(choice: Choice) -> float:
             found = LinearProbe(trial, *choice)(validation.means).argmax(axis=1)
             return np.mean(found == validation.labels)
 
         groups = np.arange(len(means)).reshape(2, 2, -1)  # By region, kind of vector, and layer.
         views = [g for kind in (0, 1) for g in (*groups[:, kind], groups[:, kind].ravel())]
         columns = dict.fromkeys(tuple(c.tolist()) for view in views for c in (view, view[-1:]))
-        self.probe = LinearProbe(data, *max(itertools.product(columns, PENALTIES), key=accuracy))
+        self.probe = LinearProbe(data, *best_choice(accuracy, list(columns))[0])
 
     def __call__(self, image: Array, boxes: Array) -> Array:
         return self.probe(self._means(crops(image, boxes, self.size))).argmax(axis=1)

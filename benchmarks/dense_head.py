@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from sklearn.linear_model import LogisticRegression
 
-from benchmarks.linear_probe import PENALTIES, LinearProbe, Pooled
+from benchmarks.linear_probe import PENALTIES, LinearProbe, Pooled, best_choice
 from comp_keras.backbones.hub import WEIGHTS_FILE, download
 from comp_keras.backbones.vgg import VGG16, load_vgg16
 from comp_keras.core.aliases import Array
@@ -27,13 +27,13 @@ def flatten(features: list[Array]) -> list[Array]:
 def tuned_regression(data: Pooled, validation: Pooled, column: int) -> tuple[Head, float]:
     """Return a logistic regression on all the data, and the validation accuracy of its trial."""
     trial = data.where(~data.held_out)
-    found = {
-        penalty: _accuracy(LinearProbe(trial, [column], penalty), validation)
-        for penalty in (10, 3, 1, *PENALTIES[:4])
-    }
-    best = max(found, key=found.__getitem__)
-    print(f"Regression on column {column}, by penalty: {found}", flush=True)
-    return LinearProbe(data, [column], best), found[best]
+    choice, accuracy = best_choice(
+        lambda choice: _accuracy(LinearProbe(trial, *choice), validation),
+        [(column,)],
+        (10, 3, 1, *PENALTIES[:4]),
+    )
+    print(f"Regression on column {column}: penalty {choice[1]}, accuracy {accuracy}", flush=True)
+    return LinearProbe(data, *choice), accuracy
 
 
 def tuned_dense_head(data: Pooled, validation: Pooled) -> Head:

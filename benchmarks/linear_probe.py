@@ -1,8 +1,7 @@
 """The baseline that users would try first: logistic regression on pooled, frozen features."""
 
-import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
@@ -10,6 +9,10 @@ from sklearn.linear_model import LogisticRegression
 from comp_keras.core.aliases import Array
 
 PENALTIES = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)  # On the squared weights, against the mean loss.
+_WEAKER_PENALTIES = (0.003, 0.001, 3e-4, 1e-4, 3e-5, 1e-5)
+
+Columns = tuple[int, ...]
+Choice = tuple[Columns, float]  # A probe's columns and its penalty.
 
 
 class Pooled(NamedTuple):
@@ -52,6 +55,24 @@ class LinearProbe:
         return np.hstack([(means[column] - center) / spread for column, center, spread in parts])
 
 
+def best_choice(
+    merit: Callable[[Choice], Any],
+    options: Sequence[Columns],
+    penalties: Sequence[float] = PENALTIES,
+) -> tuple[Choice, Any]:
+    """Return the columns and penalty with the highest merit, and that merit.
+
+    While the weakest penalty so far wins, a still weaker one is tried.
+    """
+    found = {(columns, p): merit((columns, p)) for columns in options for p in penalties}
+    weakest = min(penalties)
+    for penalty in _WEAKER_PENALTIES:
+        if penalty < weakest and max(found, key=found.__getitem__)[1] == weakest:
+            found |= {(columns, penalty): merit((columns, penalty)) for columns in options}
+            weakest = penalty
+    return max(found.items(), key=lambda item: item[1])
+
+
 def tuned_probe(data: Pooled, validation: Pooled) -> LinearProbe:
     """Fit all the data, with the choices under which a trial without the held-out part does best.
 
@@ -60,10 +81,10 @@ def tuned_probe(data: Pooled, validation: Pooled) -> LinearProbe:
     """
     trial = data.where(~data.held_out)
 
-    def merit(choice: tuple[tuple[int, ...], float]) -> tuple[float, float]:
+    def merit(choice: Choice) -> tuple[float, float]:
         probabilities, labels = LinearProbe(trial, *choice)(validation.means), validation.labels
         own = probabilities[np.arange(len(labels)), labels]
         return np.mean(probabilities.argmax(1) == labels), np.log(own + 1e-12).mean()
 
-    choices = itertools.product([(0,), (1,), (0, 1), (2,), (3,), (2, 3)], PENALTIES)
-    return LinearProbe(data, *max(choices, key=merit))
+    choice, _ = best_choice(merit, [(0,), (1,), (0, 1), (2,), (3,), (2, 3)])
+    return LinearProbe(data, *choice)

@@ -10,6 +10,7 @@ from scipy.stats import bernoulli
 
 from benchmarks import runs
 from benchmarks.dictionary_model import DictionaryModel, unless_unsure
+from benchmarks.linear_probe import best_choice
 from tests.helpers import small_classifier, stripes
 
 
@@ -35,6 +36,19 @@ def test_the_dictionary_model_follows_bernoulli_likelihoods():
 def test_the_dense_head_decides_only_when_it_is_sure():
     dense, fallback = np.array([[0.9, 0.1], [0.6, 0.4]]), np.array([[0, 1.0]] * 2)
     assert_array_equal(unless_unsure(dense, fallback, 0.7), [[0.9, 0.1], [0, 1]])
+
+
+@pytest.mark.parametrize(("ideal", "weakest_tried"), [(0.03, 0.001), (0.001, 3e-4), (1e-4, 3e-5)])
+def test_a_baseline_tries_weaker_penalties_while_they_help(ideal, weakest_tried):
+    tried = []
+
+    def merit(choice):
+        columns, penalty = choice
+        tried.append(penalty)
+        return len(columns) - abs(np.log(penalty / ideal))
+
+    assert best_choice(merit, [(0,), (0, 1)]) == (((0, 1), ideal), 2)
+    assert min(tried) == weakest_tried
 
 
 def test_an_interrupted_run_resumes_and_picks_its_epoch_on_validation(tmp_path):
