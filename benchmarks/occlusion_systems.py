@@ -28,6 +28,7 @@ from comp_keras.compnet.head import view_of_class
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import read_ahead
+from comp_keras.core.tensors import traced
 from comp_keras.data.occluders import cut_out
 from comp_keras.data.resizing import resize_array
 
@@ -88,9 +89,9 @@ class Systems:
 
     def saved(self, name: str, model: ck.CompositionalNet, heads_alone: bool = False) -> System:
         print(name, model.fitted_settings, flush=True)
-        inpaint = tf.function(model.inpaint, reduce_retracing=True)
+        inpaint = traced(model.inpaint, reduce_retracing=True)
 
-        @tf.function(reduce_retracing=True)
+        @traced(reduce_retracing=True)
         def answer(features: list[Array], thin: Any) -> Any:
             rows = {
                 name: inference.describe(model.sublayers, features, model.classify(features), thin)
@@ -208,7 +209,7 @@ class Systems:
         vectors = directions(rng.choice(maps.reshape(-1, maps.shape[-1]), 20_000), np.float32(0))
         kernels = fit_vmf_mixture(vectors, seed_centers(vectors, 512, rng), 30).centers
 
-        @tf.function(reduce_retracing=True)
+        @traced(reduce_retracing=True)
         def second_pass(images: Array, first: Array) -> Any:
             return tdapnet.look_twice(first_stage(images), first, later_layers, kernels)
 
