@@ -59,8 +59,13 @@ def test_a_tie_may_go_to_another_class_and_mixture():
 
 
 def test_a_model_that_is_random_is_named_as_the_cause():
+    # Keras 3.15 overrides a `training=True` in the graph, so the layer itself must pass it.
+    class AlwaysNoisy(layers.GaussianNoise):
+        def call(self, inputs):
+            return super().call(inputs, training=True)
+
     x = (base := small_cnn(top=[layers.Flatten(), layers.Dense(3)])).outputs[0]
-    model = keras.Model(base.inputs[0], layers.Softmax()(layers.GaussianNoise(1)(x, training=True)))
+    model = keras.Model(base.inputs[0], layers.Softmax()(AlwaysNoisy(1)(x)))
     served = {"probabilities": np.asarray(model(IMAGES)), "class_id": np.zeros(4, int)}
     with pytest.raises(ValueError, match=r"itself is random.*`training=True`"):
         check(served, model)
