@@ -277,8 +277,7 @@ def _add_export(commands: Any) -> None:
     export.add_argument(
         "--format",
         choices=("tf_saved_model", "litert", "onnx"),
-        default="tf_saved_model",
-        help="default: tf_saved_model, for TF Serving",
+        help="default: what the file's suffix names, or else tf_saved_model, for TF Serving",
     )
     export.add_argument("--quantize", action="store_true", help="8-bit weights, for litert")
     export.add_argument("--version", type=_at_least(0), help="default: one more than the highest")
@@ -286,7 +285,15 @@ def _add_export(commands: Any) -> None:
 
 
 def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
-    return commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
+    command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
+    if name != "demo":  # Every other command reads images, or writes a model that does.
+        command.add_argument(
+            "--resizing",
+            choices=("antialiased", "bilinear", "nearest"),
+            help="default: antialiased for a new model, as in training for a trained one, and "
+            "bilinear for a plain Keras classifier",
+        )
+    return command
 
 
 def _add_training_options(command: argparse.ArgumentParser) -> None:

@@ -19,8 +19,18 @@ from PIL import Image, ImageOps
 def upright_png(path: str) -> bytes:
     """Return an image file as an upright PNG, which every version of the server can decode."""
     file = io.BytesIO()
-    with Image.open(path) as image:
-        ImageOps.exif_transpose(image).convert("RGB").save(file, "PNG", compress_level=1)
+    with Image.open(path) as opened:
+        image = ImageOps.exif_transpose(opened)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip 16- and 32-bit grey to 255.
+        is_float, image = image.mode == "F", image.convert("F")
+        whites = (1, 255, 4095, 65535) if is_float else (255, 4095, 65535)
+        white = next(w for w in whites if image.getextrema()[1] <= w * (1.01 if is_float else 1))
+        scale, offset = (255 / white, 0.5) if is_float else (256 / (white + 1), 0)
+        image = image.point(lambda value: value * scale + offset).convert("L")
+    # The server needs the transparency, since that may be all that holds the picture.
+    image.convert("RGBA" if image.has_transparency_data else "RGB").save(
+        file, "PNG", compress_level=1
+    )
     return file.getvalue()
 
 

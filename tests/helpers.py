@@ -46,8 +46,8 @@ def blobs(per_class, side=96, seed=0):
     return np.stack(images), labels
 
 
-def small_cnn(size=(32, 32), top=None):
-    stack = [keras.Input((*size, 3)), layers.Rescaling(1 / 128, -1)]
+def small_cnn(size=(32, 32), top=None, scales=True):
+    stack = [keras.Input((*size, 3)), *[layers.Rescaling(1 / 128, -1)] * scales]
     for number, filters in ((1, 12), (2, 16)):
         start = keras.initializers.GlorotUniform(number)
         stack += [
@@ -65,8 +65,9 @@ def small_cnn(size=(32, 32), top=None):
     return keras.Sequential(stack + (top or []))
 
 
-def small_classifier(activation="softmax", classes=3):
-    return small_cnn(top=[layers.GlobalAveragePooling2D(), layers.Dense(classes, activation)])
+def small_classifier(activation="softmax", classes=3, scales=True):
+    top = [layers.GlobalAveragePooling2D(), layers.Dense(classes, activation)]
+    return small_cnn(top=top, scales=scales)
 
 
 def small_vit(size=(32, 32), leading=1, patching="convolution"):
@@ -87,6 +88,46 @@ def small_vit(size=(32, 32), leading=1, patching="convolution"):
 def small_net(recipe="paper", base=None, **settings):
     settings = {"preprocess": "raw", "seed": 0, **SMALL[recipe], **settings}
     return ck.compositional_net(base or small_cnn(), 3, recipe=recipe, **settings)
+
+
+def tiny_cnn(*front, side=16, top=()):
+    """One convolution at stride 4, behind the layers `front`. It trains and traces quickly."""
+    start = keras.initializers.GlorotUniform(1)
+    convolution = layers.Conv2D(8, 4, 4, kernel_initializer=start, name="conv")
+    return keras.Sequential([keras.Input((side, side, 3)), *front, convolution, *top])
+
+
+def tiny_classifier(*front, side=16, classes=3, activation="softmax"):
+    top = [layers.GlobalAveragePooling2D(), layers.Dense(classes, activation)]
+    return tiny_cnn(*front, side=side, top=top)
+
+
+def tiny_net(base=None, **settings):
+    small = {"num_kernels": 6, "num_mixtures": 1, "num_occluders": 1, "occlusion_prior": 1e-4}
+    return small_net(base=base or tiny_cnn(), **small | settings)
+
+
+def with_masks(images):
+    """Returns the `x` of teaching, with a square object off the middle of each image."""
+    masks, side = np.zeros(images.shape[:3], "int32"), images.shape[1]
+    masks[:, side // 8 : side * 5 // 8, side // 4 : side * 5 // 8] = 1
+    return {"images": images, "masks": masks}
+
+
+class Batches(keras.utils.PyDataset):
+    """Serves arrays six rows at a time, and has the given attributes."""
+
+    def __init__(self, *arrays, **attributes):
+        super().__init__()
+        self.arrays = arrays
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def __len__(self):
+        return -(-len(keras.tree.flatten(self.arrays)[0]) // 6)
+
+    def __getitem__(self, number):
+        return keras.tree.map_structure(lambda x: x[6 * number : 6 * number + 6], self.arrays)
 
 
 def two_object_scenes(count=6, side=32, seed=0):

@@ -1,12 +1,14 @@
 """Making a backbone: a copy of a user's model, up to the layers whose features we use.
 
 The user's model is never changed. A layer is copied through its config, which a custom layer may
-not fill in completely, so every copy is checked against its original. A layer that fails this gets
-a `StandIn` instead.
+not fill in completely, so every copy is checked against its original. If one fails this, the layers
+come from a copy of the whole model, whose own config may be complete. Failing that too, the layer
+gets a `StandIn`.
 """
 
 import contextlib
 import dataclasses
+import json
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -15,8 +17,9 @@ import keras
 import numpy as np
 
 from comp_keras.backbones.features import find_slots, layer_list, stage_outputs
-from comp_keras.backbones.graph import PROBE_SIDE, Graph, Slot, Step, Values, infer
+from comp_keras.backbones.graph import PROBE_SIDE, Graph, Slot, Step, Values, all_layers, infer
 from comp_keras.backbones.stand_in import StandIn
+from comp_keras.backbones.stem import is_keras_image_layer
 from comp_keras.backbones.tokens import (
     TokensToMap,
     is_transformer,
@@ -27,6 +30,7 @@ from comp_keras.backbones.tokens import (
 )
 from comp_keras.core.aliases import Array, Shape, Size, Tensor
 
+_INPUT_NAME = "backbone_images"
 # A copy's output may differ from the original's by this fraction of its largest value. It was set
 # by hand, to leave room for 16-bit arithmetic.
 _TOLERANCE = 0.02
@@ -38,19 +42,18 @@ _CONFIG_ERRORS = (TypeError, ValueError, NotImplementedError, AttributeError, Lo
 
 
 def tap(
-    base: keras.Model, layers: str | Sequence[str] | None, size: Size | None, token_grid: Any
+    graph: Graph, layers: str | Sequence[str] | None, size: Size | None, token_grid: Any
 ) -> tuple[keras.Model, list[str]]:
-    """Return a copy of `base` with one (B, h, w, D) output per layer, and the layers' names.
+    """Return a copy of a model with one (B, h, w, D) output per layer, and the layers' names.
 
     Args:
-        base: A CNN or a vision transformer.
+        graph: A CNN or a vision transformer, traced at `size`.
         layers: The names of the layers. The default is a CNN's last two stages, or a transformer's
             last tokens.
         size: The images' size, if it is known. A transformer needs it, because the size decides its
             grid of tokens.
         token_grid: As for `compositional_net`.
     """
-    graph = Graph(base, size)
     if layers is not None:
         names = layer_list(layers)
     elif token_steps(graph) and (token_grid is not None or is_transformer(graph)):
@@ -82,12 +85,95 @@ def copy_up_to(
     layer, that layer is applied to the slot's output. A layer that was called with `training=True`
     follows the mode of the new model instead.
     """
-    images = keras.Input(shape, name="backbone_images")
+    images = keras.Input(shape, name=_INPUT_NAME)
     values, copies = _call_copies(graph, slots, images, stand_ins=())
     if unfaithful := _unfaithful_copies(graph, slots, copies, shape):
-        values, _ = _call_copies(graph, slots, images, stand_ins=unfaithful)
+        values, copies = _call_copies(graph, slots, images, stand_ins=unfaithful)
+    if any(isinstance(copy, StandIn) for copy in copies.values()):
+        with contextlib.suppress(*_CONFIG_ERRORS):
+            return _rebuilt_backbone(graph, slots, shape, after)
     outputs = [after[slot](values[slot]) if slot in after else values[slot] for slot in slots]
     return keras.Model(images, outputs, name="backbone")
+
+
+@keras.saving.register_keras_serializable("comp_keras")
+class RebuiltBackbone(keras.Model):
+    """The layers of a model up to some of its steps. It is saved as the config of the whole model.
+
+    Args:
+        base_config: The serialised model.
+        size: The height and width at which it is traced.
+        shape: The shape of the images that the backbone takes.
+        steps: For each output, the position of its step among the `numbered_steps`.
+        after: For each output, a layer to apply to it, or None.
+    """
+
+    def __init__(
+        self,
+        base_config: str,
+        size: Sequence[int],
+        shape: Sequence[int | None],
+        steps: Sequence[int],
+        after: Sequence[keras.Layer | None],
+        trainable: bool = True,
+    ) -> None:
+        graph = Graph(_from_json(base_config), (size[0], size[1]))
+        slots = [graph.numbered_steps[number].outputs[0] for number in steps]
+        images, layers = keras.Input(tuple(shape), name=_INPUT_NAME), {}
+
+        def call(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if isinstance(layer := step.operation, keras.Layer):
+                layer.name, layers[step.outputs[0].index] = _flat_name(step), layer
+            return layer(*args, **_without_training_mode(step, kwargs))
+
+        values = graph.run(images, slots, call)
+        outputs = [
+            x(values[slot]) if x else values[slot] for x, slot in zip(after, slots, strict=True)
+        ]
+        super().__init__(images, outputs, name="backbone")
+        self.trainable = trainable
+        # Held by functions, these are not taken for parts of the model's state.
+        self.layers_by_slot = lambda: layers
+        self._arguments = lambda: (base_config, list(size), list(shape), list(steps), list(after))
+
+    def get_config(self) -> dict[str, Any]:
+        keys = ("base_config", "size", "shape", "steps", "after")
+        config = dict(zip(keys, self._arguments(), strict=True), trainable=self.trainable)
+        return config | {"after": keras.saving.serialize_keras_object(config["after"])}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "RebuiltBackbone":
+        return cls(**config | {"after": keras.saving.deserialize_keras_object(config["after"])})
+
+
+def _from_json(config: str) -> keras.Model:
+    return keras.saving.deserialize_keras_object(json.loads(config))
+
+
+def _rebuilt_backbone(
+    graph: Graph, slots: Sequence[Slot], shape: Shape, after: Mapping[Slot, keras.Layer]
+) -> RebuiltBackbone:
+    """As `copy_up_to`, through the whole model's config. It raises an error if that fails too."""
+    with warnings.catch_warnings(action="ignore"):  # Keras warns of lambdas that it cannot save.
+        config = {**keras.saving.serialize_keras_object(graph.model), "compile_config": None}
+    number_of = {step.outputs[0]: number for number, step in enumerate(graph.numbered_steps)}
+    classes = {type(x).__name__: type(x) for x in all_layers(graph.model) if not _is_from_keras(x)}
+    with keras.saving.custom_object_scope(classes):
+        backbone = RebuiltBackbone(
+            json.dumps(config),
+            graph.input.shape[1:3],
+            shape,
+            [number_of[slot] for slot in slots],
+            [after.get(slot) for slot in slots],
+        )
+    copies = {}
+    for step in graph.steps_for(slots):
+        if isinstance(step.operation, keras.Layer):
+            copies[id(step.operation)] = backbone.layers_by_slot()[step.outputs[0].index]
+            _copy_weights(step.operation, copies[id(step.operation)])
+    if _unfaithful_copies(graph, slots, copies, shape):
+        raise ValueError("The model's config does not describe all of its layers.")
+    return backbone
 
 
 def copy_layer(layer: keras.Layer, shape: Shape) -> keras.Layer:
@@ -120,8 +206,9 @@ def _call_copies(
         original = step.operation
         if not isinstance(original, keras.Layer):
             return original(*args, **kwargs)
-        if kwargs.get("training"):
-            kwargs = {key: value for key, value in kwargs.items() if key != "training"}
+        if _crops_only_in_training(step):
+            return args[0]
+        kwargs = _without_training_mode(step, kwargs)
         if id(original) in copies:
             return copies[id(original)](*args, **kwargs)
 
@@ -131,13 +218,38 @@ def _call_copies(
             copies[id(original)] = copy
             return outputs
 
-        name = step.name.split("#")[0].replace("/", "_")
+        name = _flat_name(step)
         if id(original) not in stand_ins:
             with contextlib.suppress(*_CONFIG_ERRORS):
                 return call_first(_from_config(original, name))
         return call_first(StandIn(original, name))
 
     return graph.run(images, slots, call_copy), copies
+
+
+def _flat_name(step: Step) -> str:
+    return step.name.split("#")[0].replace("/", "_")
+
+
+def _without_training_mode(step: Step, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if is_keras_image_layer(step.operation):  # These augment unless they are told not to.
+        return {**kwargs, "training": False}
+    return {key: value for key, value in kwargs.items() if key != "training" or not value}
+
+
+def _crops_only_in_training(step: Step) -> bool:
+    """Recognise a `RandomCrop` that passes whole images at inference, as some versions' does.
+
+    Keras still reports the cropped shape for it, so a copy would give wrong sizes for the maps.
+    """
+    if not isinstance(step.operation, keras.layers.RandomCrop):
+        return False
+    images = _noise(step.inputs[0].shape[1:])
+    return (
+        step.operation(images, training=False).shape
+        == images.shape
+        != (1, *step.outputs[0].shape[1:])
+    )
 
 
 def _from_config(layer: keras.Layer, name: str) -> keras.Layer:
@@ -159,8 +271,9 @@ def _from_config(layer: keras.Layer, name: str) -> keras.Layer:
 def _copy_weights(source: keras.Layer, target: keras.Layer) -> None:
     """Copy the weights of one layer to another that was built with the same configuration."""
     target.set_weights(source.get_weights())
-    if isinstance(target, keras.layers.Normalization):
-        target.finalize_state()  # This layer caches its weights, so the cache must be renewed.
+    for layer in all_layers(target):
+        if isinstance(layer, keras.layers.Normalization) and layer.built:
+            layer.finalize_state()  # This layer caches its weights, so the cache must be renewed.
 
 
 def restore_frozen_layers(model: keras.Model) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import keras
 
 from comp_keras.backbones.graph import Graph, Slot, Step
+from comp_keras.backbones.outputs import RECTIFIERS
 from comp_keras.backbones.tokens import (
     TokenGrid,
     is_transformer,
@@ -25,13 +26,7 @@ _DEFAULT_STRIDES = (16, 32)
 _MAX_STRIDE_RATIO = 8
 
 _POOLS = (keras.layers.MaxPooling2D, keras.layers.AveragePooling2D)
-_ACTIVATIONS = (
-    keras.layers.Activation,
-    keras.layers.ReLU,
-    keras.layers.LeakyReLU,
-    keras.layers.PReLU,
-    keras.layers.ELU,
-)
+_ACTIVATIONS = (keras.layers.Activation, *RECTIFIERS)
 _NORMALIZATIONS = (
     keras.layers.BatchNormalization,
     keras.layers.LayerNormalization,
@@ -103,10 +98,10 @@ def stage_outputs(graph: Graph) -> list[str]:
     A stage ends in a pooling layer or a block's output, or else in the last map of its stride. If
     the network lacks one of these strides, its two largest strides are used.
     """
-    steps = _map_steps(graph)
+    steps = _candidates(graph)
     strides = sorted({step.outputs[0].stride or 0 for step in steps})
     chosen = _DEFAULT_STRIDES if set(_DEFAULT_STRIDES) <= set(strides) else strides[-2:]
-    trunk = _trunk(graph)
+    trunk = _trunk(graph, steps)
     block_ends = [
         after if isinstance(after.operation, _ACTIVATIONS) and _is_residual_sum(step) else step
         for step, after in itertools.pairwise([*trunk, trunk[-1]])
@@ -131,7 +126,8 @@ def topmost_outputs(graph: Graph) -> list[str]:
 
     Each is taken after the normalization and activation that follow it.
     """
-    trunk = [step for step in _trunk(graph) if not isinstance(step.operation, _NOISE)]
+    trunk = _trunk(graph, _candidates(graph))
+    trunk = [step for step in trunk if not isinstance(step.operation, _NOISE)]
     continuations = _ACTIVATIONS + _NORMALIZATIONS
     ends = [
         step
@@ -164,6 +160,19 @@ def _map_steps(graph: Graph, grids: Mapping[Slot, TokenGrid] = {}) -> list[Step]
     return steps
 
 
+def _candidates(graph: Graph) -> list[Step]:
+    """Return the feature maps that may be defaults: those that are learned, and that are used."""
+    used = {id(step) for step in graph.steps_for(graph.outputs)}
+    maps = [step for step in _map_steps(graph) if id(step) in used]
+    steps = [step for step in maps if step.outputs[0].learned]
+    if not steps:
+        raise ValueError(
+            "No feature map of the model has a convolution or a dense layer before it, so all are "
+            "only pixels. Use a convolutional network or a vision transformer, or name `layers`."
+        )
+    return steps
+
+
 def _describe(graph: Graph, grids: Mapping[Slot, TokenGrid]) -> list[FeatureLayer]:
     layers = []
     for step in _map_steps(graph, grids):
@@ -173,14 +182,13 @@ def _describe(graph: Graph, grids: Mapping[Slot, TokenGrid]) -> list[FeatureLaye
     return layers
 
 
-def _trunk(graph: Graph) -> list[Step]:
-    """Return the steps whose feature maps no branch bypasses on the way to the last map."""
-    maps = _map_steps(graph)
-    steps = graph.steps_for(maps[-1].outputs)
+def _trunk(graph: Graph, maps: list[Step]) -> list[Step]:
+    """Return those of the maps that no branch bypasses on the way to the last of them."""
+    steps, wanted = graph.steps_for(maps[-1].outputs), set(map(id, maps))
     last_use = {slot: index for index, step in enumerate(steps) for slot in step.inputs}
     trunk, needed_until = [], last_use[graph.input]
     for index, step in enumerate(steps):
-        if needed_until <= index and len(step.outputs) == 1 and step.outputs[0].stride:
+        if needed_until <= index and id(step) in wanted:
             trunk.append(step)
         needed_until = max(needed_until, *(last_use.get(slot, 0) for slot in step.outputs))
     return trunk or maps[-1:]

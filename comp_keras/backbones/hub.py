@@ -2,10 +2,12 @@
 
 import json
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.errors
 import numpy as np
 from keras import layers
 
@@ -13,7 +15,6 @@ from comp_keras.core.aliases import PathLike
 
 WEIGHTS_FILE, CONFIG_FILE = "model.safetensors", "config.json"
 PREPROCESSOR_FILE = "preprocessor_config.json"
-_SCALING_LAYER = "scale"
 # Unless its files say otherwise, a network takes pixels standardised with ImageNet's statistics.
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
@@ -23,9 +24,14 @@ def download(name: PathLike, file: str) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(str(name), file))
     except Exception as error:  # The hub's error types change from version to version.
+        remedy = "Check the connection and the name"
+        if isinstance(error, huggingface_hub.errors.GatedRepoError):
+            remedy = "It is gated: accept its terms on its page, and log in with `hf auth login`"
+        elif isinstance(error, huggingface_hub.errors.RepositoryNotFoundError):
+            remedy = "Check the name. If the model is private, log in with `hf auth login`"
         raise OSError(
-            f"Could not download {file} of {name} ({type(error).__name__}). Check the connection "
-            f"and the name, or save {CONFIG_FILE} and {WEIGHTS_FILE} from "
+            f"Could not download {file} of {name} ({type(error).__name__}). {remedy}, or save "
+            f"{CONFIG_FILE} and {WEIGHTS_FILE} from "
             f"https://huggingface.co/{name}/tree/main in a folder and pass it."
         ) from error
 
@@ -65,15 +71,16 @@ def input_scaling(folder: Path) -> layers.Layer:
             f"{path} must give one or three numbers as the mean and as the deviation, and a "
             f"number as `rescale_factor` ({error}). Correct it, or download it again."
         ) from error
-    return layers.Rescaling(scale, offset, name=_SCALING_LAYER)
+    return layers.Rescaling(scale, offset, name="scale")
 
 
-def scales_its_input(model: Any) -> bool:
-    """Tell whether a model, or one nested at its start, begins with that layer."""
-    first = next((x for x in model.layers if not isinstance(x, layers.InputLayer)), None)
-    if hasattr(first, "layers"):
-        return scales_its_input(first)
-    return isinstance(first, layers.Rescaling) and first.name == _SCALING_LAYER
+def refuse_unused(keys: Iterable[str], path: Path) -> None:
+    """Refuse a file with weights that the network has no place for. It would be another network."""
+    if unused := sorted(keys):
+        raise ValueError(
+            f"{path} has {len(unused)} weights that this architecture lacks, such as {unused[0]}. "
+            "Build that network in Keras, and pass the model."
+        )
 
 
 def _scale_and_offset(config: dict[str, Any]) -> tuple[list[float], list[float]]:

@@ -1,4 +1,4 @@
-"""Telling whether a classifier returns logits or probabilities, and converting the former."""
+"""Telling whether a model returns features, logits or probabilities, and converting logits."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.backbones.graph import Graph, Slot, Step
+from comp_keras.backbones.graph import GLOBAL_POOLS, Graph, Slot, Step, has_kernel
 from comp_keras.core.aliases import Tensor
 
 # At inference, these layers leave the values as they are.
@@ -17,6 +17,7 @@ _PASS_THROUGH = (
     keras.layers.Identity,
     keras.layers.Dropout,
 )
+RECTIFIERS = (keras.layers.ReLU, keras.layers.LeakyReLU, keras.layers.PReLU, keras.layers.ELU)
 # The last layer is tried on noise of this size. It was set by hand, so large that logits fall far
 # outside the range from 0 to 1.
 _NOISE_DEVIATION = 1000.0
@@ -25,6 +26,37 @@ _NOISE_DEVIATION = 1000.0
 def output_activation(graph: Graph) -> str | None:
     """Return `"softmax"` or `"sigmoid"` if the model ends in one, or None if it returns logits."""
     return activation_of(last_step(graph))
+
+
+def head_width(graph: Graph) -> int | None:
+    """Return how many outputs a classifier's head has, or None if the model returns features.
+
+    A head ends in a softmax or a sigmoid, in a dense layer of logits, or in a linear convolution
+    that is only pooled. A backbone may be pooled too, but its features are rectified or normalised.
+    A model that was compiled with a loss is always taken to have a head.
+    """
+    output, steps = graph.outputs[0], graph.steps_for(graph.outputs[:1])
+    with_kernel = [number for number, step in enumerate(steps) if has_kernel(step)]
+    if len(output.shape) != 2 or not with_kernel:
+        return None
+    if output_activation(graph) or getattr(graph.model, "loss", None):
+        return output.shape[-1]
+    last, *after = steps[with_kernel[-1] :]
+    if any(_is_nonlinear(step.operation) for step in (last, *after)):
+        return None
+    has_positions = any(side != 1 for side in last.outputs[0].shape[1:-1])
+    is_only_pooled = (
+        isinstance(last.operation, keras.layers.Conv2D)
+        and all(isinstance(step.operation, _PASS_THROUGH + GLOBAL_POOLS) for step in after)
+        and any(isinstance(step.operation, GLOBAL_POOLS) for step in after)
+    )
+    return output.shape[-1] if is_only_pooled or not has_positions else None
+
+
+def _is_nonlinear(layer: Any) -> bool:
+    keeps_logits = (None, keras.activations.linear, keras.activations.log_softmax)
+    is_plain = isinstance(layer, keras.layers.Dense | keras.layers.Conv2D | keras.layers.Activation)
+    return isinstance(layer, RECTIFIERS) or (is_plain and layer.activation not in keeps_logits)
 
 
 def last_step(graph: Graph) -> Step:

@@ -9,11 +9,12 @@ import safetensors
 import safetensors.numpy
 from keras import layers
 
-from comp_keras.backbones.hub import WEIGHTS_FILE, download, input_scaling
+from comp_keras.backbones.hub import WEIGHTS_FILE, download, input_scaling, refuse_unused
 from comp_keras.core.aliases import Array, PathLike, Size, Tensor
 
 RESNET18 = "timm/resnet18.a1_in1k"
 RESNET50 = "timm/resnet50.a1_in1k"
+_OPTIONAL_WEIGHTS = r"^fc\.|\.num_batches_tracked$"  # The feature maps do not depend on these.
 # These replacements turn the names that `transformers` gives the weights into timm's.
 _RENAMINGS: dict[str, Any] = {
     r"^(timm_model|resnet)\.": "",
@@ -43,12 +44,14 @@ def pretrained_resnet(
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
     try:
         state = {_timm_name(key): x for key, x in safetensors.numpy.load_file(path).items()}
-        return _Builder(state).model(size, input_scaling(path.parent), include_top)
+        model = _Builder(state).model(size, input_scaling(path.parent), include_top)
     except (KeyError, safetensors.SafetensorError) as error:
         raise ValueError(
             f"{path} does not hold the weights of a timm ResNet ({error}). "
             f"Use the {WEIGHTS_FILE} of {RESNET18} or {RESNET50}."
         ) from error
+    refuse_unused((key for key in state if not re.search(_OPTIONAL_WEIGHTS, key)), path)
+    return model
 
 
 def _weights_path(source: PathLike) -> Path:
@@ -69,7 +72,7 @@ def _timm_name(key: str) -> str:
 
 
 class _Builder:
-    """Builds the layers that a PyTorch state dictionary describes, with its weights."""
+    """Builds the layers of a PyTorch state dictionary, and takes their weights out of it."""
 
     def __init__(self, state: dict[str, Array]) -> None:
         self.state = state
@@ -110,7 +113,7 @@ class _Builder:
 
     def convolve(self, x: Tensor, key: str, norm_key: str, stride: int) -> Tensor:
         """Build a convolution and its batch normalization."""
-        kernel = self.state[f"{key}.weight"].transpose(2, 3, 1, 0)
+        kernel = self.state.pop(f"{key}.weight").transpose(2, 3, 1, 0)
         name, side = key.replace(".", "_"), kernel.shape[0]
         if stride > 1 and side > 1:  # PyTorch pads both sides equally, but "same" would not.
             x = layers.ZeroPadding2D(side // 2, name=f"{name}_pad")(x)
@@ -122,5 +125,5 @@ class _Builder:
         x = norm(conv(x))
         conv.set_weights([kernel])
         names = ("weight", "bias", "running_mean", "running_var")
-        norm.set_weights([self.state[f"{norm_key}.{suffix}"] for suffix in names])
+        norm.set_weights([self.state.pop(f"{norm_key}.{suffix}") for suffix in names])
         return x

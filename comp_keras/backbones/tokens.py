@@ -31,14 +31,12 @@ class TokenGrid(NamedTuple):
 
 def token_steps(graph: Graph) -> list[Step]:
     """Return the steps whose output is (batch, tokens, width)."""
-    return [
-        step
-        for step in graph.steps
-        if len(step.outputs) == 1
-        and len(step.outputs[0].shape) == 3
-        and None not in step.outputs[0].shape[1:]
-        and min(step.outputs[0].shape[1:]) > 1
-    ]
+    return [step for step in graph.steps if len(step.outputs) == 1 and _are_tokens(step.outputs[0])]
+
+
+def _are_tokens(slot: Slot) -> bool:
+    sides = slot.shape[1:]
+    return slot.learned and len(sides) == 2 and None not in sides and min(sides) > 1
 
 
 def is_transformer(graph: Graph) -> bool:
@@ -47,7 +45,11 @@ def is_transformer(graph: Graph) -> bool:
     A CNN may have attention in its head. It still counts as a CNN if it has maps at several
     strides, and more of its weights work on maps than on tokens.
     """
-    on_tokens = [s for s in token_steps(graph) if any(len(x.shape) == 3 for x in s.inputs)]
+    on_tokens = [
+        step
+        for step in graph.steps
+        if any(map(_are_tokens, step.outputs)) and any(len(x.shape) == 3 for x in step.inputs)
+    ]
     maps = [step for step in graph.steps if step.outputs[0].stride]
     strides = {step.outputs[0].stride for step in maps} - {1}
     is_deep_cnn = len(strides) > 1 and _count_weights(maps) > _count_weights(on_tokens)
@@ -66,7 +68,8 @@ def refuse_transformer(graph: Graph) -> None:
 
 def last_tokens(graph: Graph) -> Step:
     """Return the last step whose tokens are shaped as in the blocks: usually the final norm."""
-    steps = token_steps(graph)
+    used = set(map(id, graph.steps_for(graph.outputs)))  # A layer may return tokens for nothing.
+    steps = [step for step in token_steps(graph) if id(step) in used] or token_steps(graph)
     widths = Counter(step.outputs[0].shape[2] for step in steps[::-1])
     width = widths.most_common(1)[0][0]
     counts = [step.outputs[0].shape[1] for step in steps if step.outputs[0].shape[2] == width]

@@ -6,7 +6,7 @@ import keras
 import safetensors
 from keras import layers
 
-from comp_keras.backbones.hub import input_scaling
+from comp_keras.backbones.hub import input_scaling, refuse_unused
 from comp_keras.core.aliases import Array, Size, Tensor
 
 VGG16 = "timm/vgg16.tv_in1k"  # torchvision's weights, which the CompositionalNets paper uses.
@@ -36,6 +36,9 @@ def load_vgg16(path: Path, image_size: Size | None, include_top: bool = False) -
                 for place, number in enumerate(numbers, start=1):
                     x = _convolve(x, f"block{block}_conv{place}", *weights_of(f"features.{number}"))
                 x = layers.MaxPooling2D(name=f"block{block}_pool")(x)
+            known = {f"features.{number}" for numbers in _BLOCKS for number in numbers}
+            features = (key for key in list(file.keys()) if key.startswith("features."))
+            refuse_unused((key for key in features if key.rpartition(".")[0] not in known), path)
             if include_top:
                 x = layers.Flatten(name="flatten")(x)
                 for name, key in _DENSE_LAYERS.items():

@@ -17,7 +17,6 @@ from comp_keras.cli.loading import (
     files_of,
     load_data,
     load_runner,
-    object_images,
 )
 from comp_keras.cli.outputs import (
     InputFiles,
@@ -35,6 +34,7 @@ from comp_keras.data.formats.splits import HELD_OUT
 from comp_keras.data.images import image_files
 from comp_keras.data.photos import Photos
 from comp_keras.evaluation import audit
+from comp_keras.evaluation.inputs import as_object_images
 from comp_keras.evaluation.occlusion import check_single_label, run_benchmark
 from comp_keras.evaluation.outcomes import (
     MultiLabelOutcomes,
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         text = _multi_label_text(summary)
     if args.occlusion:
-        images = object_images(readable, runner.model, runner.class_names)
+        images = as_object_images(runner, readable)
         benchmark = run_benchmark(runner, images, occluders, seed=args.seed)
         summary["occlusion"] = benchmark.to_dict()
         text += f"\n\n{benchmark}"

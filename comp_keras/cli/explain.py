@@ -3,7 +3,7 @@
 import argparse
 
 from comp_keras.cli.decoding import ImageDecoder
-from comp_keras.cli.loading import files_of, load_data, object_images
+from comp_keras.cli.loading import files_of, load_data
 from comp_keras.cli.outputs import InputFiles, PictureFolder
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.sequences import batched
@@ -27,12 +27,14 @@ def run(args: argparse.Namespace) -> int:
         data = data.with_classes(model.class_names)
         data = data.replace(photo for photo in data if len(photo.boxes))
     images_to_explain = list(decoder.decode(args.predict))
-    training_images = object_images(decoder.check(data), model, model.class_names)
+    training_images = decoder.check(data)
 
-    explainer = Explainer(model, training_images, layer=args.layer, preprocess=args.preprocess)
+    explainer = Explainer(
+        model, training_images, layer=args.layer, preprocess=args.preprocess, resizing=args.resizing
+    )
     for page, kernels in enumerate(batched(explainer.kernels, KERNELS_PER_PICTURE), start=1):
         print(pictures.save(explainer.plot_kernels(kernels), f"kernels_{page:02}"), flush=True)
-    class_ids = sorted(set(training_images.labels))
+    class_ids = explainer.class_ids
     for page, some in enumerate(batched(class_ids, CLASSES_PER_PICTURE), start=1):
         print(pictures.save(explainer.plot_viewpoints(some), f"viewpoints_{page:02}"), flush=True)
     for path, image in images_to_explain:

@@ -20,5 +20,6 @@ def run(args: argparse.Namespace) -> None:
         preprocess=args.preprocess,
         class_names=args.class_names,
         image_size=args.image_size,
+        resizing=args.resizing,
     )
     print(written)

@@ -24,15 +24,12 @@ from comp_keras.core.files import named_write_errors
 from comp_keras.data.coco import COCO_SUB_CLASSES, COCO_SUB_MIN_AREA
 from comp_keras.data.folders import (
     ImageFolder,
-    LabelledImages,
-    PhotoCrops,
     join_folders,
     read_class_folders,
 )
 from comp_keras.data.formats.read import LabelWarning, holds_boxes, read_boxes
 from comp_keras.data.formats.splits import TRAINING
 from comp_keras.data.photos import Photos, keep_objects
-from comp_keras.data.resizing import MARGIN
 from comp_keras.models.base import Wrapper, load_model
 from comp_keras.models.image_runner import ImageRunner
 
@@ -55,6 +52,7 @@ def load_runner(args: argparse.Namespace) -> ImageRunner:
         preprocess=args.preprocess,
         class_names=args.class_names,
         image_size=args.image_size,
+        resizing=args.resizing,
     )
 
 
@@ -216,16 +214,6 @@ def read_boxes_quietly(path: Path, **options: Any) -> Photos:
     """Call `read_boxes` without its warning. The command prints the same facts as a summary."""
     with warnings.catch_warnings(action="ignore", category=LabelWarning):
         return read_boxes(path, **options)
-
-
-def object_images(
-    data: ImageFolder | Photos, model: keras.Model, class_names: Sequence[str]
-) -> LabelledImages:
-    """Return one image per object. Boxes are cropped with a margin if the model trained on one."""
-    if isinstance(data, ImageFolder):
-        return data
-    margin = MARGIN if isinstance(model, CompositionalNet) and model.knows_boxes else 0
-    return PhotoCrops(data.with_classes(class_names), margin)
 
 
 def files_of(data: ImageFolder | Photos) -> list[Path]:

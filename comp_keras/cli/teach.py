@@ -6,7 +6,6 @@ measures the mAP in and out of context before and after. A killed run resumes fr
 
 import argparse
 import dataclasses
-import functools
 
 import keras
 import numpy as np
@@ -22,8 +21,9 @@ from comp_keras.compnet.amodal.explain import add_masks
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Size
 from comp_keras.core.progress import loop_bar
-from comp_keras.data.photos import Photo, Photos, count_without_mask
-from comp_keras.data.scenes import Scenes, photo_batches, read_scene, stacked_scenes
+from comp_keras.data.photos import Photo, Photos, count_without_mask, largest_areas
+from comp_keras.data.resizing import ANTIALIASED
+from comp_keras.data.scenes import photo_batches
 from comp_keras.evaluation.context import context_precision
 from comp_keras.models.base import load_model
 from comp_keras.teaching.classifier import multi_label_classifier
@@ -57,14 +57,15 @@ def run(args: argparse.Namespace) -> None:
         model = checkpoint or _new_model(args, backbone, batches, training.class_names)
         model.record_training_files(photo.path for photo in training)
 
-        before = workspace.cached("before", lambda: _measure(model, measured, backbone.image_size))
+        before = workspace.cached("before", lambda: _measure(model, measured))
         _fit(model, batches, args.epochs, epochs_done, workspace)
-        after = _measure(model, measured, backbone.image_size)
+        after = _measure(model, measured)
         workspace.finish(_plain_classifier(model) if args.plain else model)
 
     if args.plain:
         family = getattr(model.preprocess, "family", "raw")
         note(f"It takes the preprocessing {family!r}, and its outputs are {model.class_names}.")
+        note(f"Export it with --preprocess {family} --resizing {model.resizing}.")
     which = "held-out photos" if held_out else "training photos, as none were held out"
     _print_comparison(f"mAP on {len(measured)} {which}", before, after)
 
@@ -126,7 +127,10 @@ def _training_batches(
     args: argparse.Namespace, photos: Photos, size: Size, seed: int
 ) -> tf.data.Dataset:
     keras.utils.set_random_seed(seed)
-    return photo_batches(photos, size, args.batch_size, shuffle=True, flip=True, seed=seed)
+    resizing = args.resizing or ANTIALIASED
+    return photo_batches(
+        photos, size, args.batch_size, shuffle=True, flip=True, seed=seed, resizing=resizing
+    )
 
 
 def _new_model(
@@ -145,6 +149,7 @@ def _new_model(
         mask_shrink=args.mask_shrink,
         swap_share=args.swap_share,
     )
+    model.resizing = args.resizing or ANTIALIASED
     rate = keras.optimizers.schedules.CosineDecay(args.learning_rate, args.epochs * len(batches))
     model.compile(keras.optimizers.Adam(rate))
     return model
@@ -177,14 +182,12 @@ def _fit(
         model.fit(batches, epochs=epochs, initial_epoch=epochs_done, callbacks=callbacks, verbose=0)
 
 
-def _measure(model: TaughtModel, photos: Photos, size: Size) -> dict[str, float]:
+def _measure(model: TaughtModel, photos: Photos) -> dict[str, float]:
     """Return the mAP in and out of context, or nothing if all photos show the same classes."""
-    read = functools.partial(read_scene, photos, size)
-    scenes = Scenes(*stacked_scenes(read, len(photos)), photos.class_names)
-    if not np.ptp(scenes.labels, axis=0).any():
+    if not np.ptp(np.sign(largest_areas(photos)), axis=0).any():
         return {}
     note(f"Measuring on {len(photos)} photos, in and out of context.")
-    return context_precision(model, scenes)
+    return context_precision(model, photos)
 
 
 def _plain_classifier(model: TaughtModel) -> keras.Model:

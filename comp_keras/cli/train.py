@@ -27,6 +27,7 @@ from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.folders import ImageFolder
 from comp_keras.data.images import image_files
 from comp_keras.data.photos import Photos
+from comp_keras.data.resizing import ANTIALIASED
 
 # The files in a --cache folder. That folder may lie among the user's images, so the names are
 # hidden ones, which the readers of data pass over.
@@ -99,7 +100,7 @@ def _new_model(
     args: argparse.Namespace, backbone: Backbone, class_names: list[str]
 ) -> CompositionalNet:
     settings: dict[str, Any] = {"thin_occluder_steps": 0} if args.no_thin_filter else {}
-    return compositional_net(
+    model = compositional_net(
         backbone.model,
         len(class_names),
         layers=args.layers,
@@ -110,6 +111,8 @@ def _new_model(
         seed=args.seed,
         **settings,
     )
+    model.resizing = args.resizing or ANTIALIASED
+    return model
 
 
 def _train(
@@ -161,6 +164,7 @@ def _shuffled_batches(folder: ImageFolder, model: CompositionalNet) -> tf.data.D
         shuffle=True,
         keep_aspect_ratio=model.keep_aspect_ratio,
         seed=model.seed,
+        resizing=model.resizing,
     )
 
 

@@ -104,7 +104,7 @@ class Adaptation:
         if recipe.occluded_copies:
             with progress.step(steps.PAINTING):
                 images = augmented_images(*materials, masks, recipe, progress)
-                dataset = add_augmented_images(dataset, images, thin_filter)
+                dataset = add_augmented_images(dataset, images, thin_filter, self.sublayers.view)
         split = split_examples(dataset, recipe, rng)
         settings, validation_heads = self._fit_heads(dataset, split)
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from comp_keras.compnet.amodal.grid import BoxInfo
 from comp_keras.core.aliases import Array
 from comp_keras.core.sequences import at_most
 from comp_keras.core.tensors import BATCH_SIZE
+from comp_keras.data.datasets import count_batches, is_stream, is_used_up_by_reading, iterate
 from comp_keras.data.photos import Photos
-from comp_keras.models.fit_data import LabelledData, check_is_data, is_stream
+from comp_keras.models.fit_data import LabelledData, check_is_data
 
 MAX_BACKGROUNDS = 1000  # No more are read, which bounds the memory that they take.
 
@@ -31,18 +31,6 @@ class Batch(NamedTuple):
     def row_weights(self) -> Array:
         """Return the (B,) sample weights, which default to 1."""
         return np.ones(len(self.images)) if self.weights is None else self.weights.reshape(-1)
-
-
-def count_batches(x: Any) -> float | None:
-    """Return a stream's length: a number, infinity, or None if it cannot be known."""
-    if isinstance(x, tf.data.Dataset):
-        count = int(x.cardinality())
-        if count == tf.data.UNKNOWN_CARDINALITY:
-            return None
-        return np.inf if count == tf.data.INFINITE_CARDINALITY else count
-    if isinstance(x, keras.utils.PyDataset):
-        return np.inf if x.num_batches is None else x.num_batches
-    return None
 
 
 def expected_batches(x: Any, batch_size: int | None = None, steps: int | None = None) -> int | None:
@@ -72,7 +60,7 @@ def read_batches(
                 "The data never ends. Pass `steps` to `adapt`, or `steps_per_epoch` and "
                 "`validation_steps` to `fit`."
             )
-        batches = (keras.utils.unpack_x_y_sample_weight(batch) for batch in _iterate(x))
+        batches = (keras.utils.unpack_x_y_sample_weight(batch) for batch in iterate(x))
     else:
         if y is not None and len(y) != len(x):
             raise ValueError(f"There are {len(x)} images but {len(y)} labels. Give each image one.")
@@ -87,7 +75,7 @@ def read_batches(
 
 def read_epoch(data: LabelledData, is_training: bool) -> Iterator[Batch]:
     """Go once through `fit`'s data, or through one epoch of data that may never end."""
-    if is_training and isinstance(data.x, Iterator):
+    if is_training and is_used_up_by_reading(data.x):
         raise ValueError(
             "Adapting would use up this generator before training starts. Pass a "
             "`tf.data.Dataset` or `PyDataset`, or call `adapt` with another generator first."
@@ -142,13 +130,6 @@ def read_backgrounds(backgrounds: Any, channels: int) -> list[Array]:
                 "`comp_keras.data.read_images`."
             )
     return images
-
-
-def _iterate(stream: Any) -> Iterator[Any]:
-    if not isinstance(stream, keras.utils.PyDataset):
-        return iter(stream)
-    numbers = itertools.count() if stream.num_batches is None else range(stream.num_batches)
-    return (stream[number] for number in numbers)
 
 
 def _array(values: Any) -> Array | None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from keras import ops
 
+from comp_keras.backbones.view import View
 from comp_keras.compnet.amodal.probes import SceneProbes
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
 from comp_keras.compnet.auto.calibration import Calibrator, OcclusionStats, occlusion_stats
@@ -28,6 +29,7 @@ from comp_keras.core.aliases import Size, Tensor
 from comp_keras.core.tensors import argmax, shrink_mask
 
 CALIBRATED_OUTPUTS = ("hidden_share", "familiarity")  # Only a calibrated model gives these.
+OUT_OF_VIEW = -4.0  # The occlusion score where the backbone crops the image away: not hidden.
 
 
 class Sublayers(NamedTuple):
@@ -43,7 +45,7 @@ class Sublayers(NamedTuple):
 
     @classmethod
     def around(
-        cls, heads: list[CompositionalHead], recipe: Recipe, size: Size, channels: int
+        cls, heads: list[CompositionalHead], recipe: Recipe, size: Size, channels: int, view: View
     ) -> "Sublayers":
         """Give built heads the additions that a recipe asks for, for images of that size."""
         num_classes = heads[0].mixture.num_classes
@@ -56,7 +58,7 @@ class Sublayers(NamedTuple):
             LinearTerm(num_classes, sum(depths)) if is_blended else None,
             EarlierLinearTerm(*sizes) if is_blended else None,
             Calibrator(*sizes) if recipe.calibrated else None,
-            SegmentationHead(num_classes, sum(depths)),
+            SegmentationHead(num_classes, sum(depths), view),
             SceneProbes(num_classes, sum(depths)),
         )
 
@@ -73,6 +75,11 @@ class Sublayers(NamedTuple):
         """The flags and sizes that a traced graph depends on. If they change, trace it again."""
         flags = (is_set(layer.flag) for layer in self.additions if hasattr(layer, "flag"))
         return (*flags, self.heads[0].vmf.num_kernels)
+
+    @property
+    def view(self) -> View:
+        """The part of an image that the feature maps span."""
+        return self.segmentation_head.view
 
     @property
     def finest_first(self) -> list[int]:
@@ -124,18 +131,18 @@ def describe(
     explained, finest = argmax(prediction.probabilities), sublayers.finest_first[0]
     if class_id is not None:
         explained = ops.where(class_id < 0, explained, ops.cast(class_id, explained.dtype))
-    view = view_of_class(prediction.head_scores[finest], explained)
+    of_class = view_of_class(prediction.head_scores[finest], explained)
+    occlusion, inpainted_fraction = of_class.occlusion, 0.0
+    if inpainted is not None:
+        cells = shrink_mask(sublayers.view.cut(inpainted), features[finest])[..., 0]
+        occlusion = with_thin_occluders(occlusion, cells)
+        inpainted_fraction = ops.mean(cells, axis=(1, 2))
     outputs = {
         "probabilities": prediction.probabilities,
         "class_id": explained,
-        "occlusion": view.occlusion,
-        "mixture": view.mixture,
+        "occlusion": sublayers.view.place(occlusion, OUT_OF_VIEW),
+        "mixture": of_class.mixture,
     }
-    inpainted_fraction = 0.0
-    if inpainted is not None:
-        cells = shrink_mask(inpainted, features[finest])[..., 0]
-        outputs["occlusion"] = with_thin_occluders(view.occlusion, cells)
-        inpainted_fraction = ops.mean(cells, axis=(1, 2))
     if (calibrator := sublayers.calibrator) is not None and calibrator.calibrated:
         stats = occlusion_stats(sublayers.heads, features, prediction.head_scores, explained)
         outputs["hidden_share"] = calibrator.hidden_share(stats, inpainted_fraction)

@@ -19,10 +19,15 @@ from comp_keras.core.aliases import Tensor
 LOSS_NAMES = ("classification_loss", "weight_loss", "vmf_loss", "mixture_loss")
 
 
+def loss_weights(recipe: Recipe) -> dict[str, float]:
+    """Return the weight of each term by its name, without those whose weight is zero."""
+    weights = (1, recipe.weight_decay, recipe.vmf_weight, recipe.mixture_weight)
+    return {name: weight for name, weight in zip(LOSS_NAMES, weights, strict=True) if weight}
+
+
 def total_loss(terms: Sequence[Tensor], recipe: Recipe) -> Tensor:
     """Weigh and add the four terms, which come in the order of `LOSS_NAMES`."""
-    factors = (1, recipe.weight_decay, recipe.vmf_weight, recipe.mixture_weight)
-    return sum(factor * term for factor, term in zip(factors, terms, strict=True) if factor)
+    return sum(w * terms[LOSS_NAMES.index(name)] for name, w in loss_weights(recipe).items())
 
 
 def weight_loss(weights: Sequence[Tensor]) -> Tensor:

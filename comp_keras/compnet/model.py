@@ -1,6 +1,7 @@
 """`compositional_net`, and how its model learns from a user's data: `adapt` and `fit`."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import warnings
@@ -13,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.backbones.copying import copy_layer, tap
-from comp_keras.backbones.graph import image_shape
-from comp_keras.backbones.preprocessing import preprocessing_layer
+from comp_keras.backbones.graph import Graph, image_shape
+from comp_keras.backbones.outputs import head_width
+from comp_keras.backbones.preprocessing import output_shape, preprocessing_for, scales_its_input
+from comp_keras.backbones.view import WHOLE, find_view
 from comp_keras.compnet.adapt import Adaptation, Findings
 from comp_keras.compnet.amodal.training_crops import CropStream, background_patches
 from comp_keras.compnet.batches import (
@@ -40,27 +43,31 @@ from comp_keras.compnet.steps import READING, planned_steps
 from comp_keras.core import distribution
 from comp_keras.core.aliases import PathLike, Shape, Size
 from comp_keras.core.checks import check_count, checked_size
+from comp_keras.core.class_names import listed_names
 from comp_keras.core.labels import check_labels
+from comp_keras.core.pixels import RAW_PIXELS, check_scale
 from comp_keras.core.progress import Progress, Step
 from comp_keras.core.sequences import read_ahead
 from comp_keras.core.tensors import BATCH_SIZE, computation_digest
+from comp_keras.data.datasets import is_stream
+from comp_keras.data.folders import LabelledImages
 from comp_keras.data.photos import Photos
 from comp_keras.data.resizing import MARGIN
 from comp_keras.models.base import check_base
 from comp_keras.models.fit_data import (
-    DEFAULT_SIZE,
+    Files,
     FitCall,
     LabelledData,
     class_names_for,
-    is_stream,
     read_labelled,
-    refuse_beside_photos,
+    refuse_beside_files,
 )
+from comp_keras.models.gate import Gate
 
 
 def compositional_net(
     base: keras.Model,
-    num_classes: int,
+    num_classes: int | None = None,
     *,
     layers: str | Sequence[str] | None = None,
     recipe: str | Recipe = "auto",
@@ -75,7 +82,8 @@ def compositional_net(
 
     Args:
         base: A CNN or a vision transformer, with or without its top. It is not changed.
-        num_classes: The number of classes. One is enough for masks, order and hidden shares.
+        num_classes: The number of classes. It defaults to that of `class_names`, or else to that of
+            the head of `base`. One is enough for masks, order and hidden shares.
         layers: The name of one layer, or of several for CompNet-Multi; see `feature_layers`.
             Defaults to the last pooling or block outputs at strides 16 and 32, or to a
             transformer's last tokens.
@@ -83,7 +91,7 @@ def compositional_net(
         preprocess: The name of a `keras.applications` family, a layer or `"raw"`. If it is given,
             the model takes RGB pixels from 0 to 255. Otherwise it takes whatever `base` takes.
         image_size: Only for a base without a fixed size. Defaults to that of the first images.
-        class_names: Saved and exported with the model.
+        class_names: Saved and exported with the model. They default to the training data's.
         seed: Makes adapting repeatable.
         token_grid: A transformer's rows and columns of patches, if they cannot be told from the
             model. The patches are then its last tokens, in row order.
@@ -96,25 +104,36 @@ def compositional_net(
     >>> model.explain(images)["occlusion"].shape
     (6, 4, 4)
     """
-    check_base(base, preprocess)
-    num_classes = check_count("num_classes", num_classes)
+    check_base(base)
+    layer = preprocessing_for(base, preprocess)
+    shape = image_shape(base, layer)
+    size, layer = checked_size(image_size, shape), _frozen_copy(layer, shape)
+    inner_size = checked_size(None, output_shape(layer, (*(size or shape[:2]), shape[2])))
+    graph = Graph(base, inner_size)
+    num_classes = _count_classes(graph, num_classes, class_names)
     if not {"num_kernels", "num_mixtures"} & set(settings):
         settings |= settings_for_classes(recipe, num_classes)
     chosen = make_recipe(recipe, **settings)
-    shape = image_shape(base)
-    size = checked_size(image_size, shape)
-    backbone, names = tap(base, layers, size, token_grid)
+    backbone, names = tap(graph, layers, inner_size, token_grid)
     backbone.trainable = chosen.backbone_learning_rate > 0
+    if chosen.keep_aspect_ratio and find_view(backbone, layer, None) != WHOLE:
+        # What such a backbone sees depends on the image's proportions, so they must be fixed.
+        chosen = dataclasses.replace(chosen, keep_aspect_ratio=False)
     model = CompositionalNet(
         backbone,
         num_classes,
         layer_names=names,
         recipe=chosen,
         image_size=size,
-        preprocess=_own_preprocessing(preprocess, shape),
+        preprocess=layer,
         class_names=class_names,
         seed=seed,
     )
+    # These run the model on a test image, so a size that is too large must have been refused.
+    if size is not None:
+        model.take_image_size(size)
+    if layer is None and scales_its_input(graph):
+        model.record_range(RAW_PIXELS)
     model.compile()
     return model
 
@@ -144,8 +163,8 @@ class CompositionalNet(CompositionalNetwork):
         The backbone is not changed. Afterwards the model can predict.
 
         Args:
-            x: Photos from `read_boxes`, whose classes are matched by name. Or images, or a
-                `tf.data.Dataset`, `PyDataset` or iterator of `(images, labels)`.
+            x: Images, an `ImageFolder`, photos from `read_boxes`, or a `tf.data.Dataset`,
+                `PyDataset` or iterator of `(images, labels)`. Classes are matched by name.
             y: Integer or one-hot labels, if `x` is an array.
             backgrounds: Images without the classes, in the form of `x` or as a list of any sizes.
                 RGBA images are cut-outs, and are used as occluders. Photos add patches of their
@@ -160,24 +179,26 @@ class CompositionalNet(CompositionalNetwork):
         if batch_size and (is_stream(x) or isinstance(x, Photos)):
             warnings.warn("`batch_size` has no effect: it is for arrays.", stacklevel=2)
         data = read_labelled(self, names, x, y, needs_all=True)
-        if isinstance(x, Photos):
-            refuse_beside_photos(steps=steps)
-            batches = self._crops(data.x, with_margin=True).batches(self._rng())
-        else:
-            batches = read_batches(data.x, data.y, batch_size=batch_size, steps=steps)
-        count = expected_batches(data.x, batch_size, steps)
-        with (
-            claimed_file(path := self._cache_path(cache_features)),
-            Progress(bool(verbose)) as progress,
-        ):
-            store, batches = (
-                self._feature_store(path),
-                self._checked(batches, count, progress, adapts=True),
-            )
-            self._adapt(batches, backgrounds, data.x, store, progress)
-            store.finish(progress)
-        self.class_names = names
-        self.record_training_photos(data.x)
+        if isinstance(x, Files):
+            refuse_beside_files(steps=steps)
+        with self.learning_from(data.x, names):
+            if isinstance(x, LabelledImages):
+                data = self.folder_data(dataclasses.replace(data, batch_size=batch_size))
+            gate = Gate(self, labelled=True)
+            data.x = gate.admit(data.x, data.y, look_ahead=False)
+            if isinstance(x, Photos):
+                batches = self._crops(data.x, with_margin=True).batches(self._rng())
+            else:
+                batches = read_batches(data.x, data.y, batch_size=batch_size, steps=steps)
+            count = expected_batches(data.x, batch_size, steps)
+            with (
+                claimed_file(path := self._cache_path(cache_features)),
+                Progress(bool(verbose)) as progress,
+            ):
+                store = self._feature_store(path)
+                batches = self._checked(self._judged(batches, gate), count, progress, adapts=True)
+                self._adapt(batches, backgrounds, data.x, store, progress)
+                store.finish(progress)
 
     def fit(
         self,
@@ -188,7 +209,7 @@ class CompositionalNet(CompositionalNetwork):
     ) -> keras.callbacks.History:
         """As in Keras. A model that has not been adapted yet is first adapted on the training data.
 
-        `x` and `validation_data` may also be photos from `read_boxes`.
+        `x` and `validation_data` may also be an `ImageFolder`, or photos from `read_boxes`.
 
         Args:
             backgrounds: As in `adapt`.
@@ -197,9 +218,7 @@ class CompositionalNet(CompositionalNetwork):
                 is a path, the features are kept in that file, as in `adapt`.
         """
         is_new, size = not self.adapted, self.recipe.batch_size
-        call = FitCall(self, args, kwargs, batch_size=size, takes_names=is_new, needs_all=is_new)
-        if isinstance(call.training.x, dict):
-            raise ValueError("`x` must be images. Masks are for `teach_compositionality`.")
+        call = FitCall(self, args, kwargs, batch_size=size, needs_all=is_new)
         if cache_features and self.backbone.trainable_weights:
             raise ValueError(
                 "`cache_features` needs a frozen backbone. Leave it out to train that."
@@ -214,11 +233,15 @@ class CompositionalNet(CompositionalNetwork):
         restores = self.built and distribution.has_backup(self.distribute_strategy, call.callbacks)
         call.options["callbacks"] = [*self._decay_callbacks(), *call.callbacks]
         with claimed_file(self._cache_path(cache_features)):
-            source, adapts = call.training.x, is_new and not restores
-            with Progress(bool(call.options.get("verbose", "auto"))) as progress:
-                self._prepare_data(call, backgrounds, cache_features, progress, adapts=adapts)
-            self.class_names = call.class_names
-            self.record_training_photos(source)
+            adapts, verbose = is_new and not restores, bool(call.options.get("verbose", "auto"))
+            with (
+                self.learning_from(call.training.x, call.class_names),
+                Progress(verbose) as progress,
+            ):
+                call.replace(LabelledImages, self.folder_data)
+                self.record_range(call.admit(self).pixels.range)
+                with call.reporting():
+                    self._prepare_data(call, backgrounds, cache_features, progress, adapts=adapts)
             self._awaits_backup = restores  # Under a strategy, Keras traces before it restores.
             try:
                 history = self.run_fit(call)
@@ -255,7 +278,7 @@ class CompositionalNet(CompositionalNetwork):
         backgrounds = read_backgrounds(backgrounds, self.image_shape[2])
         if isinstance(source, Photos):
             backgrounds += background_patches(source, self._rng())
-        self.check_scale(np.array([image.max(initial=0) for image in backgrounds]))
+        check_scale(backgrounds, RAW_PIXELS if self.preprocess else None, "`backgrounds`")
         with self._tentative_image_size():
             augmented, seed = self.recipe.occluded_copies, self.seed or 0
             subset = select_training_subset(batches, store, self.class_names, augmented, seed)
@@ -273,7 +296,7 @@ class CompositionalNet(CompositionalNetwork):
 
             def adapt_copies() -> tuple[Sublayers, Findings]:
                 heads = list(map(blank_head, self.heads, grids, depths))
-                copies = Sublayers.around(heads, self.recipe, size, channels)
+                copies = Sublayers.around(heads, self.recipe, size, channels, self.view)
                 return copies, Adaptation(copies, *inputs, seed, self._rng(), progress).run()
 
             copies, findings = distribution.on_one_device(adapt_copies)
@@ -319,7 +342,7 @@ class CompositionalNet(CompositionalNetwork):
                 cached.add_all(batches)
             store.finish(progress)
         if not caches:
-            call.replace_photos(functools.partial(self.photo_data, with_margin=with_margin))
+            call.replace(Photos, functools.partial(self.photo_data, with_margin=with_margin))
             return
         cached.weigh_classes(call.options.pop("class_weight", None) or {})
         rng = self._rng() if training.shuffles else None
@@ -328,6 +351,12 @@ class CompositionalNet(CompositionalNetwork):
             cached = CachedData(unit_feature_store(self.features, len(self.heads)))
             cached.add_all(one_pass(validation, None))
             call.validation = LabelledData(cached.dataset(validation.batch_size))
+
+    def _judged(self, batches: Iterator[Batch], gate: Gate) -> Iterator[Batch]:
+        """Yield the batches behind a gate, and have its verdict before anything is learned."""
+        with gate.reporting():
+            yield from batches
+        self.record_range(gate.pixels.range)
 
     def _checked(
         self, batches: Iterator[Batch], count: int | None, progress: Progress, *, adapts: bool
@@ -342,23 +371,21 @@ class CompositionalNet(CompositionalNetwork):
                 yield batch
 
     def _check_batch(self, batch: Batch) -> None:
-        self.check_images(batch.images)
+        self.check_image_shape(batch.images.shape)
         if self.image_size is None:  # A model without a size takes that of its first images.
             sides = batch.images.shape[1:3]
-            self._set_image_size((min(sides),) * 2 if self.keep_aspect_ratio else sides)
+            self.take_image_size((min(sides),) * 2 if self.keep_aspect_ratio else sides)
         if batch.labels is None:
             raise ValueError(NO_LABELS)
         check_labels(batch.labels, self.num_classes, binary=False)
-        if not np.isfinite(batch.images).all():
-            raise ValueError("Some images hold NaN or infinity. Check how they are scaled.")
 
     def _planned_steps(self, images: int, has_boxes: bool) -> list[Step]:
         grids = [head.mixture.grid if head.built else None for head in self.heads]
         return planned_steps(self.recipe, images, self.num_classes, grids, has_boxes)
 
     def _crops(self, photos: Photos, with_margin: bool) -> CropStream:
-        size, margin = self.image_size or DEFAULT_SIZE, MARGIN if with_margin else 0
-        return CropStream(photos, size, self.image_shape[2], margin, self.seed or 0)
+        margin, channels = MARGIN if with_margin else 0, self.image_shape[2]
+        return CropStream(photos, self.file_size, channels, margin, self.seed or 0, self.resizing)
 
     def _cache_path(self, cache: bool | PathLike) -> Path | None:
         """Return the user's cache file. Workers may share a disk, so only the chief uses it."""
@@ -368,7 +395,7 @@ class CompositionalNet(CompositionalNetwork):
     def _feature_store(self, path: Path | None) -> FeatureStore:
         """Return a store for training images. They skip the thin filter, which learns from them."""
         weights = [*(self.preprocess.weights if self.preprocess else ()), *self.backbone.weights]
-        shape = self.backbone.input_shape
+        shape = (None, *image_shape(self.backbone, self.preprocess))
         salt = computation_digest(self._run_backbone, shape, weights) if path else ""
         return unit_feature_store(self.backbone_features, len(self.heads), path, salt)
 
@@ -396,11 +423,23 @@ class CompositionalNet(CompositionalNetwork):
                 self.image_size, self.image_shape = before
 
 
-def _own_preprocessing(preprocess: str | keras.Layer | None, shape: Shape) -> keras.Layer | None:
-    """Return a frozen copy of the preprocessing, so that the user's layer is not changed."""
-    original = preprocessing_layer(preprocess)
-    if original is None:
+def _count_classes(graph: Graph, num_classes: int | None, class_names: Any) -> int:
+    if num_classes is not None:
+        return check_count("num_classes", num_classes)
+    if class_names is not None:
+        return check_count("The number of `class_names`", len(listed_names(class_names)))
+    if (width := head_width(graph)) is None:
+        raise ValueError(
+            f"Model {graph.model.name!r} has no head that tells the number of classes. Pass "
+            "`num_classes`."
+        )
+    return max(width, 2)  # A head of one unit tells two classes apart.
+
+
+def _frozen_copy(preprocess: keras.Layer | None, shape: Shape) -> keras.Layer | None:
+    """Copy the preprocessing, so that the user's layer is not changed."""
+    if preprocess is None:
         return None
-    layer = copy_layer(original, shape)
+    layer = copy_layer(preprocess, shape)
     layer.trainable = False
     return layer

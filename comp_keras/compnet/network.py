@@ -12,6 +12,9 @@ import tensorflow as tf
 from keras import ops
 
 from comp_keras.backbones.copying import restore_frozen_layers
+from comp_keras.backbones.graph import image_shape
+from comp_keras.backbones.preprocessing import output_shape
+from comp_keras.backbones.view import View, find_view
 from comp_keras.compnet import inference, losses
 from comp_keras.compnet.amodal.probes import SceneProbes
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
@@ -19,20 +22,14 @@ from comp_keras.compnet.auto.calibration import Calibrator
 from comp_keras.compnet.auto.linear_term import EarlierLinearTerm, LinearTerm
 from comp_keras.compnet.auto.thin_filter import ThinFilter
 from comp_keras.compnet.base_layers import is_set
-from comp_keras.compnet.batches import (
-    read_batches,
-    with_class_ids,
-)
+from comp_keras.compnet.batches import read_batches, with_class_ids
 from comp_keras.compnet.head import CompositionalHead, check_head_size
 from comp_keras.compnet.inference import CALIBRATED_OUTPUTS, Prediction, Sublayers
 from comp_keras.compnet.recipe import SHARED_KERNELS, Recipe, settings_for_classes
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, Shape, Tensor
 from comp_keras.core.labels import Crossentropy, check_labels, label_columns, single_class
-from comp_keras.models.base import Wrapper, policy_of
-from comp_keras.models.fit_data import (
-    stacked,
-)
+from comp_keras.models.base import Wrapper, policy_of, read_feeding
 from comp_keras.models.image_runner import run_batches
 
 NO_LABELS = "Labels are missing: pass `y`, or yield `(images, labels)` batches."
@@ -56,15 +53,19 @@ class CompositionalNetwork(Wrapper):
         grids: Sequence[Sequence[int]] | None = None,
         chosen: Sequence[dict[str, Any]] = (),
         validation: str = "null",
+        view: Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("dtype", policy_of(backbone.layers))
-        super().__init__(num_classes, loss_names=losses.LOSS_NAMES, autocast=False, **kwargs)
+        recipe = recipe if isinstance(recipe, Recipe) else Recipe(**recipe)
+        loss_names = list(losses.loss_weights(recipe))
+        super().__init__(num_classes, loss_names=loss_names, autocast=False, **kwargs)
         self.backbone, self.layer_names, self.seed = backbone, list(layer_names), seed
         restore_frozen_layers(backbone)
-        self.recipe = recipe if isinstance(recipe, Recipe) else Recipe(**recipe)
-        self.image_shape = tuple(backbone.input_shape[1:])
-        self.keep_aspect_ratio = self.recipe.keep_aspect_ratio and None in self.image_shape[:2]
+        self.recipe, self.view = recipe, View(*view or ())
+        self.image_shape = image_shape(backbone, self.preprocess)
+        takes_any_size = None in self.image_shape[:2] and None in image_shape(backbone)[:2]
+        self.keep_aspect_ratio = recipe.keep_aspect_ratio and takes_any_size
         self._chosen = [dict(settings) for settings in chosen]
         self._validation = (
             validation  # As JSON, because Keras would track a dict as a layer's state.
@@ -85,6 +86,10 @@ class CompositionalNetwork(Wrapper):
                 check_head_size(
                     (*shape[1:3], num_classes, sizes["num_mixtures"], sizes["num_kernels"])
                 )
+
+    @property
+    def network(self) -> keras.Model:
+        return self.backbone
 
     @property
     def adapted(self) -> bool:
@@ -181,18 +186,12 @@ class CompositionalNetwork(Wrapper):
             default recipe makes it.
         """
         self.check_ready()
-        images, class_ids = stacked(images), None if class_id is None else np.reshape(class_id, -1)
+        class_ids = None if class_id is None else np.reshape(class_id, -1)
         if class_ids is not None:
             check_labels(class_ids, self.num_classes, "`class_id`", binary=False)
-        if isinstance(images, np.ndarray):
-            self.check_image_shape(images.shape)  # Do this before it is cut along a wrong axis.
-
-        def run(pair: tuple[Array, Array | None]) -> dict[str, Tensor]:
-            self.check_images(pair[0])
-            return self.explain_batch(*pair)
-
-        batches = read_batches(images, batch_size=batch_size)
-        outputs = run_batches(run, with_class_ids(batches, class_ids))
+        with self.checked_images(images, batch_size) as checked:
+            pairs = with_class_ids(read_batches(checked, batch_size=batch_size), class_ids)
+            outputs = run_batches(lambda pair: self.explain_batch(*pair), pairs)
         unknown = np.full(len(outputs["class_id"]), np.nan, "float32")
         return outputs | {key: unknown.copy() for key in CALIBRATED_OUTPUTS if key not in outputs}
 
@@ -291,19 +290,22 @@ class CompositionalNetwork(Wrapper):
         return super().compute_metrics(x, self._as_keras_reads(y), y_pred, sample_weight)
 
     def get_config(self) -> dict[str, Any]:
-        built = self.heads[0].built
         return {
             **super().get_config(),
             "backbone": keras.saving.serialize_keras_object(self.backbone),
             "num_classes": self.num_classes,
             "layer_names": list(self.layer_names),
             "recipe": dataclasses.asdict(self.recipe),
-            "image_size": self.image_size and list(self.image_size),
+            "view": list(dataclasses.astuple(self.view)),
             "seed": self.seed,
-            "grids": [list(head.mixture.grid) for head in self.heads] if built else None,
             "chosen": [dict(settings) for settings in self._chosen],
             "validation": self._validation,
         }
+
+    @property
+    def feeding(self) -> dict[str, Any]:
+        grids = [list(head.mixture.grid) for head in self.heads] if self.heads[0].built else None
+        return {**super().feeding, "grids": grids}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
@@ -312,12 +314,14 @@ class CompositionalNetwork(Wrapper):
             layer.required_in_file = config["format_version"] >= layer.since_format
         return model
 
-    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """As in Keras. Any of our added layers that the file lacks is switched off.
 
         Before format 5, the kernels did not follow the classes. For a file of that time, the heads
         and the recipe take the sizes that it has.
         """
+        if not self.heads[0].built:
+            self._build_for_file(filepath)
         for layer in self.sublayers.additions:
             layer.required_in_file = False
         for head in self.heads:
@@ -325,14 +329,26 @@ class CompositionalNetwork(Wrapper):
         try:
             with warnings.catch_warnings():  # Keras gives this one for any head that does not fit.
                 warnings.filterwarnings("ignore", "Skipping nested container at 'sublayers")
-                super().load_weights(*args, **kwargs)
+                super().load_weights(filepath, *args, **kwargs)
         except ValueError:
             if self._earlier_recipe() is None:
                 raise
         if (recipe := self._earlier_recipe()) is not None:
             self._resize_heads(recipe)
-            super().load_weights(*args, **kwargs)
+            super().load_weights(filepath, *args, **kwargs)
         self._validation = "null"  # It was measured with other weights.
+
+    def _build_for_file(self, filepath: Any) -> None:
+        """Make the weights, whose sizes depend on the images that a weights file's model saw."""
+        feeding = read_feeding(filepath)
+        size = self.image_size or feeding.get("image_size") or image_shape(self.backbone)[:2]
+        if None in size:
+            raise ValueError(
+                f"{filepath} does not say what size of images its model took. Make the model with "
+                "that `image_size`, and load the file again."
+            )
+        self.take_image_size(size)
+        self._build_sublayers(feeding.get("grids"))
 
     def _earlier_recipe(self) -> Recipe | None:
         """Return the recipe of the file just read, if its kernels did not follow the classes."""
@@ -381,18 +397,29 @@ class CompositionalNetwork(Wrapper):
         with self.distribute_strategy.scope():
             for number, (head, shape) in enumerate(zip(self.heads, shapes, strict=True)):
                 head.build((None, *(grids[number] if grids else shape[1:3]), shape[-1]))
-            sublayers = Sublayers.around(list(self.heads), self.recipe, self.image_size, channels)
+            sublayers = Sublayers.around(
+                list(self.heads), self.recipe, self.image_size, channels, self.view
+            )
         for layer in sublayers.additions:
             setattr(self, layer.saved_as, layer)  # The attribute's name is part of the format too.
         self.build()
+
+    def take_image_size(self, size: Sequence[int]) -> None:
+        """Set the size of the model's images, and find what it sees of them."""
+        self._set_image_size(size)
+        if not self.keep_aspect_ratio:
+            self.view = find_view(self.backbone, self.preprocess, self.image_size)
+        if self.heads[0].built:
+            self.sublayers.segmentation_head.view = self.view
 
     def _set_image_size(self, size: Sequence[int]) -> None:
         self.image_size = (int(size[0]), int(size[1]))
         if not self.keep_aspect_ratio:
             self.image_shape = (*self.image_size, self.image_shape[2])
 
-    def _map_shapes(self, image_shape: Shape) -> list[Shape]:
-        return [maps.shape for maps in self._run_backbone(keras.Input(image_shape))]
+    def _map_shapes(self, shape: Shape) -> list[Shape]:
+        images = keras.Input(output_shape(self.preprocess, shape))
+        return [maps.shape for maps in keras.tree.flatten(self.backbone(images))]
 
 
 def _with_details(data: Any) -> Any:

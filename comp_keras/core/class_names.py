@@ -1,15 +1,13 @@
 """Class names: checking them, and matching those of some data to those of a model."""
 
 import unicodedata
-import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import KeysView, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.aliases import Array
 
 
 def match_classes(names: Sequence[str], known: Sequence[str]) -> Array:
@@ -49,70 +47,74 @@ def join_classes(first: Sequence[str], second: Sequence[str]) -> tuple[list[str]
 def renumbering(data_names: Sequence[str], model_names: Sequence[str]) -> Array | None:
     """Return the model's number for each class of some numbered data, or None to keep the numbers.
 
-    If the names do not match but do not contradict the numbers either, the numbers are kept. A
-    warning says so, unless one side simply has no names.
+    Classes are matched by name. Only if one side has no names, and both have as many classes, are
+    they taken by number.
     """
     data, model = ([canonical_name(str(name)) for name in n] for n in (data_names, model_names))
     if data == model:
         return None
     numbers = match_classes(data, model)
     if (numbers >= 0).all():
-        return numbers
-    if ((numbers >= 0) & (numbers != np.arange(len(data)))).any():
-        unknown = sorted(name for name, number in zip(data, numbers, strict=True) if number < 0)
-        raise ValueError(
-            f"The data has the classes {unknown}, which are not among the model's {model}. Rename "
-            "them, or leave them out."
-        )
-    unnamed = any(names == checked_class_names(None, len(names)) for names in (data, model))
-    if not unnamed or len(data) != len(model):
-        warnings.warn(
-            f"The data's classes {data} cannot be matched by name to the model's {model}, so they "
-            "are taken by number. Give both the same `class_names`.",
-            stacklevel=2,
-        )
-    return None
+        return None if np.array_equal(numbers, range(len(model))) else numbers
+    if len(data) == len(model) and (are_numbers(data) or are_numbers(model)):
+        return None
+    unknown = sorted(name for name, number in zip(data, numbers, strict=True) if number < 0)
+    raise ValueError(
+        f"The data has the classes {unknown}, which are not among the model's {model}. Rename "
+        "them, leave them out, or give the model other `class_names`."
+    )
 
 
-def renumber_dataset(data: Any, model_names: Sequence[str]) -> Any:
-    """Renumber the labels of a dataset that has `class_names`. Other data passes unchanged."""
-    names = getattr(data, "class_names", None) if isinstance(data, tf.data.Dataset) else None
-    has_labels = names is not None and isinstance(data.element_spec, tuple)
-    if not has_labels or (numbers := renumbering(names or (), model_names)) is None:
-        return data
-
-    def renumbered(labels: Tensor) -> Tensor:
-        table = tf.constant([-1, *numbers])  # The padding label -1 stays -1.
-        return tf.cast(tf.gather(table, tf.cast(labels, "int32") + 1), labels.dtype)
-
-    def renumber(x: Any, y: Tensor, *weights: Tensor) -> Any:
-        if isinstance(x, dict) and "object_labels" in x:
-            x = {**x, "object_labels": renumbered(x["object_labels"])}
-        if len(y.shape) == 2 and y.shape[1] == len(numbers):
-            return x, y @ tf.one_hot(numbers, len(model_names), dtype=y.dtype), *weights
-        return x, renumbered(y), *weights
-
-    return with_class_names(data.map(renumber), model_names)
+def are_numbers(names: Sequence[str]) -> bool:
+    """Tell whether each class is named only by its own number."""
+    return list(names) == checked_class_names(None, len(names))
 
 
-def with_class_names(
-    dataset: tf.data.Dataset, class_names: Sequence[str] | None
-) -> tf.data.Dataset:
-    """Set a dataset's `class_names`, as Keras's `image_dataset_from_directory` does."""
-    if class_names is not None:
-        dataset.class_names = list(class_names)
-    return dataset
+def names_to_use(own: Sequence[str], data: Sequence[str], numbers_are_names: bool) -> list[str]:
+    """Return a model's class names, or those of some data if the model has none and they fit.
+
+    Args:
+        own: The model's names.
+        data: The data's names.
+        numbers_are_names: Whether the model's class 10 is known to be the data's class "10".
+            Otherwise it is the data's eleventh class, as it is for Keras, which sorts by letter.
+    """
+    matches_by_number = numbers_are_names and set(own) == set(data)
+    takes_them = are_numbers(own) and len(data) == len(own) and not matches_by_number
+    return checked_class_names(data, len(own)) if takes_them else list(own)
 
 
-def checked_class_names(class_names: Sequence[str] | None, num_classes: int) -> list[str]:
+def checked_class_names(class_names: Any, num_classes: int) -> list[str]:
     """Return one name per class. Without names, each class is named by its number."""
     if class_names is None:
         return [str(index) for index in range(num_classes)]
-    if isinstance(class_names, str) or len(class_names) != num_classes:
+    if isinstance(class_names, str) or len(names := listed_names(class_names)) != num_classes:
         raise ValueError(
             f"`class_names` must list {num_classes} names, one per class, but got {class_names!r}."
         )
-    return [printable(str(name)) for name in class_names]
+    return list(map(printable, names))
+
+
+def listed_names(class_names: Any) -> list[str]:
+    """Return names in the order of their classes, from a list or a dict in either direction.
+
+    >>> listed_names({"pear": 1, "apple": 0}), listed_names({"1": "pear", "0": "apple"})
+    (['apple', 'pear'], ['apple', 'pear'])
+    """
+    if isinstance(class_names, Mapping):
+        numbers = checked_class_names(None, len(class_names))
+        pairs = [(str(key), str(value)) for key, value in class_names.items()]
+        readings = [{number: name for name, number in pairs}, dict(pairs)]
+        values_are_names = all(isinstance(value, str) for value in class_names.values())
+        for names in readings[::-1] if values_are_names else readings:
+            if set(names) == set(numbers):
+                return [names[number] for number in numbers]
+    elif not isinstance(class_names, Set) or isinstance(class_names, KeysView):
+        return list(map(str, class_names))
+    raise ValueError(
+        "`class_names` must be a list in the order of the classes, or a dict between names and "
+        f"the numbers from 0 up, but got {class_names!r}."
+    )
 
 
 def printable(name: str) -> str:

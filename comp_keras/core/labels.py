@@ -1,4 +1,4 @@
-"""Integer, one-hot and multi-hot labels: checking them, and a loss that takes them all."""
+"""Integer, one-hot and multi-hot labels: checking them, and a loss and a metric for them all."""
 
 from typing import Any
 
@@ -113,6 +113,32 @@ class Crossentropy(keras.losses.Loss):
         return ops.minimum(counts, 1) * ops.categorical_crossentropy(
             targets, y_pred, self.from_logits
         )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "from_logits": self.from_logits, "sigmoid": self.sigmoid}
+
+
+@keras.saving.register_keras_serializable("comp_keras")
+class Accuracy(keras.metrics.Mean):
+    """Accuracy for the labels and outputs that `Crossentropy` takes.
+
+    Under softmax, an image counts as right if the likeliest class is one of its classes. Under
+    sigmoid, each class is one yes-or-no decision.
+    """
+
+    def __init__(self, from_logits: bool = False, sigmoid: bool = False, **kwargs: Any) -> None:
+        super().__init__(**{"name": "accuracy", **kwargs})
+        self.from_logits = from_logits
+        self.sigmoid = sigmoid
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Any:
+        columns = label_columns(y_true, y_pred.shape[-1])
+        if self.sigmoid:
+            right = (y_pred > (0 if self.from_logits else 0.5)) == (columns > 0.5)
+        else:
+            chosen = ops.take_along_axis(columns, ops.argmax(y_pred, axis=-1)[:, None], axis=-1)
+            right = (chosen > 0) & (chosen == ops.max(columns, axis=-1, keepdims=True))
+        return super().update_state(ops.mean(ops.cast(right, "float32"), axis=-1), sample_weight)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "from_logits": self.from_logits, "sigmoid": self.sigmoid}

@@ -17,7 +17,8 @@ from scipy.spatial import ConvexHull
 
 from comp_keras.core.aliases import Array, PathLike, Size
 from comp_keras.core.checks import as_size
-from comp_keras.core.class_names import match_classes, with_class_names
+from comp_keras.core.class_names import match_classes
+from comp_keras.data.datasets import described
 from comp_keras.data.folders import PhotoCrops
 from comp_keras.data.formats.annotations import Request
 from comp_keras.data.formats.assembly import NO_MASK, assemble_masks
@@ -27,6 +28,7 @@ from comp_keras.data.formats.splits import SplitResolver
 from comp_keras.data.images import read_image
 from comp_keras.data.masks import RunLengths, box_window, decode_window, mask_box
 from comp_keras.data.photos import Photo, Photos, largest_areas
+from comp_keras.data.resizing import ANTIALIASED
 from comp_keras.data.scenes import Scenes, photo_scene, scene_batches, stacked_scenes
 
 # COCO-sub, as Stone et al. (2017) define it: the first 20 classes after person, and only objects of
@@ -178,7 +180,7 @@ class CocoInstances:
         batches = scene_batches(
             read, self.labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed
         )
-        return with_class_names(batches, self.class_names)
+        return described(batches, self.class_names, ANTIALIASED)
 
     def scenes(self, image_size: int | Size) -> Scenes:
         """Load all images and masks into memory, for the measures of context and localisation."""

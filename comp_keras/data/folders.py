@@ -11,14 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from comp_keras.core.aliases import Array, PathLike, Size
-from comp_keras.core.checks import as_size
+from comp_keras.core.checks import as_size, check_choice
 from comp_keras.core.class_names import (
     canonical_name,
     join_classes,
+    listed_names,
     match_classes,
     renumbering,
-    with_class_names,
 )
+from comp_keras.data.datasets import described
 from comp_keras.data.formats.splits import SplitResolver, split_in_folders, split_kind
 from comp_keras.data.images import (
     IMAGE_SUFFIXES,
@@ -28,9 +29,10 @@ from comp_keras.data.images import (
     to_eight_bits,
     white_of,
 )
+from comp_keras.data.mask_pictures import MaskPictures
 from comp_keras.data.masks import box_window, decode_window
 from comp_keras.data.photos import Photo, Photos, Tally, describe_split
-from comp_keras.data.resizing import crop, resize
+from comp_keras.data.resizing import ANTIALIASED, NEAREST, RESIZINGS, crop, resize
 
 
 class LabelledImages:
@@ -38,6 +40,7 @@ class LabelledImages:
 
     class_names: list[str]
     labels: Array
+    has_masks = False
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -49,6 +52,10 @@ class LabelledImages:
     def read_mask(self, row: int) -> Array | None:
         """Return the boolean mask of the object in one image, or None if it is unknown."""
         return None
+
+    def files(self) -> list[Path]:
+        """List the file of each image, if they are read from files of their own."""
+        return []
 
     def check_images(self) -> None:
         """Read every image once, so that bad ones are named before long work starts."""
@@ -71,23 +78,64 @@ class LabelledImages:
         shuffle: bool = False,
         keep_aspect_ratio: bool = False,
         seed: int | None = None,
+        resizing: str = ANTIALIASED,
+        masks: bool | None = None,
     ) -> tf.data.Dataset:
         """Stream `(images, labels)` batches of RGB pixels from 0 to 255.
 
-        With `keep_aspect_ratio`, `image_size` sets only the short side. The images then differ in
-        shape, so each batch holds one image.
+        Args:
+            image_size: A side, or (height, width).
+            batch_size: The number of images in a batch.
+            shuffle: Whether each pass has a new random order.
+            keep_aspect_ratio: Whether `image_size` sets only the short side. The images then differ
+                in shape, so each batch holds one image.
+            seed: Seeds the order.
+            resizing: `"antialiased"`, `"bilinear"` or `"nearest"`.
+            masks: Whether to give `{"images": ..., "masks": ...}` for the images, as teaching
+                needs. By default, only an `ImageFolder` with `masks` does.
         """
-        size = as_size(image_size)
+        size, resizing = as_size(image_size), check_choice("resizing", resizing, RESIZINGS)
+        masks = self.has_masks and isinstance(self, ImageFolder) if masks is None else masks
+        if masks and not self.has_masks:
+            raise ValueError("These images have no masks. Pass `masks` when you read them.")
 
         def load(row: Any, label: Any) -> Any:
             pixels = tf.ensure_shape(tf.numpy_function(self.read, [row], "uint8"), (None, None, 3))
-            return resize(pixels, size, keep_aspect_ratio=keep_aspect_ratio), label
+            image = resize(pixels, size, resizing, keep_aspect_ratio=keep_aspect_ratio)
+            if not masks:
+                return image, label
+            mask = tf.ensure_shape(tf.numpy_function(self.read_mask, [row], "bool"), (None, None))
+            mask = resize(
+                tf.cast(mask[..., None], "uint8"),
+                size,
+                NEAREST,
+                keep_aspect_ratio=keep_aspect_ratio,
+            )
+            return {"images": image, "masks": tf.cast(mask[..., 0], "int32")}, label
 
         rows = tf.data.Dataset.from_tensor_slices((np.arange(len(self)), self.labels))
         rows = rows.shuffle(len(self), seed) if shuffle else rows
         images = rows.map(load, num_parallel_calls=tf.data.AUTOTUNE)
         batches = images.batch(1 if keep_aspect_ratio else batch_size).prefetch(2)
-        return with_class_names(batches, self.class_names)
+        return described(batches, self.class_names, resizing)
+
+
+class ImageSubset(LabelledImages):
+    """Some rows of other labelled images."""
+
+    def __init__(self, source: LabelledImages, rows: Array) -> None:
+        self._source, self._rows, self.labels = source, rows, source.labels[rows]
+        self.class_names, self.has_masks = source.class_names, source.has_masks
+
+    def read(self, row: int) -> Array:
+        return self._source.read(self._rows[row])
+
+    def read_mask(self, row: int) -> Array | None:
+        return self._source.read_mask(self._rows[row])
+
+    def files(self) -> list[Path]:
+        files = self._source.files()
+        return [files[row] for row in self._rows] if files else []
 
 
 class ImageArrays(LabelledImages):
@@ -116,15 +164,15 @@ class ImageArrays(LabelledImages):
                 self._white = white_of(ranges.min(), ranges.max(), is_float)
             except ValueError as error:
                 raise ValueError(f"`images` cannot be read: {error}.") from error
-        self.images, self.masks = images, masks
-        self.labels, self.class_names = np.asarray(labels, "int32"), list(class_names)
+        self.images, self.masks, self.has_masks = images, masks, masks is not None
+        self.labels, self.class_names = np.asarray(labels, "int32"), listed_names(class_names)
 
     def read(self, row: int) -> Array:
         pixels = np.atleast_3d(to_eight_bits(np.asarray(self.images[row]), self._white))
         return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels
 
     def read_mask(self, row: int) -> Array | None:
-        return None if self.masks is None else np.asarray(self.masks[row]) > 0
+        return None if self.masks is None else np.atleast_3d(self.masks[row])[..., 0] > 0
 
 
 class ImageFolder(LabelledImages):
@@ -134,15 +182,36 @@ class ImageFolder(LabelledImages):
         folder: Its subfolders are the classes. Hidden files and system files are ignored.
         class_names: A model's classes, to which the subfolders are matched by name, in any letter
             case. Not every class needs a subfolder. Defaults to the sorted names of the subfolders.
+        masks: A folder with one mask picture per image, under the same relative path or the same
+            stem. Pictures with two values and soft mattes are read as they are. Beside small
+            numbers, 255 is a border and is left out.
+        foreground: The values that are the object, for any other masks, such as trimaps. They are
+            palette indices, grey levels, or colours as 0xRRGGBB.
 
     `skipped` lists the files that are not images, or that lie outside the class folders.
     `read_class_folders` sets `split` and `assumed`, which mean the same as in `Photos`.
     """
 
-    def __init__(self, folder: PathLike, class_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        folder: PathLike,
+        class_names: Sequence[str] | None = None,
+        *,
+        masks: PathLike | None = None,
+        foreground: int | Sequence[int] | None = None,
+    ) -> None:
         self.folder = Path(folder)
         images, self.skipped = list_files(self.folder)
+        if masks is None and foreground is not None:
+            raise ValueError("`foreground` names values of mask pictures. Pass `masks` too.")
         folders = sorted((canonical_name(path.name), path) for path in subfolders(self.folder))
+        if masks is not None and (inner := Path(masks).resolve()).is_relative_to(
+            folder_at := self.folder.resolve()
+        ):
+            if inner.parent != folder_at:
+                raise ValueError(f"The `masks` {masks} lie among the images. Move them out.")
+            folders = [(name, path) for name, path in folders if path.name != inner.name]
+            images = [x for x in images if x.relative_to(self.folder).parts[0] != inner.name]
         if not folders:
             raise ValueError(
                 f"{folder} has no class folders. Put the images in one subfolder per class."
@@ -154,7 +223,9 @@ class ImageFolder(LabelledImages):
             )
         self.split: str | None = None
         self.assumed = Tally()
-        self.class_names = list(class_names or dict(folders))
+        self.class_names = listed_names(
+            list(dict(folders)) if class_names is None or not len(class_names) else class_names
+        )
         folder_labels = match_classes([name for name, _ in folders], self.class_names)
         by_folder: dict[str, list[Path]] = {path.name: [] for _, path in folders}
         for image in images:
@@ -172,9 +243,19 @@ class ImageFolder(LabelledImages):
             self.paths += by_folder[path.name]
             labels += [label] * len(by_folder[path.name])
         self.labels = np.array(labels, "int32")
+        self._masks = (
+            None if masks is None else MaskPictures(masks, self.paths, self.folder, foreground)
+        )
+        self.has_masks = masks is not None
 
     def read(self, row: int) -> Array:
         return read_image(self.paths[row])
+
+    def read_mask(self, row: int) -> Array | None:
+        return self._masks.read(self.paths[row]) if self._masks else None
+
+    def files(self) -> list[Path]:
+        return self.paths
 
     def summary(self) -> str:
         """Say what was read, and what was skipped or assumed."""
@@ -242,6 +323,8 @@ class PhotoCrops(LabelledImages):
         margin: The context on each side of a box, as a fraction of the box's side.
     """
 
+    has_masks = True
+
     def __init__(self, photos: Photos, margin: float = 0) -> None:
         self.class_names, self.margin = photos.class_names, margin
         self.objects = [
@@ -286,13 +369,8 @@ class PhotoCrops(LabelledImages):
         return np.asarray(crop(image, np.asarray(box, "float32"), size, self.margin))
 
 
-def under_classes(data: Any, class_names: Sequence[str]) -> LabelledImages:
+def under_classes(data: LabelledImages, class_names: Sequence[str]) -> LabelledImages:
     """Return the images with their labels renumbered to a model's classes, matched by name."""
-    if not isinstance(data, LabelledImages):
-        raise TypeError(
-            "`data` must be an `ImageFolder`, `ImageArrays` or `CocoCrops` of `comp_keras.data`, "
-            f"but is a {type(data).__name__}."
-        )
     if (numbers := renumbering(data.class_names, class_names)) is not None:
         data = copy.copy(data)
         data.labels, data.class_names = numbers[data.labels], list(class_names)

@@ -100,6 +100,30 @@ def read_mask(file: BinaryIO) -> Array:
         raise ValueError("not a readable PNG image") from error
 
 
+def read_values(path: Path, *, as_indices: bool) -> Array:
+    """Read a picture of a mask as upright (height, width) whole numbers.
+
+    They are its alpha if that varies, its grey levels, or its colours as 0xRRGGBB. A palette gives
+    its indices. A grey one without the border index 255 gives its levels, unless `as_indices`.
+    """
+    with _opened(path) as image:
+        image.load()
+        values, orientation = np.asarray(image), _orientation(image)
+        if image.mode == "P":
+            palette = np.reshape(image.getpalette() or [], (-1, 3))
+            is_grey = palette.any() and not np.ptp(palette, axis=1).any()
+            if is_grey and not as_indices and values.max() < 255:
+                values = np.asarray(image.convert("L"))
+        elif values.ndim == 3:
+            rgba = np.asarray(image.convert("RGBA"))
+            is_grey = np.ptp(rgba[..., :3], axis=-1).max() < INK_DISTANCE
+            values = rgba[..., 0] if is_grey else rgba[..., :3] @ np.array([1 << 16, 1 << 8, 1])
+            values = rgba[..., 3] if rgba[..., 3].min() < 128 else values
+        elif values.dtype.kind == "f" and np.any(values % 1):
+            values = to_eight_bits(values, white_of(values.min(), values.max(), is_float=True))
+    return turn_upright(values.astype("int32"), orientation)
+
+
 def read_header(path: PathLike) -> Header:
     """Read an image's size and orientation, without decoding it."""
     with _opened(path) as image:

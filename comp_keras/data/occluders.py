@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.checks import check_between, check_count
-from comp_keras.core.class_names import with_class_names
 from comp_keras.data.clutter import blob_mask, clutter_image, smooth_noise, stripes
+from comp_keras.data.datasets import classes_of, described
 from comp_keras.data.resizing import resize_array
 
 # The kinds of occluder, and the range of the occluded fraction at each level, are those of the
@@ -237,7 +237,8 @@ def _augmented(
 
     states = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
     augmented = tf.data.Dataset.zip(batches, states).map(augment)
-    return with_class_names(augmented, getattr(batches, "class_names", None))
+    classes = classes_of(batches)
+    return described(augmented, classes.names if classes and classes.is_certain else None)
 
 
 @functools.cache

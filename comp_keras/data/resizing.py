@@ -16,10 +16,19 @@ MAX_ASPECT_RATIO = 3
 # sixth, the box fills exactly the central 12 x 12 cells of a 16 x 16 grid, which is DINOv2's at
 # 224 px. Saved models depend on this value.
 MARGIN = 1 / 6
+# The ways to resize. Ours is bilinear with antialiasing. Keras's folder datasets leave that out,
+# and its older iterators take the nearest pixel.
+ANTIALIASED, BILINEAR, NEAREST = RESIZINGS = ("antialiased", "bilinear", "nearest")
 
 
-def resize(image: Tensor, size: Size | Tensor, *, keep_aspect_ratio: bool = False) -> Tensor:
-    """Resize bilinearly with antialiasing, to float32.
+def resize(
+    image: Tensor,
+    size: Size | Tensor,
+    resizing: str = ANTIALIASED,
+    *,
+    keep_aspect_ratio: bool = False,
+) -> Tensor:
+    """Resize in one of the `RESIZINGS`, to float32.
 
     With `keep_aspect_ratio`, the image's short side becomes the short side of `size`.
     """
@@ -27,11 +36,16 @@ def resize(image: Tensor, size: Size | Tensor, *, keep_aspect_ratio: bool = Fals
         sides = tf.cast(tf.shape(image)[-3:-1], "float32")
         ratios = tf.minimum(sides / tf.reduce_min(sides), MAX_ASPECT_RATIO)
         size = tf.cast(tf.round(ratios * min(size)), "int32")
-    return tf.image.resize(image, size, antialias=True)
+    method = NEAREST if resizing == NEAREST else BILINEAR
+    return tf.cast(
+        tf.image.resize(image, size, method, antialias=resizing == ANTIALIASED), "float32"
+    )
 
 
-def resize_array(image: Array, size: Size) -> Array:
-    """Resize one array as `resize` does, but with Pillow, which is quicker on small images."""
+def resize_array(image: Array, size: Size, resizing: str = ANTIALIASED) -> Array:
+    """Resize one array as `resize` does. Pillow antialiases, and is quicker on small images."""
+    if resizing != ANTIALIASED:
+        return np.asarray(resize(image, size, resizing))
     planes = np.ascontiguousarray(np.moveaxis(image, -1, 0), "float32")
     resized = [Image.fromarray(p).resize(size[::-1], Image.Resampling.BILINEAR) for p in planes]
     return np.stack([np.asarray(plane) for plane in resized], axis=-1)
@@ -43,7 +57,9 @@ def shrink_array(mask: Array, size: Size) -> Array:
     return np.asarray(image.resize(size[::-1], Image.Resampling.BOX))
 
 
-def crop(image: Tensor, box: Tensor, size: Size, margin: float = MARGIN) -> Tensor:
+def crop(
+    image: Tensor, box: Tensor, size: Size, margin: float = MARGIN, resizing: str = ANTIALIASED
+) -> Tensor:
     """Cut a box and its margin out of an (H, W, channels) image, and resize it to float32.
 
     The filter is that of `resize`. Where the margin lies outside the image, it is filled with the
@@ -63,12 +79,17 @@ def crop(image: Tensor, box: Tensor, size: Size, margin: float = MARGIN) -> Tens
         size=size,
         scale=scale,
         translation=(tf.cast(first, "float32") - start) * scale,
-        kernel_type="triangle",
+        kernel_type="box" if resizing == NEAREST else "triangle",
+        antialias=resizing == ANTIALIASED,
     )
     return tf.ensure_shape(scaled[0] + mean, (*size, image.shape[-1]))
 
 
-def crops(image: Tensor, boxes: Tensor, size: Size, margin: float = MARGIN) -> Tensor:
+def crops(
+    image: Tensor, boxes: Tensor, size: Size, margin: float = MARGIN, resizing: str = ANTIALIASED
+) -> Tensor:
     """Apply `crop` to each of (N, 4) boxes, giving (N, height, width, channels)."""
     spec = tf.TensorSpec((*size, image.shape[-1]))
-    return tf.map_fn(lambda box: crop(image, box, size, margin), boxes, fn_output_signature=spec)
+    return tf.map_fn(
+        lambda box: crop(image, box, size, margin, resizing), boxes, fn_output_signature=spec
+    )

@@ -16,10 +16,11 @@ import tensorflow as tf
 from PIL import Image
 
 from comp_keras.core.aliases import Array, PathLike, Size
-from comp_keras.core.class_names import renumbering, with_class_names
+from comp_keras.core.class_names import renumbering
+from comp_keras.data.datasets import described
 from comp_keras.data.masks import box_window, decode_window, mask_box
 from comp_keras.data.photos import Photo, Photos, largest_areas
-from comp_keras.data.resizing import resize_array
+from comp_keras.data.resizing import ANTIALIASED, resize_array
 
 OBJECTS_PER_SCENE = {"single": 1, "multi": 2}  # For the paper's Single and Multi sets.
 # A new object is placed at random until it leaves this fraction of each earlier object visible.
@@ -140,7 +141,7 @@ class Scenes:
     ) -> tf.data.Dataset:
         rows = tf.data.Dataset.from_tensor_slices((self.inputs, self.labels))
         rows = rows.shuffle(len(self), seed) if shuffle else rows
-        return with_class_names(rows.batch(batch_size), self.class_names)
+        return described(rows.batch(batch_size), self.class_names, ANTIALIASED)
 
 
 def compose_scenes(
@@ -300,20 +301,24 @@ def photo_batches(
     shuffle: bool = False,
     flip: bool = False,
     seed: int | None = None,
+    resizing: str = ANTIALIASED,
 ) -> tf.data.Dataset:
     """Stream photos as batches of scenes, with multi-hot labels."""
-    read = functools.partial(read_scene, photos, size)
+    read = functools.partial(read_scene, photos, size, resizing=resizing)
     labels = (largest_areas(photos) > 0).astype("float32")
-    return scene_batches(read, labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed)
+    batches = scene_batches(read, labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed)
+    return described(batches, None, resizing)
 
 
-def read_scene(photos: Photos, size: Size, row: int) -> SceneArrays:
+def read_scene(photos: Photos, size: Size, row: int, resizing: str = ANTIALIASED) -> SceneArrays:
     """Decode one of the photos, and return it as a scene of the given size."""
     photo = photos[int(row)]
-    return photo_scene(photo, photo.read(), size)
+    return photo_scene(photo, photo.read(), size, resizing)
 
 
-def photo_scene(photo: Photo, pixels: Array, size: Size) -> SceneArrays:
+def photo_scene(
+    photo: Photo, pixels: Array, size: Size, resizing: str = ANTIALIASED
+) -> SceneArrays:
     """Turn a photo and its decoded pixels into a scene of the given size.
 
     An object without a mask fills its box. Where objects overlap, the smaller one is on top. The
@@ -329,7 +334,11 @@ def photo_scene(photo: Photo, pixels: Array, size: Size) -> SceneArrays:
             window = box_window(mask_box(mask))
             instances[window][decode_window(mask, window)] = index + 1
     resized = Image.fromarray(instances).resize(size[::-1], Image.Resampling.NEAREST)
-    return resize_array(pixels, size), np.asarray(resized), np.array([*photo.labels, -1], "int32")
+    return (
+        resize_array(pixels, size, resizing),
+        np.asarray(resized),
+        np.array([*photo.labels, -1], "int32"),
+    )
 
 
 def scene_batches(

@@ -2,6 +2,7 @@
 
 `occlusion.py` has the benchmark of the CompositionalNets paper. `context.py` has the measures of
 the teaching paper that run a model, and `metrics.py` those that need only scores and labels.
+`inputs.py` reads the data for them.
 """
 
 from comp_keras.evaluation.context import (

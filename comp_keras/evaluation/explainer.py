@@ -18,12 +18,15 @@ from matplotlib.patches import Rectangle
 from tqdm import tqdm
 
 from comp_keras.compnet.head import fit_to_grid, view_of_class
+from comp_keras.compnet.inference import OUT_OF_VIEW
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.checks import check_choice
+from comp_keras.core.pixels import RAW_PIXELS, check_scale
 from comp_keras.core.tensors import BATCH_SIZE, traced
-from comp_keras.data.folders import LabelledImages, under_classes
+from comp_keras.data.folders import LabelledImages
 from comp_keras.data.resizing import resize_array
+from comp_keras.evaluation.inputs import as_object_images
 from comp_keras.evaluation.plots import draw_image, draw_occlusion
 from comp_keras.models.image_runner import ImageRunner
 
@@ -49,23 +52,25 @@ class Explainer:
 
     Each `plot_` method returns a Matplotlib figure. The attribute `kernels` lists the numbers of
     all kernels: first the most characteristic one of each class, then each class's second, and so
-    on.
+    on. `class_ids` lists the classes that the data has.
 
     Args:
         model: An adapted CompositionalNet.
-        data: Its training images, or some of them, such as an `ImageFolder`.
+        data: Its training images, or some of them, in any form that `evaluate_occlusion` takes.
         layer: One of `model.layer_names`. It defaults to the one with the finest grid.
         preprocess: Needed unless the model was wrapped with it.
+        resizing: As in `export`.
         verbose: Whether to show progress on standard error.
     """
 
     def __init__(
         self,
         model: CompositionalNet,
-        data: LabelledImages,
+        data: Any,
         *,
         layer: str | None = None,
         preprocess: str | keras.Layer | None = None,
+        resizing: str | None = None,
         verbose: bool = True,
     ) -> None:
         if not isinstance(model, CompositionalNet):
@@ -73,8 +78,8 @@ class Explainer:
                 f"Model {model.name!r} has no parts to draw. Make one with `compositional_net` or "
                 "`comp-keras train`."
             )
-        data = under_classes(data, model.class_names)
-        self._runner = ImageRunner(model, preprocess=preprocess)
+        self._runner = ImageRunner(model, preprocess=preprocess, resizing=resizing)
+        data = as_object_images(self._runner, data)
         self._model, self._layer = model, model.sublayers.finest_first[0]
         if layer is not None:
             names = tuple(model.layer_names)
@@ -92,6 +97,7 @@ class Explainer:
         # For each class and mixture, the (score, row) of every image that the mixture wins.
         self._members: dict[tuple[int, int], list[tuple[float, int]]] = defaultdict(list)
         self._scan(data, verbose)
+        self.class_ids = sorted(set(data.labels.tolist()))
         self.kernels = _most_characteristic_first(self._uses)
 
     def plot_kernels(self, kernels: Sequence[int] | None = None) -> Figure:
@@ -122,6 +128,7 @@ class Explainer:
             raise ValueError(
                 f"`image` must be one RGB image (height, width, 3), but is {np.shape(image)}."
             )
+        check_scale([np.asarray(image)], RAW_PIXELS, "values of `image`")
         resized = self._resize(image)
         outputs = {key: value[0].numpy() for key, value in self._inspect(resized[None]).items()}
         lead, kernel_at = outputs["lead"], outputs["kernel"]
@@ -129,18 +136,23 @@ class Explainer:
         count = min(len(_PART_COLOURS), np.count_nonzero(lead_by_kernel))
         parts = []
         for kernel in np.argsort(-lead_by_kernel)[:count]:
-            centre = _centres(np.argmax(lead * (kernel_at == kernel)), lead.shape)
+            centre = self._centres(np.argmax(lead * (kernel_at == kernel)), lead.shape)
             fraction = lead_by_kernel[kernel] / lead_by_kernel.sum()
             title = f"{self._kernel_title(kernel)}; {fraction:.0%} of the lead"
             parts.append(_SupportingPart(title, patch_box(resized, centre), self._patches(kernel)))
         label = outputs["class_id"]
         title = f"{self._model.class_names[label]} {outputs['probabilities'][label]:.0%}"
-        return _plot_supporting_parts(resized, outputs["occlusion"], parts, title)
+        occlusion = self._model.view.place(outputs["occlusion"][None], OUT_OF_VIEW)[0]
+        return _plot_supporting_parts(resized, np.asarray(occlusion), parts, title)
 
     def _scan(self, data: LabelledImages, verbose: bool) -> None:
         """Run the model on all images, and fill `_nearest`, `_uses` and `_members`."""
         size, keep_aspect_ratio = self._runner.image_size, self._runner.keep_aspect_ratio
-        batches, row = data.dataset(size, BATCH_SIZE, keep_aspect_ratio=keep_aspect_ratio), 0
+        options: dict[str, Any] = {
+            "keep_aspect_ratio": keep_aspect_ratio,
+            "resizing": self._runner.resizing,
+        }
+        batches, row = data.dataset(size, BATCH_SIZE, masks=False, **options), 0
         for images, labels in tqdm(batches, "Parts", unit=" batches", disable=not verbose):
             outputs = {key: value.numpy() for key, value in self._inspect(images, labels).items()}
             for index, label in enumerate(labels.numpy().tolist()):
@@ -191,11 +203,16 @@ class Explainer:
     def _update_nearest(self, row: int, log_l: Array) -> None:
         """Let one image's best position replace each kernel's worst entry, where it is better."""
         flat, kernels = log_l.reshape(-1, log_l.shape[-1]), np.arange(log_l.shape[-1])
-        centres = _centres(flat.argmax(axis=0), log_l.shape[:2])
+        centres = self._centres(flat.argmax(axis=0), log_l.shape[:2])
         entries = np.column_stack([flat.max(axis=0), np.full(len(kernels), row), *centres])
         worst = self._nearest[..., 0].argmin(axis=1)
         better = entries[:, 0] > self._nearest[kernels, worst, 0]
         self._nearest[kernels[better], worst[better]] = entries[better]
+
+    def _centres(self, positions: Array | np.integer, grid: tuple[int, ...]) -> list[Array]:
+        """Turn flat indices of a grid into their centres' y and x, as fractions of the image."""
+        (rows, columns), (height, width) = np.unravel_index(positions, grid), grid
+        return self._model.view.in_image((rows + 0.5) / height, (columns + 0.5) / width)
 
     def _patches(self, kernel: int) -> list[Array]:
         """Return the patches nearest to a kernel, the nearest first."""
@@ -226,12 +243,6 @@ def patch_box(image: Array, centre: Sequence[Any]) -> tuple[int, int, int]:
     side = max(1, round(_PATCH_SIDE * sides.min()))
     top, left = np.clip(np.round(sides * centre - side / 2), 0, sides - side).astype(int).tolist()
     return top, left, side
-
-
-def _centres(positions: Array | np.integer, grid: tuple[int, ...]) -> list[Array]:
-    """Turn flat indices of a grid into their centres' y and x, as fractions of the sides."""
-    indices = np.unravel_index(positions, grid)
-    return [(index + 0.5) / side for index, side in zip(indices, grid, strict=True)]
 
 
 def _most_characteristic_first(uses: Array) -> list[int]:

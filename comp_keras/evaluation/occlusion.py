@@ -21,6 +21,7 @@ from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.folders import LabelledImages, under_classes
 from comp_keras.data.occluders import DIFFUSE, KINDS, LEVELS, Occluders
 from comp_keras.data.resizing import resize_array
+from comp_keras.evaluation.inputs import as_object_images
 from comp_keras.evaluation.metrics import calibration_error
 from comp_keras.evaluation.plots import plot_curves
 from comp_keras.models.image_runner import ImageRunner
@@ -36,7 +37,7 @@ _TEST_CLUTTER_SET = 2  # Adapting uses sets 0 and 1, so these generated textures
 
 def evaluate_occlusion(
     model: keras.Model,
-    data: LabelledImages,
+    data: Any,
     *,
     occluders: Sequence[Array] = (),
     diffuse: bool = True,
@@ -44,12 +45,14 @@ def evaluate_occlusion(
     verbose: bool = True,
     preprocess: str | keras.Layer | None = None,
     image_size: int | Size | None = None,
+    resizing: str | None = None,
 ) -> "OcclusionReport":
     """Measure accuracy under each level and kind of occluder, and how well the model locates it.
 
     Args:
         model: A CompositionalNet, a taught model, or any Keras classifier.
-        data: An `ImageFolder`, `ImageArrays` or `CocoCrops`, numbered as the model's classes.
+        data: An `ImageFolder`, `ImageArrays`, `CocoCrops`, photos, a dataset, or a pair of arrays
+            `(images, labels)`. The pixels range from 0 to 255, and classes are matched by name.
         occluders: RGB textures and RGBA cut-outs, as from `read_images`, that training did not
             see. If there are no textures or no cut-outs, generated ones are used.
         diffuse: Whether to add fences and foliage, which are reported apart from the 13 cells.
@@ -57,8 +60,11 @@ def evaluate_occlusion(
         verbose: Whether to show progress on standard error.
         preprocess: As in `export`.
         image_size: As in `export`.
+        resizing: As in `export`.
     """
-    runner = ImageRunner(model, preprocess=preprocess, image_size=image_size)
+    runner = ImageRunner(model, preprocess=preprocess, image_size=image_size, resizing=resizing)
+    check_single_label(runner)
+    data = as_object_images(runner, data)
     return run_benchmark(runner, data, occluders, diffuse=diffuse, seed=seed, verbose=verbose)
 
 

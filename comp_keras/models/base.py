@@ -2,39 +2,51 @@
 
 import contextlib
 import inspect
+import json
 import os
 import re
-import warnings
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import ops
 
 from comp_keras.backbones.graph import PROBE_SIDE, image_shape
-from comp_keras.backbones.hub import scales_its_input
-from comp_keras.backbones.preprocessing import RAW
+from comp_keras.backbones.preprocessing import network_size
 from comp_keras.core import distribution
-from comp_keras.core.aliases import PathLike, Shape, Size, Tensor
-from comp_keras.core.class_names import checked_class_names
+from comp_keras.core.aliases import Array, PathLike, Shape, Size, Tensor
+from comp_keras.core.checks import check_choice
+from comp_keras.core.class_names import are_numbers, checked_class_names
 from comp_keras.core.distribution import patched_strategy
 from comp_keras.core.files import atomic_write
+from comp_keras.core.pixels import RAW_PIXELS, PixelRange
 from comp_keras.core.tensors import BATCH_SIZE
+from comp_keras.data.datasets import is_stream, resizing_of
+from comp_keras.data.folders import LabelledImages
 from comp_keras.data.photos import Photos
+from comp_keras.data.resizing import ANTIALIASED, BILINEAR, RESIZINGS
 from comp_keras.models import fingerprint, runtimes
+from comp_keras.models.divergence import DivergenceGuard
 from comp_keras.models.fit_data import (
+    DEFAULT_SIZE,
+    Files,
     FitCall,
     LabelledData,
-    check_takes_photos,
+    check_is_data,
+    check_takes_files,
+    class_names_for,
     read_labelled,
     stacked,
 )
+from comp_keras.models.gate import Gate
 
-FORMAT_VERSION = 5  # `docs/architecture.md` says what each version has added.
+FORMAT_VERSION = 6  # `docs/architecture.md` says what each version has added.
+_FEEDING_KEY = "feeding"  # A weights file holds `Wrapper.feeding` under this name, as JSON.
 _BATCH_THEM = (
     "Give a single image a batch axis with `image[None]`, and a dataset with `.batch(32)`."
 )
@@ -43,14 +55,15 @@ _BATCH_THEM = (
 class Wrapper(keras.Model):
     """The base of the models that `compositional_net` and `teach_compositionality` return.
 
-    It checks and preprocesses images, holds the class names, logs the terms of the loss, and makes
-    training and saving work on several devices.
+    It checks and preprocesses images, remembers how it was fed, logs the terms of the loss, and
+    makes training and saving work on several devices.
     """
 
     multi_label = False
     keep_aspect_ratio = False
     image_shape: Shape  # Height, width and channels; None marks a free side.
     image_size: Size | None = None  # What image files are resized to.
+    seed: int | None
 
     def __init__(
         self,
@@ -61,6 +74,9 @@ class Wrapper(keras.Model):
         loss_names: Iterable[str],
         format_version: int = FORMAT_VERSION,
         training_files: str = "",
+        numbers_are_names: bool | None = None,
+        resizing: str | None = None,
+        pixel_range: Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -68,7 +84,39 @@ class Wrapper(keras.Model):
         self.preprocess = preprocess
         self.training_files = training_files  # See `fingerprint.py`.
         self.class_names = checked_class_names(class_names, num_classes)
+        # See `names_to_use`. This becomes true once the model has been given names, or trained.
+        self.numbers_are_names = (
+            class_names is not None if numbers_are_names is None else numbers_are_names
+        )
+        self._resizing = resizing
+        self._own_range = pixel_range and tuple(pixel_range)  # It counts without `preprocess`.
         self.loss_trackers = [keras.metrics.Mean(name=name) for name in loss_names]
+
+    @property
+    def resizing(self) -> str:
+        """How files are resized for the model: as its training data was, or else as Keras does."""
+        return self._resizing or BILINEAR
+
+    @resizing.setter
+    def resizing(self, value: str) -> None:
+        self._resizing = check_choice("resizing", value, RESIZINGS)
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """The values that the model takes, if it has declared them or has been trained on some."""
+        if self.preprocess is not None:
+            return RAW_PIXELS
+        return PixelRange(*self._own_range) if self._own_range else None
+
+    @property
+    def network(self) -> keras.Model:
+        """The plain model that takes the preprocessed images."""
+        raise NotImplementedError
+
+    @property
+    def file_size(self) -> Size:
+        """The size at which files are read: the model's, its network's, or a usual one."""
+        return self.image_size or network_size(self.network, self.preprocess) or DEFAULT_SIZE
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         return distribution.call_on_some_rows(lambda rows: self.forward(rows, training), inputs)
@@ -87,7 +135,9 @@ class Wrapper(keras.Model):
     def prepare(self, images: Tensor, training: bool | None = False) -> Tensor:
         """Check a batch of images, and turn it into what the backbone takes."""
         images = self.checked(images)
-        return images if self.preprocess is None else self.preprocess(images, training=training)
+        return (
+            images if self.preprocess is None else self.preprocess(images, training=bool(training))
+        )
 
     def checked(self, images: Tensor) -> Tensor:
         """Return a batch of images as float32, after checking its shape."""
@@ -107,48 +157,81 @@ class Wrapper(keras.Model):
                 + ("Resize them, with the channels last." if len(shape) == 4 else _BATCH_THEM)
             )
 
-    def check_scale(self, images: Any) -> None:
-        """Warn of an array of pixels from 0 to 1, if the model takes them from 0 to 255."""
-        if (
-            self.preprocess is not None
-            and isinstance(images, np.ndarray)
-            and images.size
-            and 0 < images.max() <= 1
-        ):
-            warnings.warn(
-                "No pixel is above 1, but a model with `preprocess` takes RGB from 0 to 255. "
-                "Multiply the images by 255.",
-                stacklevel=4,
-            )
-
-    def check_images(self, images: Any) -> None:
-        """Check the shape and scale of an array of images. Streams are checked as they run."""
-        if isinstance(images, np.ndarray):
-            self.check_image_shape(images.shape)
-            self.check_scale(images)
+    def check_masks(self, x: dict[str, Array]) -> bool:
+        """Check a batch that is a dict. Return whether its masks tell some object from the rest."""
+        raise ValueError("`x` must be images. Masks are for `teach_compositionality`.")
 
     def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras. `x` may also be photos from `read_boxes`, whose labels are not used.
+        """As in Keras. `x` may also be an `ImageFolder`, or photos from `read_boxes`.
 
-        A CompositionalNet then gives one row per box, in the photos' order. A taught model, which
-        classifies whole photos, gives one row per photo.
+        For photos, a CompositionalNet gives one row per box, in the photos' order. A taught model,
+        which classifies whole photos, gives one row per photo.
         """
-        if isinstance(x, Photos):
-            check_takes_photos(self)
-            x = self.photo_images(x, batch_size or BATCH_SIZE)
-        x = stacked(x)
-        self.check_images(x)
-        return super().predict(x, batch_size, *args, **kwargs)
+        with self.checked_images(x, batch_size) as images:
+            return super().predict(images, batch_size, *args, **kwargs)
 
     def evaluate(
         self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """As in Keras. `x` may also be photos from `read_boxes`, as for `fit`."""
-        data = read_labelled(self, self.class_names, x, y, kwargs.get("sample_weight"))
-        if isinstance(x, Photos):
+        """As in Keras. `x` may also be an `ImageFolder` or photos, as for `fit`."""
+        if kwargs.get("_use_cached_eval_dataset"):  # `fit` validates on data that it has checked.
+            return super().evaluate(x, y, batch_size, *args, **kwargs)
+        names = self.class_names if isinstance(x, Photos) else class_names_for(self, x)
+        data = read_labelled(self, names, x, y, kwargs.get("sample_weight"))
+        if isinstance(x, Files):
             data.batch_size, data.shuffle = batch_size or BATCH_SIZE, False
-            data = self.photo_data(data)
-        return super().evaluate(data.x, data.y, batch_size, *args, **kwargs)
+            data = self.photo_data(data) if isinstance(x, Photos) else self.folder_data(data)
+        gate = Gate(self, labelled=True)
+        x = gate.admit(data.x, data.y, look_ahead=False)
+        with gate.reporting():
+            return super().evaluate(x, data.y, batch_size, *args, **kwargs)
+
+    def train_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras, after checking the images."""
+        Gate(self, labelled=False).admit(stacked(x), look_ahead=True)
+        return super().train_on_batch(x, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def checked_images(self, x: Any, batch_size: int | None) -> Iterator[Any]:
+        """Yield the images of any data as arrays or a stream, for a block that reads them."""
+        if isinstance(x, Files):
+            check_takes_files(self)
+        if isinstance(x, Photos):
+            x = self.photo_images(x, batch_size or BATCH_SIZE)
+        elif isinstance(x, LabelledImages):
+            x = self.folder_batches(LabelledData(x, batch_size=batch_size, shuffle=False))
+        check_is_data(x)
+        gate = Gate(self, labelled=False)
+        images = gate.admit(stacked(x), look_ahead=False)
+        with gate.reporting():
+            yield images
+
+    def folder_batches(self, data: LabelledData, masks: bool = False) -> tf.data.Dataset:
+        """Read `LabelledImages` at the model's size and with its channels."""
+        batches = data.x.dataset(
+            self.file_size,
+            data.batch_size or BATCH_SIZE,
+            shuffle=data.shuffles,
+            keep_aspect_ratio=self.keep_aspect_ratio,
+            seed=self.seed,
+            resizing=self.resizing,
+            masks=masks,
+        )
+        return self.with_own_channels(batches)
+
+    def with_own_channels(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        """Turn the RGB images of labelled batches grey, if the model takes one channel."""
+
+        def grey(x: Any) -> Any:
+            if isinstance(x, dict):
+                return {**x, "images": grey(x["images"])}
+            return tf.image.rgb_to_grayscale(x)
+
+        return batches.map(lambda x, y: (grey(x), y)) if self.image_shape[2] == 1 else batches
+
+    def folder_data(self, data: LabelledData) -> LabelledData:
+        """Serve `LabelledImages` as the batches that the model is trained and evaluated on."""
+        return data.served_as(self.folder_batches(data))
 
     def photo_data(self, data: LabelledData) -> LabelledData:
         """Serve labelled photos as the batches that the model is trained and evaluated on."""
@@ -162,10 +245,27 @@ class Wrapper(keras.Model):
         """Remember that the model was trained on these files. They are saved as hashes."""
         self.training_files = fingerprint.with_files(self.training_files, paths)
 
-    def record_training_photos(self, x: Any) -> None:
-        """As `record_training_files`, if some training data is photos."""
-        if isinstance(x, Photos):
-            self.record_training_files(photo.path for photo in x)
+    @contextlib.contextmanager
+    def learning_from(self, x: Any, class_names: Sequence[str]) -> Iterator[None]:
+        """Remember how the model is fed by the data `x`, unless the block that checks it fails."""
+        before = self.class_names, self._resizing, self._own_range
+        is_foreign = is_stream(x)
+        stated = resizing_of(x) if is_foreign else None
+        self._resizing = stated or self._resizing or (BILINEAR if is_foreign else ANTIALIASED)
+        self.class_names = list(class_names)
+        try:
+            yield
+        except BaseException:
+            self.class_names, self._resizing, self._own_range = before
+            raise
+        self.numbers_are_names = True
+        if isinstance(x, Files):
+            self.record_training_files([p.path for p in x] if isinstance(x, Photos) else x.files())
+
+    def record_range(self, pixels: PixelRange) -> None:
+        """Remember the range of the model's images, unless it has one or they are all black."""
+        if self.pixel_range is None and pixels.magnitude > 0:
+            self._own_range = tuple(pixels)
 
     def count_training_files(self, paths: Iterable[PathLike]) -> int:
         """Count the files that the model is known to have been trained on."""
@@ -187,13 +287,21 @@ class Wrapper(keras.Model):
     def run_fit(self, call: FitCall) -> keras.callbacks.History:
         """Run Keras's `fit` on arguments that a subclass has read and prepared."""
         arguments, strategy = call.keras_arguments(), self.distribute_strategy
-        if not distribution.has_workers(strategy):
-            return super().fit(**arguments)
-        distribution.copy_from_chief(
-            strategy, [*self.trainable_variables, *self.non_trainable_variables]
-        )
-        with distribution.callbacks_for_worker(strategy, call.callbacks) as callbacks:
-            return super().fit(**{**arguments, "callbacks": callbacks})
+        guard, callbacks = DivergenceGuard(self.running_statistics), call.callbacks
+        with contextlib.ExitStack() as stack:
+            if distribution.has_workers(strategy):
+                variables = [*self.trainable_variables, *self.non_trainable_variables]
+                distribution.copy_from_chief(strategy, variables)
+                callbacks = stack.enter_context(
+                    distribution.callbacks_for_worker(strategy, callbacks)
+                )
+            stack.enter_context(call.reporting())
+            return super().fit(**{**arguments, "callbacks": [guard, *callbacks]})
+
+    @property
+    def running_statistics(self) -> list[keras.Variable]:
+        """The weights that `fit` may change without gradients."""
+        return []
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
         if isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
@@ -217,13 +325,14 @@ class Wrapper(keras.Model):
     def export(
         self,
         filepath: Any,
-        format: str = runtimes.SAVED_MODEL,
+        format: str | None = None,
         verbose: bool | None = None,
         input_signature: Any = None,
         **kwargs: Any,
     ) -> None:
         """As in Keras, for the probabilities alone. `comp_keras.export` gives all outputs."""
         self.check_ready()
+        format = runtimes.format_for(filepath, format)
         sides = self.image_size or self.image_shape[:2]
         self(ops.zeros((1, *(side or PROBE_SIDE for side in sides), self.image_shape[2])))
         is_file = format in runtimes.SUFFIXES
@@ -239,7 +348,11 @@ class Wrapper(keras.Model):
         if not is_file:
             super().export(filepath, format, verbose, input_signature, **kwargs)
             return
-        with atomic_write(filepath) as draft, runtimes.converting(format):
+        with (
+            atomic_write(filepath) as draft,
+            runtimes.converting(format),
+            runtimes.in_float32(self),
+        ):
             super().export(str(draft), format, False, input_signature, **kwargs)
         if verbose is not False:
             print(f"Saved {filepath}.")
@@ -261,7 +374,7 @@ class Wrapper(keras.Model):
         return distribution.replica_count() * ops.sum(loss)  # An empty batch gives no scalar.
 
     def track_losses(self, terms: dict[str, Tensor], batch_size: Tensor) -> None:
-        for tracker in self.loss_trackers:
+        for tracker in self.loss_trackers:  # A term whose weight is zero has none.
             tracker.update_state(terms[tracker.name], sample_weight=batch_size)
 
     def get_config(self) -> dict[str, Any]:
@@ -270,9 +383,40 @@ class Wrapper(keras.Model):
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             "format_version": FORMAT_VERSION,
             "preprocess": keras.saving.serialize_keras_object(self.preprocess),
-            "class_names": list(self.class_names),
             "training_files": self.training_files,
+            **self.feeding,
         }
+
+    @property
+    def feeding(self) -> dict[str, Any]:
+        """What the model has learned about its data besides its weights. Both files hold it."""
+        return {
+            "class_names": list(self.class_names),
+            "numbers_are_names": self.numbers_are_names,
+            "resizing": self._resizing,
+            "pixel_range": self._own_range and list(self._own_range),
+            "image_size": self.image_size and list(self.image_size),
+        }
+
+    def take_feeding(self, feeding: dict[str, Any]) -> None:
+        """Take over the `feeding` of a weights file. It is empty for one from before format 6."""
+        self._resizing = feeding.get("resizing", self._resizing or ANTIALIASED)
+        self._own_range = feeding.get("pixel_range", self._own_range)
+        if (
+            are_numbers(self.class_names)
+            and len(feeding.get("class_names", ())) == self.num_classes
+        ):
+            self.class_names = feeding["class_names"]
+        self.numbers_are_names |= feeding.get("numbers_are_names", True)
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store[_FEEDING_KEY] = np.frombuffer(json.dumps(self.feeding).encode(), "uint8")
+
+    def load_own_variables(self, store: Any) -> None:
+        entries = {key: store[key] for key in list(store.keys())}
+        self.take_feeding(_parsed_feeding(entries.pop(_FEEDING_KEY, None)))
+        super().load_own_variables(entries)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Wrapper":
@@ -281,6 +425,7 @@ class Wrapper(keras.Model):
                 f"The model has format version {config['format_version']}, but this comp_keras "
                 f"reads up to version {FORMAT_VERSION}. Upgrade comp_keras."
             )
+        config = {"resizing": ANTIALIASED, **config}  # Before format 6 there was no other.
         return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
 
     def get_compile_config(self) -> dict[str, Any] | None:
@@ -295,20 +440,29 @@ class Wrapper(keras.Model):
             self.optimizer.build(self.trainable_variables)
 
 
-def check_base(base: Any, preprocess: Any) -> None:
-    """Refuse to wrap anything but a plain model that takes images. Warn of scaling them twice."""
+def check_base(base: Any) -> None:
+    """Refuse to wrap anything but a plain model that takes images."""
     if isinstance(base, Wrapper):
         raise ValueError(
             f"`base` is a {type(base).__name__} already. Pass a plain network, such as a taught "
             "model's `base_model`."
         )
     image_shape(base)
-    if isinstance(preprocess, str) and preprocess.lower() != RAW and scales_its_input(base):
-        warnings.warn(
-            f"`base` scales its pixels itself, as the networks of `pretrained` do, so "
-            f'`preprocess="{preprocess}"` would spoil them. Pass `preprocess="raw"`.',
-            stacklevel=3,
-        )
+
+
+def read_feeding(path: PathLike) -> dict[str, Any]:
+    """Return the `feeding` of a weights file or a `.keras` file, without loading any weight."""
+    if (path := Path(path)).suffix == ".keras":
+        with zipfile.ZipFile(path) as archive:
+            return json.loads(archive.read("config.json"))["config"]
+    if path.suffix == ".json":  # It lists the shards of a weights file. The first has the entry.
+        path = path.with_name(json.loads(path.read_bytes())["weight_map"]["/vars"][0])
+    with h5py.File(path) as file:
+        return _parsed_feeding(file["vars"].get(_FEEDING_KEY))
+
+
+def _parsed_feeding(stored: Any) -> dict[str, Any]:
+    return {} if stored is None else json.loads(np.asarray(stored).tobytes())
 
 
 def policy_of(layers: Iterable[Any]) -> str:

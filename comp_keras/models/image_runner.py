@@ -13,13 +13,18 @@ import tensorflow as tf
 
 from comp_keras.backbones.graph import Graph, image_shape
 from comp_keras.backbones.outputs import output_activation, to_probabilities
-from comp_keras.backbones.preprocessing import preprocessing_layer
+from comp_keras.backbones.preprocessing import (
+    network_size,
+    output_range,
+    preprocessing_for,
+    preprocessing_layer,
+)
 from comp_keras.core.aliases import Array, Size, Tensor
-from comp_keras.core.checks import checked_size
+from comp_keras.core.checks import check_choice, checked_size
 from comp_keras.core.class_names import checked_class_names
 from comp_keras.core.sequences import batched
 from comp_keras.core.tensors import BATCH_SIZE, traced
-from comp_keras.data.resizing import resize
+from comp_keras.data.resizing import BILINEAR, RESIZINGS, crops, resize
 from comp_keras.models.base import Wrapper
 
 
@@ -34,6 +39,7 @@ class ImageRunner:
         preprocess: What the model needs done to pixels, unless it was wrapped with `preprocess`.
         class_names: Replace those of the model.
         image_size: What images are resized to, if the model has no fixed size.
+        resizing: How they are resized. It defaults to the model's own way, or else to Keras's.
         from_files: False means that the caller supplies images in the model's own scale and
             channels, so that no preprocessing needs to be known.
     """
@@ -45,20 +51,25 @@ class ImageRunner:
         preprocess: str | keras.Layer | None = None,
         class_names: Sequence[str] | None = None,
         image_size: int | Size | None = None,
+        resizing: str | None = None,
         from_files: bool = True,
     ) -> None:
         self.model = model
         if isinstance(model, Wrapper):
             model.check_ready()
-            shape, own_size, built_in = model.image_shape, model.image_size, model.preprocess
+            self.preprocess = _outer_preprocessing(model, preprocess) if from_files else None
+            shape, own_size, own_resizing = model.image_shape, model.image_size, model.resizing
             self.multi_label, self.keep_aspect_ratio = model.multi_label, model.keep_aspect_ratio
             count = model.num_classes
             class_names = model.class_names if class_names is None else class_names
         else:
-            shape, own_size, built_in = image_shape(model), None, None
+            image_shape(model)  # This refuses what is no model of images.
             self.keep_aspect_ratio = False
-            count = self._inspect_plain_model()
-        self.preprocess = _outer_preprocessing(preprocess, built_in) if from_files else None
+            count, graph = self._inspect_plain_model()
+            self.preprocess = _declared(preprocessing_for(model, preprocess, graph))
+            shape, own_resizing = image_shape(model, self.preprocess), BILINEAR
+            own_size = network_size(model, self.preprocess)
+        self.resizing = check_choice("resizing", resizing or own_resizing, RESIZINGS)
         self.channels = shape[2]
         if from_files and self.channels not in (1, 3):
             raise ValueError(
@@ -74,7 +85,12 @@ class ImageRunner:
             self.preprocess(keras.Input((*size, self.channels)))
 
     def resize(self, pixels: Tensor) -> Tensor:
-        return resize(pixels, self.image_size, keep_aspect_ratio=self.keep_aspect_ratio)
+        size, resizing = self.image_size, self.resizing
+        return resize(pixels, size, resizing, keep_aspect_ratio=self.keep_aspect_ratio)
+
+    def crops(self, image: Tensor, boxes: Tensor, margin: float) -> Tensor:
+        """Cut (N, 4) boxes out of an image, resized as `resize` does."""
+        return crops(image, boxes, self.image_size, margin, self.resizing)
 
     def prepare(self, resized: Tensor) -> Tensor:
         """Turn one batch of resized images into what the model takes."""
@@ -106,8 +122,8 @@ class ImageRunner:
         size = (None, None) if self.keep_aspect_ratio else self.image_size
         return traced(self.__call__, input_signature=[tf.TensorSpec((None, *size, 3))])
 
-    def _inspect_plain_model(self) -> int:
-        """Find out what a plain model's output means, and return its number of classes."""
+    def _inspect_plain_model(self) -> tuple[int, Graph]:
+        """Find out what a plain model's output means. Return its count of classes and graph."""
         try:
             graph = Graph(self.model)
             shapes, activation = [slot.shape for slot in graph.outputs], output_activation(graph)
@@ -123,7 +139,7 @@ class ImageRunner:
             )
         self.multi_label = activation == "sigmoid" and shapes[0][1] > 1
         self._activation = activation
-        return max(shapes[0][1], 2)
+        return max(shapes[0][1], 2), graph
 
 
 def run_batches(run: Callable[[Any], dict[str, Tensor]], batches: Iterable[Any]) -> dict[str, Any]:
@@ -144,26 +160,40 @@ def run_batches(run: Callable[[Any], dict[str, Tensor]], batches: Iterable[Any])
     }
 
 
-def class_scores(model: keras.Model, images: Array, batch_size: int = 32) -> Array:
-    """Return a model's own outputs for images in its own scale. They may be logits."""
-    starts = range(0, len(images), batch_size)
-    batches = (images[start : start + batch_size].astype("float32") for start in starts)
-    outputs = run_batches(lambda batch: {"scores": model.predict_on_batch(batch)}, batches)
-    return outputs["scores"].astype("float32")
+def class_scores(
+    model: keras.Model, images: Array, batch_size: int = 32, preprocess: keras.Layer | None = None
+) -> Array:
+    """Return a model's own outputs for images in its own scale, or in that of `preprocess`."""
+
+    def score(start: int) -> dict[str, Tensor]:
+        batch = images[start : start + batch_size].astype("float32")
+        batch = batch if preprocess is None else preprocess(batch, training=False)
+        # A KerasHub classifier's own method would apply its `preprocessor` once more.
+        return {"scores": keras.Model.predict_on_batch(model, batch)}
+
+    return run_batches(score, range(0, len(images), batch_size))["scores"].astype("float32")
 
 
-def _outer_preprocessing(
-    given: str | keras.Layer | None, built_in: keras.Layer | None
-) -> keras.Layer | None:
-    """Return the preprocessing to apply before a model, or None if the model does it itself."""
-    layer = preprocessing_layer(given)
-    if built_in is None and layer is None:
+def _outer_preprocessing(model: Wrapper, given: str | keras.Layer | None) -> keras.Layer | None:
+    """Return the preprocessing to apply before one of our models, or None if it has its own."""
+    if (built_in := model.preprocess) is not None:
+        layer = preprocessing_layer(given) or built_in
+        if getattr(built_in, "family", built_in) != getattr(layer, "family", layer):
+            raise ValueError("The model has other preprocessing inside. Leave `preprocess` out.")
+        return None
+    layer, trained = _declared(preprocessing_for(model.network, given)), model.pixel_range
+    if trained and not (gives := output_range(layer, model.image_shape)).resembles(trained):
+        raise ValueError(
+            f"The model was trained on images {trained}, but that `preprocess` gives values "
+            f'{gives}. Name the preprocessing that its training images had, or "raw" for none.'
+        )
+    return layer
+
+
+def _declared(preprocess: keras.Layer | None) -> keras.Layer:
+    if preprocess is None:
         raise ValueError(
             "The model's preprocessing was never declared. Pass `preprocess`: the name of its "
             '`keras.applications` family, a layer, or "raw" if it takes pixels from 0 to 255.'
         )
-    if built_in is None or layer is None:
-        return layer
-    if getattr(built_in, "family", built_in) != getattr(layer, "family", layer):
-        raise ValueError("The model has other preprocessing inside. Leave `preprocess` out.")
-    return None
+    return preprocess

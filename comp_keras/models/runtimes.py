@@ -12,13 +12,16 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.core.aliases import Array
+from comp_keras.backbones.graph import all_layers
+from comp_keras.core.aliases import Array, PathLike
 
 SAVED_MODEL, LITERT, ONNX = "tf_saved_model", "litert", "onnx"
 SUFFIXES = {LITERT: ".tflite", ONNX: ".onnx"}  # These formats are one file, not a folder.
@@ -53,13 +56,47 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+def format_for(path: PathLike, format: str | None) -> str:
+    """Return the format that a path's suffix names, or else the given one, or a SavedModel."""
+    suffix = Path(path).suffix.lower()
+    named = next((name for name, own in SUFFIXES.items() if own == suffix), None)
+    if named and format not in (None, named):
+        raise ValueError(
+            f"{path} is the name of a file for {named}, but the format is {format}. Leave the "
+            "format out, or choose another name."
+        )
+    if suffix in (".keras", ".h5"):
+        raise ValueError(
+            f"{path} is the name of a Keras file, which `model.save` writes. Export to a folder, "
+            f"or to a file that ends in {' or '.join(SUFFIXES.values())}."
+        )
+    return named or format or SAVED_MODEL
+
+
+@contextlib.contextmanager
+def in_float32(*models: keras.Layer | None) -> Iterator[None]:
+    """Let mixed-precision layers compute in float32 during a block, as LiteRT and ONNX need."""
+    layers = [layer for model in models if model is not None for layer in all_layers(model)]
+    mixed = [(x, x.dtype_policy) for x in layers if x.dtype_policy.name.startswith("mixed_")]
+    try:
+        for layer, _ in mixed:
+            layer.dtype_policy = "float32"
+        yield
+    finally:
+        for layer, policy in mixed:
+            layer.dtype_policy = policy
+
+
 @contextlib.contextmanager
 def converting(format: str) -> Iterator[None]:
     """Mark a block as a conversion to LiteRT or ONNX, and shorten the error if that fails.
 
     A converter's message can fill pages, so only the missing operations or its first line are kept.
     """
-    token = CONVERTING.set(True)
+    token, was_inlining = CONVERTING.set(True), tf.config.functions_run_eagerly()
+    # Keras wraps a grouped convolution in a function for XLA, which the ONNX converter cannot look
+    # into. With this switch, such a function's operations go straight into the traced graph.
+    tf.config.run_functions_eagerly(was_inlining or format == ONNX)
     try:
         yield
     except (OSError, ImportError):
@@ -67,9 +104,7 @@ def converting(format: str) -> Iterator[None]:
     except Exception as error:  # The converters' errors have no narrower base class.
         if missing_ops := _MISSING_OPS.search(str(error)):
             cause = missing_ops[0]
-            remedy = (
-                f"Build its backbone and preprocessing in float32 from layers that {format} has"
-            )
+            remedy = f"Build its backbone and preprocessing from layers that {format} has"
         else:
             cause = str(error).strip().partition("\n")[0][:300]
             remedy = f"The converter or the runtime failed. Upgrade {_PACKAGES[format]}"
@@ -78,6 +113,7 @@ def converting(format: str) -> Iterator[None]:
         ) from error
     finally:
         CONVERTING.reset(token)
+        tf.config.run_functions_eagerly(was_inlining)
 
 
 def onnx_converter() -> ModuleType:

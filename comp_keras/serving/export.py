@@ -1,7 +1,6 @@
 """`export`, which checks its arguments and puts a finished export in its place."""
 
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,12 +20,13 @@ def export(
     model: keras.Model,
     path: PathLike,
     *,
-    format: str = SAVED_MODEL,
+    format: str | None = None,
     quantize: bool = False,
     version: int | None = None,
     preprocess: str | keras.Layer | None = None,
     class_names: Sequence[str] | None = None,
     image_size: int | Size | None = None,
+    resizing: str | None = None,
 ) -> Path:
     """Write a model to `path/<version>` for another runtime, and return what that runtime opens.
 
@@ -42,14 +42,15 @@ def export(
       what `explain_photo` does.
 
     A `model.tflite` or `model.onnx` works like `serve_pixels`, for images of the model's size. It
-    does not return `class_name`, but its metadata holds the `class_names`, and the `margin` to
-    crop around a box.
+    does not return `class_name`, but its metadata holds the `class_names`, the `resizing`, and the
+    `margin` to crop around a box.
 
     Args:
         model: A CompositionalNet, a taught model, or a plain Keras classifier.
         path: The folder that holds the model's numbered versions. It may also be a file that ends
             in `.tflite` or `.onnx`, which is then replaced.
-        format: `"tf_saved_model"`, `"litert"` or `"onnx"`.
+        format: `"tf_saved_model"`, `"litert"` or `"onnx"`. It defaults to what the suffix of `path`
+            names, or else to a SavedModel.
         quantize: Whether a LiteRT file stores its large layers' weights in 8 bits.
         version: The number of this version. It defaults to one more than the highest in the
             folder. An existing version is never replaced.
@@ -57,15 +58,23 @@ def export(
             model was wrapped with `preprocess`.
         class_names: Names that replace those of the model.
         image_size: The size that images are resized to, if the model has no fixed size.
+        resizing: `"antialiased"`, `"bilinear"` or `"nearest"`. It defaults to how the model's
+            training images were resized. A plain model gets `"bilinear"`, Keras's default.
     """
-    check_choice("format", format, (SAVED_MODEL, *SUFFIXES))
+    if format is not None:
+        check_choice("format", format, (SAVED_MODEL, *SUFFIXES))
+    format = runtimes.format_for(path, format)
     base, suffix = Path(path), SUFFIXES.get(format)
     if quantize and format != LITERT:
         raise ValueError(f"`quantize` is for the format {LITERT}, not {format}. Leave it out.")
     if suffix:  # Report a missing package before the slow conversion starts.
         runtimes.import_extra(runtimes.RUNTIME_MODULES[format], format)
     runner = ImageRunner(
-        model, preprocess=preprocess, class_names=class_names, image_size=image_size
+        model,
+        preprocess=preprocess,
+        class_names=class_names,
+        image_size=image_size,
+        resizing=resizing,
     )
     if base.suffix.lower() == suffix:
         if version is not None:
@@ -75,10 +84,6 @@ def export(
         with atomic_write(base) as draft:
             write_file(runner, draft, format, quantize)
         return base
-    if base.suffix.lower() in SUFFIXES.values():
-        warnings.warn(
-            f"{base} becomes a folder of {format}. Did you mean another format?", stacklevel=2
-        )
     with _staging_folder(base, version) as staging:
         draft = Path(staging, "draft")
         with named_write_errors(base):

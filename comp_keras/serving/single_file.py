@@ -37,7 +37,7 @@ def write_file(runner: ImageRunner, path: Path, format: str, quantize: bool) -> 
     """Convert a model, check the result in its runtime, and write it with its metadata.
 
     The file takes `images` of the model's size, and returns the runner's outputs and `class_id`.
-    The metadata are the class names, and the margin to crop around a box, each as JSON.
+    The metadata are the class names, the resizing, and the margin around a box, each as JSON.
     """
     spec = tf.TensorSpec((None, *runner.image_size, 3), name="images")
 
@@ -47,15 +47,18 @@ def write_file(runner: ImageRunner, path: Path, format: str, quantize: bool) -> 
         return {**outputs, "class_id": argmax(outputs["probabilities"])}
 
     margin = MARGIN if getattr(runner.model, "knows_boxes", False) else 0
-    metadata = {"class_names": json.dumps(runner.class_names), "margin": json.dumps(margin)}
+    facts = {"class_names": runner.class_names, "margin": margin, "resizing": runner.resizing}
+    metadata = {key: json.dumps(value) for key, value in facts.items()}
     images = sample_images(runner.image_size).astype("float32")
-    with small_mixtures(runner.model, format), runtimes.converting(format):
-        content = _to_litert(serve) if format == LITERT else _to_onnx(serve, metadata)
-        served = open_content(content, format)(images)
-    check_images(served, runner, images, format)
-    if quantize:
-        content = _quantized(content)
-        check_images(open_content(content, format)(images), runner, images, "8 bits", EIGHT_BITS)
+    with runtimes.in_float32(runner.model, runner.preprocess):
+        with small_mixtures(runner.model, format), runtimes.converting(format):
+            content = _to_litert(serve) if format == LITERT else _to_onnx(serve, metadata)
+            served = open_content(content, format)(images)
+        check_images(served, runner, images, format)
+        if quantize:
+            content = _quantized(content)
+            served = open_content(content, format)(images)
+            check_images(served, runner, images, "8 bits", EIGHT_BITS)
     path.write_bytes(content)
     if format == LITERT:
         # LiteRT's convention for attached files is a zip archive at the end of the model.
@@ -87,6 +90,12 @@ def _to_litert(serve: Any) -> bytes:
 def _to_onnx(serve: Any, metadata: dict[str, str]) -> bytes:
     convert = runtimes.onnx_converter().convert.from_function
     model, _ = convert(serve, serve.input_signature, opset=runtimes.ONNX_OPSET)
+    # The converter takes a tensor that a layer keeps, as `Normalization` does, for an input.
+    kept = {name.name: values for values, name in serve.get_concrete_function().graph.captures}
+    for entry in [entry for entry in model.graph.input if entry.name in kept]:
+        from_array = import_extra("onnx", runtimes.ONNX).numpy_helper.from_array
+        model.graph.initializer.append(from_array(np.asarray(kept[entry.name]), entry.name))
+        model.graph.input.remove(entry)
     pack_initializers(model.graph)
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)

@@ -9,10 +9,12 @@ from sklearn.linear_model import LogisticRegression
 
 from comp_keras.backbones.copying import copy_up_to
 from comp_keras.backbones.features import feature_layers, find_slots
-from comp_keras.backbones.graph import Graph
+from comp_keras.backbones.graph import GLOBAL_POOLS, Graph
+from comp_keras.backbones.outputs import head_width
 from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.backbones.tokens import refuse_transformer
 from comp_keras.core.aliases import Size
+from comp_keras.core.checks import check_count
 from comp_keras.core.progress import loop_bar
 
 # Both were set by hand.
@@ -21,41 +23,50 @@ _CERTAIN = 6.0  # The bias of a class that all of those images have. If none has
 
 
 def with_head(
-    base: keras.Model, num_classes: int | None, multi_label: bool, seed: int | None
+    graph: Graph,
+    num_classes: int | None,
+    names_count: int | None,
+    multi_label: bool,
+    seed: int | None,
 ) -> keras.Model:
-    """Return `base` as a Sequential or Functional classifier that shares its layers."""
-    graph = Graph(base)
+    """Return the graph's model if it is a classifier, or else a classifier that shares its layers.
+
+    A new head has `num_classes` outputs, or else one per class name.
+    """
+    base = graph.model
     refuse_transformer(graph)
     if len(graph.outputs) != 1:
         raise ValueError(
             f"Model {base.name!r} has {len(graph.outputs)} outputs. Wrap the classifier alone: "
             "`keras.Model(base.input, base.outputs[i])` shares its weights."
         )
-    output = graph.outputs[0]
-    steps = graph.steps_for([output])
-    pooled = isinstance(
-        steps[-1].operation, keras.layers.GlobalAveragePooling2D | keras.layers.GlobalMaxPooling2D
-    )
-    width = output.shape[-1]
-    if len(output.shape) == 2:
-        if num_classes in (None, width) or (width, num_classes, multi_label) == (1, 2, False):
-            return base
-        if not pooled:
-            raise ValueError(
-                f"`num_classes` is {num_classes}, but the model's head has {width} outputs. Leave "
-                "`num_classes` out, or pass the model without its top (`include_top=False`)."
-            )
-    if num_classes is None:
+    output, width = graph.outputs[0], head_width(graph)
+    is_pooled = isinstance(graph.steps_for([output])[-1].operation, GLOBAL_POOLS)
+    if width and (
+        num_classes in (None, width) or (width, num_classes, multi_label) == (1, 2, False)
+    ):
+        return base
+    if is_pooled and output.shape[1:] == (
+        num_classes or names_count,
+    ):  # Its last maps are one per class.
+        return base
+    if width and not is_pooled:
         raise ValueError(
-            f"Model {base.name!r} ends in a feature map. Pass `num_classes` to give it a head."
+            f"`num_classes` is {num_classes}, but the model's head has {width} outputs. Leave "
+            "`num_classes` out, or pass the model without its top (`include_top=False`)."
+        )
+    if (num_classes := names_count if num_classes is None else num_classes) is None:
+        raise ValueError(
+            f"Model {base.name!r} ends in features, not in classes. Pass `num_classes` to give it "
+            "a head."
         )
     images = keras.Input(graph.input_shape)
     x = keras.tree.flatten(base(images))[0]
     if len(output.shape) == 4:
         x = keras.layers.GlobalAveragePooling2D(name="head_pool")(x)
     head = keras.layers.Dense(
-        num_classes,
-        activation="sigmoid" if multi_label else "softmax",
+        check_count("num_classes", num_classes),
+        activation="sigmoid" if multi_label or num_classes == 1 else "softmax",
         kernel_initializer=keras.initializers.GlorotUniform(seed),
         dtype="float32",
         name="head",

@@ -1,5 +1,6 @@
 """`teach_compositionality`, and the Keras model that it returns. `streams.py` has the equations."""
 
+import functools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,18 +11,36 @@ import tensorflow as tf
 from keras import ops
 
 from comp_keras.backbones.features import find_slots, layer_list, topmost_outputs
-from comp_keras.backbones.graph import Graph
+from comp_keras.backbones.graph import Graph, Slot, all_layers
+from comp_keras.backbones.graph import image_shape as image_shape_of
 from comp_keras.backbones.outputs import output_activation, to_probabilities
-from comp_keras.backbones.preprocessing import preprocessing_layer
+from comp_keras.backbones.preprocessing import network_size, preprocessing_for, scales_its_input
+from comp_keras.backbones.stem import Stem, image_graph
 from comp_keras.core import distribution
-from comp_keras.core.aliases import Shape, Tensor
+from comp_keras.core.aliases import Array, Shape, Size, Tensor
 from comp_keras.core.checks import check_between, check_choice, checked_size
-from comp_keras.core.labels import Crossentropy, has_class_columns
+from comp_keras.core.class_names import listed_names
+from comp_keras.core.labels import Accuracy, Crossentropy, has_class_columns
+from comp_keras.core.pixels import RAW_PIXELS
+from comp_keras.data.folders import LabelledImages
 from comp_keras.data.photos import Photos, count_without_mask
 from comp_keras.models.base import Wrapper, check_base, policy_of
 from comp_keras.models.fit_data import FitCall, LabelledData
 from comp_keras.teaching.classifier import with_head
-from comp_keras.teaching.objects import Objects, check_arrays, choose_objects, fit_for_xla
+from comp_keras.teaching.compiling import (
+    SAFE_LEARNING_RATE,
+    as_loss_reads,
+    as_numbered_rows,
+    compile_arguments,
+    needs_class_numbers,
+)
+from comp_keras.teaching.objects import (
+    Objects,
+    check_masks,
+    choose_objects,
+    padded_for_xla,
+    through_stem,
+)
 from comp_keras.teaching.photos import (
     check_one_class_each,
     image_batches,
@@ -36,7 +55,6 @@ from comp_keras.teaching.streams import (
     capped,
     compositional_loss,
     counted_cells,
-    refuse_geometric_layers,
     run_masked,
 )
 from comp_keras.teaching.swapping import swap_backgrounds
@@ -66,6 +84,9 @@ def teach_compositionality(
 ) -> "TaughtModel":
     """Wrap a CNN so that `fit` uses object masks. The wrapper trains the weights of `base`.
 
+    If `base` is a compiled classifier, the wrapper takes its optimizer's settings, its loss and its
+    metrics. Otherwise it gets Adam at a rate of 0.0001, cross-entropy and accuracy.
+
     Args:
         base: A classifier, or a backbone if `num_classes` is given.
         layers: The layers after which the mask is reapplied and the compositional loss Lc is taken.
@@ -76,11 +97,12 @@ def teach_compositionality(
         compositional_weight: Lambda, the weight of a layer's term in Lc. It is one number, or one
             per layer as a list or by name. `"auto"` suits activations of any scale.
         objects: `"random"` draws one object per image and step, `"all"` averages over them.
-        num_classes: Puts pooling and a dense layer on a base that has no head.
+        num_classes: Puts pooling and a dense layer on a base that has no head. One unit gets a
+            sigmoid, which tells two classes apart.
         multi_label: Whether classes are independent, with sigmoid cross-entropy.
         preprocess: The name of a `keras.applications` family, a layer or `"raw"`. If it is given,
             the model takes RGB pixels from 0 to 255. Otherwise it takes whatever `base` takes.
-        class_names: Saved and exported with the model.
+        class_names: Saved and exported with the model. They default to the training data's.
         seed: Seeds the drawing of objects, and a new head.
         mask_shrink: How a mask is shrunk to a map: `"any"` is 1 wherever a cell touches the
             object, and `"area"` averages.
@@ -89,27 +111,35 @@ def teach_compositionality(
 
     >>> base = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(4, 3)])
     >>> taught = teach_compositionality(base, num_classes=2)
-    >>> x = {"images": np.ones((2, 8, 8, 3)), "masks": np.ones((2, 8, 8), int)}
+    >>> x = {"images": np.ones((2, 8, 8, 3)), "masks": np.stack([np.tri(8)] * 2)}
     >>> "compositional_loss" in taught.fit(x, np.array([0, 1]), verbose=0).history
     True
     """
-    check_base(base, preprocess)
+    check_base(base)
     distribution.check_same_strategy(base)
+    graph, names_count = (
+        Graph(base),
+        None if class_names is None else len(listed_names(class_names)),
+    )
+    layer = preprocessing_for(base, preprocess, graph)
     model = TaughtModel(
-        with_head(base, num_classes, multi_label, seed),
+        with_head(graph, num_classes, names_count, multi_label, seed),
         layers=layers,
         variant=variant,
         gamma=gamma,
         compositional_weight=compositional_weight,
         objects=objects,
         multi_label=multi_label,
-        preprocess=preprocessing_layer(preprocess),
+        preprocess=layer,
         class_names=class_names,
         seed=seed,
         mask_shrink=mask_shrink,
         swap_share=swap_share,
     )
+    if layer is None and scales_its_input(graph):
+        model.record_range(RAW_PIXELS)
     model.build()
+    model.stem(training=True)  # A layer that masks cannot follow is refused now.
     model.compile()
     return model
 
@@ -130,6 +160,7 @@ class TaughtModel(Wrapper):
         multi_label: bool,
         seed: int | None,
         image_shape: Shape | None = None,
+        image_size: Size | None = None,
         layer_steps: Sequence[int] | None = None,
         mask_shrink: str = "area",  # These two defaults are for files from before format 3.
         swap_share: float = 0.0,
@@ -143,9 +174,7 @@ class TaughtModel(Wrapper):
             raise ValueError(f"`gamma` must be from 0 to 1, but got {gamma}.")
         if image_shape and not base_model.built:  # Loading would build it only after this call.
             base_model(keras.Input(tuple(image_shape)))
-        graph = Graph(base_model)
-        for layer in (kwargs["preprocess"], *(step.operation for step in graph.steps)):
-            refuse_geometric_layers(layer)
+        graph = image_graph(base_model, kwargs["preprocess"])
         activation, num_outputs = output_activation(graph), graph.outputs[0].shape[-1]
         if multi_label and activation == "softmax":
             raise ValueError(
@@ -154,22 +183,27 @@ class TaughtModel(Wrapper):
             )
         num_classes = num_outputs if multi_label else max(num_outputs, 2)
         kwargs.setdefault("dtype", policy_of(step.operation for step in graph.steps))
-        super().__init__(num_classes, loss_names=LOSS_NAMES, autocast=False, **kwargs)
+        if layer_steps and not graph.stable_names:
+            layers = [graph.numbered_steps[number].name for number in layer_steps]
+        if layers is None:
+            by_name = isinstance(compositional_weight, Mapping)
+            layers = list(compositional_weight) if by_name else topmost_outputs(graph)  # type: ignore[arg-type]
+        find_slots(graph, layers := layer_list(layers))
+        layer_weights = _weight_per_layer(compositional_weight, layers)
+        weights = (1, any(layer_weights), gamma, 1 - gamma)
+        loss_names = [name for name, weight in zip(LOSS_NAMES, weights, strict=True) if weight]
+        super().__init__(num_classes, loss_names=loss_names, autocast=False, **kwargs)
 
         self.base_model = base_model
         self.graph = graph
         self.image_shape = graph.input_shape
-        self.image_size = checked_size(None, self.image_shape)
+        self.image_size = checked_size(image_size, self.image_shape) or network_size(
+            base_model, self.preprocess
+        )
+        self._stems = functools.cache(functools.partial(Stem, graph))
         self.activation, self.num_outputs = activation, num_outputs
         self.multi_label = multi_label or (activation == "sigmoid" and num_outputs > 1)
-        if layer_steps and not graph.stable_names:
-            layers = [graph.steps[number].name for number in layer_steps]
-        if layers is None:
-            by_name = isinstance(compositional_weight, Mapping)
-            layers = list(compositional_weight) if by_name else topmost_outputs(graph)  # type: ignore[arg-type]
-        self.layer_names = layer_list(layers)
-        find_slots(graph, self.layer_names)
-        self.layer_weights = _weight_per_layer(compositional_weight, self.layer_names)
+        self.layer_names, self.layer_weights = layers, layer_weights
         self.variant, self.gamma, self.objects, self.seed = variant, gamma, objects, seed
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.swap_share = check_between("swap_share", swap_share, 0, 1, closed=True)
@@ -187,36 +221,85 @@ class TaughtModel(Wrapper):
     def build_from_config(self, config: dict[str, Any]) -> None:
         self.build((None, *self.image_shape))  # Keras's exports trace the shape given here.
 
-    def compile(self, optimizer: Any = "adam", loss: Any = None, **kwargs: Any) -> None:
-        """As in Keras, with Adam and the cross-entropy that fits the head as defaults."""
-        sigmoid = self.multi_label or self.num_outputs == 1
-        loss = loss or Crossentropy(from_logits=self.activation is None, sigmoid=sigmoid)
-        super().compile(optimizer, loss, **kwargs)
+    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+        """As in Keras. What you leave out is as `teach_compositionality` chose it."""
+        form = {"from_logits": self.activation is None, "sigmoid": self._uses_sigmoid}
+        given = {key: x for key, x in (("optimizer", optimizer), ("loss", loss)) if x is not None}
+        with self.distribute_strategy.scope():
+            defaults = {
+                "optimizer": keras.optimizers.Adam(SAFE_LEARNING_RATE),
+                "loss": Crossentropy(**form),
+            }
+            taken = compile_arguments(self.base_model) or {"metrics": [Accuracy(**form)]}
+        if "loss" in given:  # The classifier's metrics may read labels in another form.
+            taken = {
+                **taken,
+                "metrics": [Accuracy(**form)],
+                "weighted_metrics": None,
+                "loss_weights": None,
+            }
+        super().compile(**defaults | taken | given | kwargs)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. `x` holds `images`, `masks` and, for several objects, `object_labels`.
 
-        `x` may also be photos from `read_boxes`. A box without a mask then gets one from
-        `add_masks`, which uses this model's own network.
+        `x` may also be an `ImageFolder` with masks, or photos from `read_boxes`. A box without a
+        mask then gets one from `add_masks`, which uses this model's own network.
         """
-        call = FitCall(self, (x, y, *args), kwargs, batch_size=_BATCH_SIZE, takes_names=True)
+        call = FitCall(self, (x, y, *args), kwargs, batch_size=_BATCH_SIZE)
         data = call.training
         if isinstance(x, Photos):
             check_one_class_each(self, data.x)
             if count_without_mask(data.x):
                 masked = with_masks(self, x, call.options.get("verbose", 1))
                 data.x = masked.with_classes(call.class_names)
-        elif isinstance(x, dict):
-            check_arrays(data.x, self.num_classes)
-            self.check_scale(data.x.get("images"))
         call.split_off_validation()
-        self.record_training_photos(call.training.x)
-        call.replace_photos(self.photo_data)
-        if self.jit_compile is True and isinstance(call.training.x, tf.data.Dataset):
-            pads = self.objects != "all"
-            call.training.x = fit_for_xla(call.training.x, self.num_outputs, pads)
-        self.class_names = call.class_names
+        with self.learning_from(call.training.x, call.class_names):
+            call.replace(Photos, self.photo_data)
+            call.replace(LabelledImages, self.folder_data)
+            gate = call.admit(self)
+            self.record_range(gate.pixels.range)
+        if len(gate.sizes) == 1 and None in self.image_shape[:2]:
+            (self.image_size,) = gate.sizes
+        is_dataset = isinstance(call.training.x, tf.data.Dataset)
+        if self.jit_compile is True and is_dataset and self.objects != "all":
+            call.training.x = padded_for_xla(call.training.x)
         return self.run_fit(call)
+
+    def stem(self, training: bool) -> Stem:
+        """Return the steps that augment, resize or crop. The masked stream starts after them."""
+        stem, graph = self._stems(training), self.graph
+        steps = graph.steps_for([graph.outputs[0], *self._taps], stem.end)
+        if not stem.is_empty and any(graph.input in step.inputs for step in steps):
+            last = next(step for step in graph.steps if stem.end in step.outputs)
+            raise ValueError(
+                f"Layer {last.name!r} augments or moves the images, so all of the model and of "
+                f"`layers` {self.layer_names} must come after it. Put it at the model's start."
+            )
+        return stem
+
+    @property
+    def network(self) -> keras.Model:
+        return self.base_model
+
+    @property
+    def running_statistics(self) -> list[keras.Variable]:
+        layers = (
+            layer for layer in all_layers(self.base_model) if not isinstance(layer, keras.Model)
+        )
+        weights = (w for layer in layers if layer.trainable for w in layer.non_trainable_weights)
+        return list({id(weight): weight for weight in weights}.values())
+
+    def check_masks(self, x: dict[str, Array]) -> bool:
+        return "masks" in x and check_masks(x, self.num_classes)
+
+    def take_feeding(self, feeding: dict[str, Any]) -> None:
+        super().take_feeding(feeding)
+        if feeding.get("image_size") and None in self.image_shape[:2]:
+            self.image_size = checked_size(feeding["image_size"], self.image_shape)
+
+    def folder_data(self, data: LabelledData) -> LabelledData:
+        return data.served_as(self.folder_batches(data, masks=data.x.has_masks))
 
     def photo_data(self, data: LabelledData) -> LabelledData:
         check_one_class_each(self, data.x)
@@ -276,7 +359,7 @@ class TaughtModel(Wrapper):
         if not isinstance(y_pred, dict):
             loss = self.compiled_loss_mean(y, y_pred, sample_weight)
             return distribution.replica_loss(loss, ops.shape(y_pred)[0])
-        objects = Objects(*x["objects"])
+        objects = Objects(*x["objects"])._replace(weights=y_pred["object_weights"])
         batch_size, per_image = ops.shape(objects.weights)
         weights = objects.weights * ops.cast(per_image, "float32")
         if sample_weight is not None:
@@ -299,15 +382,29 @@ class TaughtModel(Wrapper):
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         y_pred = y_pred["unmasked"] if isinstance(y_pred, dict) else y_pred
+        y = as_loss_reads(self.loss, y, self.num_outputs)
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
+    def compiled_loss_mean(self, y: Any, y_pred: Tensor, sample_weight: Any) -> Tensor:
+        if not needs_class_numbers(self.loss, y, self.num_outputs):
+            y = as_loss_reads(self.loss, y, self.num_outputs)
+            return super().compiled_loss_mean(y, y_pred, sample_weight)
+        # An image may have several classes, or none. It gets the mean of their losses.
+        numbers, shares = as_numbered_rows(y)
+        if sample_weight is not None:
+            shares *= ops.reshape(ops.cast(sample_weight, "float32"), (-1, 1))
+        outputs = ops.repeat(y_pred, ops.shape(numbers)[1], axis=0)
+        return super().compiled_loss_mean(
+            ops.reshape(numbers, (-1,)), outputs, ops.reshape(shares, (-1,))
+        )
+
     def get_config(self) -> dict[str, Any]:
-        step_of = {step.outputs[0]: number for number, step in enumerate(self.graph.steps)}
+        step_of = {step.outputs[0]: number for number, step in enumerate(self.graph.numbered_steps)}
         return {
             **super().get_config(),
             "base_model": keras.saving.serialize_keras_object(self.base_model),
             "layers": list(self.layer_names),
-            "layer_steps": [step_of[slot] for slot in find_slots(self.graph, self.layer_names)],
+            "layer_steps": [step_of[slot] for slot in self._taps],
             "variant": self.variant,
             "gamma": self.gamma,
             "compositional_weight": list(self.layer_weights),
@@ -316,8 +413,16 @@ class TaughtModel(Wrapper):
             "seed": self.seed,
             "mask_shrink": self.mask_shrink,
             "swap_share": self.swap_share,
-            "image_shape": list(self.image_shape),
+            "image_shape": list(image_shape_of(self.base_model)),
         }
+
+    @property
+    def _taps(self) -> list[Slot]:
+        return find_slots(self.graph, self.layer_names)
+
+    @property
+    def _uses_sigmoid(self) -> bool:
+        return self.multi_label or self.num_outputs == 1
 
     def _with_objects(self, data: Any, how: str, swap_share: float = 0) -> Any:
         """Choose a batch's objects, and swap some of its backgrounds."""
@@ -332,9 +437,10 @@ class TaughtModel(Wrapper):
 
     def _run_streams(self, images: Tensor, objects: Objects, training: bool) -> dict[str, Tensor]:
         """Return the outputs of both streams, and Lc for each object."""
-        taps, output = find_slots(self.graph, self.layer_names), self.graph.outputs[0]
-        images = ops.cast(images, "float32")
-        scenes = self.graph.run(self.prepare(images, training), [output, *taps])
+        taps, output, stem = self._taps, self.graph.outputs[0], self.stem(training)
+        pixels = self.checked(images)
+        images, objects = through_stem(stem, pixels, objects)
+        scenes = self.graph.run(images, [output, *taps], start=stem.end)
 
         def per_object(per_image: Tensor) -> Tensor:
             count = ops.shape(objects.weights)[1]
@@ -344,11 +450,11 @@ class TaughtModel(Wrapper):
             ops.reshape(planes, (-1, *ops.shape(planes)[2:]))
             for planes in (objects.masks, objects.others)
         )
-        on_black = per_object(images) * masks[..., None]
-        reapply = None if self.variant == "no_mask" else self.reapply
-        alone = run_masked(
-            self.graph, taps, self.prepare(on_black, training), masks, scenes, reapply, training
+        on_black = ops.where(
+            masks[..., None] > 0, per_object(images), ops.cast(stem.black(pixels), images.dtype)
         )
+        reapply = None if self.variant == "no_mask" else self.reapply
+        alone = run_masked(self.graph, taps, stem.end, on_black, masks, scenes, reapply, training)
         # Keras averages sigmoid cross-entropy over the classes, which shrinks Ld by their number.
         auto_weight = AUTO_WEIGHTS[self.mask_shrink] / (self.num_outputs if self.multi_label else 1)
         compositional = 0.0
@@ -356,7 +462,12 @@ class TaughtModel(Wrapper):
             keep = counted_cells(masks, others, alone[tap], self.variant, self.mask_shrink)
             scene = per_object(scenes[tap])
             compositional += compositional_loss(alone[tap], scene, keep, weight, auto_weight)
-        return {"unmasked": scenes[output], "masked": alone[output], "compositional": compositional}
+        return {
+            "unmasked": scenes[output],
+            "masked": alone[output],
+            "compositional": compositional,
+            "object_weights": objects.weights,
+        }
 
     def _object_targets(self, labels: Tensor, y: Tensor) -> Tensor:
         """Write object labels the way that `y` is written, which is what the loss expects."""

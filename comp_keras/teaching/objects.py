@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.core.aliases import Tensor
+from comp_keras.backbones.stem import Stem
+from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.distribution import batch_uniform
 from comp_keras.core.labels import assert_in_range, has_class_columns, label_columns, single_class
 
@@ -75,26 +76,36 @@ def choose_objects(
     )
 
 
-def fit_for_xla(batches: tf.data.Dataset, num_outputs: int, pads: bool) -> tf.data.Dataset:
-    """Check the labels within the dataset, because XLA drops the checks in the training step.
+def through_stem(stem: Stem, images: Tensor, objects: Objects) -> tuple[Tensor, Objects]:
+    """Augment, resize or crop images, and move their objects with them."""
+    if stem.is_empty:
+        return images, objects
+    # All masks travel as one map: -2 on any object, and -3, -4 and so on for the chosen ones. The
+    # numbers are negative, so that whatever a layer fills a gap with counts as background.
+    numbers = -3.0 - ops.arange(ops.shape(objects.weights)[1], dtype="float32")[:, None, None]
+    on_any = objects.masks[:, 0] + objects.others[:, 0]
+    codes = ops.sum(objects.masks * (numbers + 2), axis=1) - 2 * on_any
+    images, codes = stem.run(images, codes)
+    own = ops.cast(codes[:, None] == numbers, "float32")
+    others = ops.cast(codes[:, None] <= -2, "float32") - own
+    weights = objects.weights * ops.max(own, axis=(2, 3))  # An object may have left the image.
+    weights = ops.divide_no_nan(weights, ops.sum(weights, axis=1, keepdims=True))
+    return images, Objects(own, others, objects.labels, weights)
 
-    XLA also compiles once per shape. With `pads`, `object_labels` are padded to one of few widths.
-    """
 
-    def prepare(x: Any, *rest: Tensor) -> Any:
-        if rest:
-            label_columns(rest[0], num_outputs)
-        if not isinstance(x, dict) or len(getattr(x.get("object_labels"), "shape", ())) != 2:
+def padded_for_xla(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Pad `object_labels` to one of few widths, because XLA compiles once per shape."""
+
+    def pad(x: Any, *rest: Tensor) -> Any:
+        labels = x.get("object_labels") if isinstance(x, dict) else None
+        if labels is None or labels.shape[1:].as_list() != [None]:
             return x, *rest
-        labels = ops.cast(x["object_labels"], "int32")
-        _assert_objects(labels, ops.cast(x["masks"], "int32"), num_outputs)
-        if pads and labels.shape[1] is None:
-            width = ops.shape(labels)[1]
-            missing = ops.min(tf.boolean_mask(_WIDTHS, width <= _WIDTHS)) - width
-            labels = tf.pad(labels, [[0, 0], [0, missing]], constant_values=-1)
+        width = ops.shape(labels)[1]
+        missing = ops.min(tf.boolean_mask(_WIDTHS, width <= _WIDTHS)) - width
+        labels = tf.pad(ops.cast(labels, "int32"), [[0, 0], [0, missing]], constant_values=-1)
         return {**x, "object_labels": labels}, *rest
 
-    return batches.map(prepare) if isinstance(batches.element_spec, tuple) else batches
+    return batches.map(pad) if isinstance(batches.element_spec, tuple) else batches
 
 
 def _assert_objects(labels: Tensor, masks: Tensor, num_outputs: int) -> None:
@@ -102,21 +113,25 @@ def _assert_objects(labels: Tensor, masks: Tensor, num_outputs: int) -> None:
     assert_in_range(masks, 0, ops.shape(labels)[1] + 1, "`masks` index `object_labels`, so")
 
 
-def check_arrays(x: Any, num_classes: int) -> None:
-    """Check arrays before training starts, because XLA drops the same checks in the graph."""
-    if not isinstance(x, dict) or not all(isinstance(value, np.ndarray) for value in x.values()):
-        return
+def check_masks(x: dict[str, Array], num_classes: int) -> bool:
+    """Check one batch. Return whether some mask tells a labelled object from the rest."""
     _check_shapes(x)
-    masks = x["masks"]
+    masks = x["masks"].reshape(len(x["masks"]), -1)
+    if not masks.size:
+        return False
     if masks.dtype.kind == "f" and np.any(masks % 1):
         raise ValueError(
             "`masks` must hold object numbers, but has fractions. Threshold soft masks, and "
             "resize masks with nearest-neighbour interpolation."
         )
+    varies = masks.min(axis=1) != masks.max(axis=1)
     if "object_labels" not in x:
-        if np.any((masks > 0) & (masks != masks.max(axis=(1, 2), keepdims=True))):
-            raise ValueError("Some `masks` hold several objects, so `object_labels` is needed.")
-        return
+        if np.any((masks > 0) & (masks != masks.max(axis=1, keepdims=True))):
+            raise ValueError(
+                "Some `masks` hold several numbers above 0. If those are several objects, "
+                "`object_labels` is needed. For a trimap, set the object to 1 and the rest to 0."
+            )
+        return bool(np.any(varies & (masks.max(axis=1) > 0)))
     labels = x["object_labels"].reshape(len(masks), -1)
     if labels.size and (labels.min() < -1 or labels.max() >= num_classes):
         raise ValueError(
@@ -128,6 +143,8 @@ def check_arrays(x: Any, num_classes: int) -> None:
             f"`masks` range from {masks.min()} to {masks.max()}, but `object_labels` has "
             f"{labels.shape[1]} columns. Use 0 for background and i for the object in column i - 1."
         )
+    is_labelled = np.pad(labels >= 0, [(0, 0), (1, 0)])
+    return bool(np.take_along_axis(is_labelled[varies], masks[varies].astype(int), axis=1).any())
 
 
 def _check_shapes(x: Any) -> None:
@@ -136,7 +153,7 @@ def _check_shapes(x: Any) -> None:
         raise ValueError(
             'Teaching needs `x={"images": ..., "masks": ..., "object_labels": ...}`, the last only '
             f"for images with several objects, but got {sorted(keys) or 'plain images'}. "
-            "To train without masks, fit `base_model`."
+            "Give an `ImageFolder` its `masks`. To train without masks, fit `base_model`."
         )
     images, masks = tuple(x["images"].shape), tuple(x["masks"].shape)
     sides_differ = any(a and b and a != b for a, b in zip(images[1:3], masks[1:3], strict=False))

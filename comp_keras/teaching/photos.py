@@ -10,7 +10,7 @@ from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.photos import Photos, count_without_mask
 from comp_keras.data.scenes import photo_batches
 from comp_keras.models.base import Wrapper
-from comp_keras.models.fit_data import DEFAULT_SIZE, LabelledData
+from comp_keras.models.fit_data import LabelledData
 
 # Finding masks takes long. So this keeps, for each model, the last photos that it was given, and
 # the same photos with masks.
@@ -27,11 +27,15 @@ def with_masks(model: Wrapper, photos: Photos, verbose: Any) -> Photos:
 
 def image_batches(model: Wrapper, data: LabelledData) -> tf.data.Dataset:
     """Serve photos at the model's size and channels, with their masks and multi-hot labels."""
-    size, batch_size = model.image_size or DEFAULT_SIZE, data.batch_size or BATCH_SIZE
-    batches = photo_batches(data.x, size, batch_size, shuffle=data.shuffles, seed=model.seed)
-    if model.image_shape[2] != 1:
-        return batches
-    return batches.map(lambda x, y: ({**x, "images": tf.image.rgb_to_grayscale(x["images"])}, y))
+    batches = photo_batches(
+        data.x,
+        model.file_size,
+        data.batch_size or BATCH_SIZE,
+        shuffle=data.shuffles,
+        seed=model.seed,
+        resizing=model.resizing,
+    )
+    return model.with_own_channels(batches)
 
 
 def labelled_batches(model: Wrapper, data: LabelledData) -> tf.data.Dataset:

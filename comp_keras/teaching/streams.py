@@ -30,21 +30,6 @@ AUTO = "auto"
 # The default lambda for each way of shrinking the mask, chosen on validation scenes. It is lower
 # for "area", whose averaged mask asks for activations that the scene cannot give.
 AUTO_WEIGHTS = {"any": 10.0, "area": 3.0}
-_GEOMETRIC_LAYERS = (
-    keras.layers.AugMix,
-    keras.layers.CenterCrop,
-    keras.layers.CutMix,
-    keras.layers.MixUp,
-    keras.layers.RandAugment,
-    keras.layers.RandomCrop,
-    keras.layers.RandomElasticTransform,
-    keras.layers.RandomFlip,
-    keras.layers.RandomPerspective,
-    keras.layers.RandomRotation,
-    keras.layers.RandomShear,
-    keras.layers.RandomTranslation,
-    keras.layers.RandomZoom,
-)
 
 
 @keras.saving.register_keras_serializable("comp_keras")
@@ -96,20 +81,10 @@ def _unpack(features: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     return features, mask
 
 
-def refuse_geometric_layers(layer: Any) -> None:
-    """Refuse layers that move the image, since the masks would no longer line up with it."""
-    if isinstance(layer, _GEOMETRIC_LAYERS):
-        raise ValueError(
-            f"Layer {layer.name!r} ({type(layer).__name__}) moves the image but not its masks. "
-            "Take it out of the model, and augment images and masks together in the data pipeline."
-        )
-    for inner in getattr(layer, "layers", ()):
-        refuse_geometric_layers(inner)
-
-
 def run_masked(
     graph: Graph,
     taps: Sequence[Slot],
+    start: Slot,
     objects: Tensor,
     masks: Tensor,
     unmasked: Values,
@@ -118,8 +93,8 @@ def run_masked(
 ) -> Values:
     """Run the masked stream: objects on black, with their masks multiplied in at the `taps`.
 
-    No variable changes. BatchNormalization uses the statistics of the `unmasked` stream, so that
-    both streams compute the same function, as they do at inference.
+    The objects are the value of the slot `start`. No variable changes. BatchNormalization uses the
+    statistics of the `unmasked` stream, so that both compute the same function, as at inference.
     """
 
     def call(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -134,7 +109,7 @@ def run_masked(
             return ops.cast(reapply(outputs, masks), outputs.dtype)
         return outputs
 
-    return graph.run(objects, [*graph.outputs, *taps], call)
+    return graph.run(objects, [*graph.outputs, *taps], call, start)
 
 
 def _batch_statistics(layer: keras.Layer, inputs: Tensor) -> list[tuple[Any, Tensor]]:

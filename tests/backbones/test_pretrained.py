@@ -153,13 +153,13 @@ def test_a_vgg16_that_lacks_weights_is_refused(tmp_path):
         ck.pretrained(tmp_path)
 
 
-def test_scaling_the_pixels_twice_is_warned_of(tmp_path):
+def test_scaling_the_pixels_twice_is_refused(tmp_path):
     write_vgg16(tmp_path)
     base = ck.pretrained(tmp_path, image_size=32)
-    with pytest.warns(UserWarning, match='Pass `preprocess="raw"`'):
+    with pytest.raises(ValueError, match='Pass `preprocess="raw"`'):
         ck.compositional_net(base, 2, preprocess="vgg16", recipe="paper", num_kernels=2)
     classifier = keras.Sequential([base, keras.layers.Flatten(), keras.layers.Dense(2)])
-    with pytest.warns(UserWarning, match='Pass `preprocess="raw"`'):
+    with pytest.raises(ValueError, match='Pass `preprocess="raw"`'):
         ck.teach_compositionality(classifier, preprocess="vgg16")
 
 

@@ -289,7 +289,7 @@ def test_a_keras_application_gets_its_familys_preprocessing(work, tmp_path, monk
     def fake(include_top, weights):
         if weights and failing:
             raise Exception("URL fetch failure")
-        return small_classifier()
+        return small_classifier(scales=False)
 
     for module in (keras.applications, keras.applications.vgg16):
         monkeypatch.setattr(module, "VGG16", fake)

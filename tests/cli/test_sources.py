@@ -160,7 +160,7 @@ def test_training_and_explaining_go_on_without_damaged_images(run, capsys):
     assert (len(folder), folder.labels.tolist(), len(backgrounds)) == (5, [0, 1, 1, 2, 2], 2)
     photos, *_ = arguments_of(teach, "_with_masks", run, "teach", "photos", *options)
     assert [photo.path.name for photo in photos] == ["0.png", "2.png"]
-    for data, count in (("folders", 5), ("photos", 6)):
+    for data, count in (("folders", 5), ("photos", 2)):
         command = ("explain", NET, data, "--out", "out", "--predict", "photos/1.png")
         assert len(arguments_of(explain, "Explainer", run, *command)[1]) == count
     log = capsys.readouterr().err

@@ -170,7 +170,10 @@ def test_the_logged_terms_follow_the_equations(recipe):
     }
     factors = (1, 0.1, 5, 1) if recipe == "paper" else (1, 0, 3, 3)
     expected["loss"] = np.dot(factors, list(expected.values()))
-    assert {key: logs[key] for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    if recipe == "reference":  # A term whose weight is zero is not logged.
+        del expected["weight_loss"]
+    del logs["accuracy"]
+    assert logs == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
 def test_fit_adapts_once_on_training_rows_and_trains_only_the_head():
@@ -216,7 +219,7 @@ def test_the_cache_reads_each_image_once():
 
     model = small_net()
     logs = model.fit(Counted(), epochs=3, validation_data=Counted(), cache_features=True, verbose=0)
-    assert reads == [0, 1, 2] * 2
+    assert reads == [0, 1, 2] * 4  # Each set is checked by its first batches, and then cached.
     expected = model.evaluate(IMAGES, LABELS, return_dict=True, verbose=0)["loss"]
     assert logs.history["val_loss"][-1] == pytest.approx(expected, rel=1e-3)
 
@@ -294,7 +297,9 @@ def test_a_backup_is_restored_without_adapting(tmp_path):
 
 
 def test_preprocessing_and_a_free_size_are_saved(tmp_path):
-    model = small_net(base=small_cnn((None, None)), preprocess="vgg16", class_names=NAMES)
+    model = small_net(
+        base=small_cnn((None, None), scales=False), preprocess="vgg16", class_names=NAMES
+    )
     model.save(tmp_path / "new.keras")
     model = keras.saving.load_model(tmp_path / "new.keras")
     assert not model.adapted
@@ -328,7 +333,7 @@ def test_preprocessing_and_a_free_size_are_saved(tmp_path):
         (lambda m: m.adapt(IMAGES * np.nan, LABELS), "NaN"),
         (lambda m: m.adapt(IMAGES, LABELS, backgrounds=IMAGES[0]), "backgrounds"),
         (lambda m: m.fit("photos/train"), r"ImageFolder\(folder\)"),
-        (lambda m: m.adapt(ck.data.ImageArrays(IMAGES, LABELS, NAMES)), r"\.dataset"),
+        (lambda m: m.adapt(ck.data.toy_scenes(2)), r"\.dataset"),
         (lambda m: m.fit(tf.data.Dataset.from_tensor_slices((IMAGES, LABELS))), r"\.batch\(32\)"),
         (lambda m: m.save("unused.h5"), "End the name in .keras"),
         (lambda m: small_net(base=m), "base_model"),

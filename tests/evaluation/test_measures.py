@@ -54,7 +54,7 @@ def test_only_a_model_that_reads_the_background_fails_out_of_context():
 def test_activation_shift_needs_a_view_beyond_the_object():
     masks = SCENES.masks == 2
     assert not evaluation.activation_shift(colour_detector(), SCENES.images, masks)["shift"].any()
-    wide = ck.teach_compositionality(colour_detector(3))
+    wide = ck.teach_compositionality(colour_detector(3), num_classes=3)
     result = evaluation.activation_shift(wide, SCENES.images, masks)
     conv = wide.base_model.layers[0]
     difference = conv(SCENES.images) - conv(SCENES.images * masks[..., None])

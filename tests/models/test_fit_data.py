@@ -25,7 +25,7 @@ def test_datasets_are_matched_to_the_model_by_name(tmp_path):
 
 
 def split_call(*args, **kwargs):
-    call = FitCall(small_net(), args, kwargs, batch_size=5, takes_names=True)
+    call = FitCall(small_net(), args, kwargs, batch_size=5)
     call.split_off_validation()
     return call
 

@@ -41,7 +41,7 @@ for folder in sys.argv[1:]:
 def test_a_fresh_process_predicts_the_same_and_resumes_training(tmp_path):
     images, labels = stripes(4)
     taught = ck.teach_compositionality(
-        small_classifier(), objects="all", preprocess="xception", class_names=NAMES
+        small_classifier(scales=False), objects="all", preprocess="xception", class_names=NAMES
     )
     net = small_net("reference", class_names=NAMES, temperature=0.1, backbone_learning_rate=1e-4)
     runs = {"taught": (taught, *two_object_scenes()), "net": (net, {"images": images}, labels)}

@@ -6,6 +6,13 @@ import pytest
 
 from tests.release.surface import RELEASES, SECTIONS, breaks, section_of, signature_of
 
+# `CHANGELOG.md` gives the upgrade step for each of these.
+ANNOUNCED = (
+    "comp_keras.TaughtModel.compile: the default of `optimizer` was 'adam'",
+    "comp_keras.export: the default of `format` was 'tf_saved_model'",
+    "comp-keras export --format was {'default': 'tf_saved_model'",
+)
+
 
 @pytest.mark.parametrize(
     "section",
@@ -20,7 +27,8 @@ def test_every_released_surface_is_kept(section, shared_export, tmp_path):
     for path in releases:
         released = json.loads(path.read_text())
         promised = {name: value for name, value in released.items() if section_of(name) == section}
-        assert breaks(promised, current) == [], path.name
+        found = breaks(promised, current)
+        assert [text for text in found if not text.startswith(ANNOUNCED)] == [], path.name
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ def test_losses_and_gradients(variant, shrink):
     taught = teach(base, variant=variant, mask_shrink=shrink)
     taught.compile(keras.optimizers.SGD(1.0))
     logs = taught.train_on_batch(X, Y, return_dict=True)
+    del logs["accuracy"]
     assert logs == pytest.approx(oracle(before, variant, shrink=shrink), rel=1e-4)
     for old, new in zip(before, base.get_weights(), strict=True):
         slopes = np.zeros_like(old)
@@ -112,6 +113,7 @@ def test_each_kind_of_head_with_sample_weights(activation, multi_label):
     base, weights = network(activation), np.array([0.5, 0, 2])
     taught = teach(base, multi_label=multi_label)
     logs = taught.evaluate(X, Y, sample_weight=weights, return_dict=True, verbose=0)
+    del logs["accuracy"]
     assert logs == pytest.approx(oracle(base.get_weights(), "full", multi_label, weights), rel=1e-4)
 
 
@@ -146,10 +148,10 @@ def test_masks_never_reach_the_unmasked_pass(variant):
 def test_the_default_lambda_ignores_the_scale_of_large_activations():
     def compositional_loss(scale, multi_label=False):
         base = keras.Sequential(
-            [keras.Input((8, 8, 3)), layers.Rescaling(scale), layers.MaxPooling2D()]
+            [keras.Input((8, 8, 3)), layers.Rescaling(scale, name="a"), layers.MaxPool2D(name="b")]
         )
         taught = ck.teach_compositionality(
-            base, num_classes=3, multi_label=multi_label, mask_shrink="area"
+            base, layers=["a", "b"], num_classes=3, multi_label=multi_label, mask_shrink="area"
         )
         return taught.evaluate(X, Y, return_dict=True, verbose=0)["compositional_loss"]
 

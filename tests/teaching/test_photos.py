@@ -71,7 +71,10 @@ def test_fit_finds_masks_once_and_matches_classes_by_name(tmp_path, monkeypatch)
     outlined, calls = ck.data.read_boxes(save_coco(tmp_path, write_coco(tmp_path, 9))), []
     monkeypatch.setattr("comp_keras.teaching.photos.add_masks", find)
     boxed = without_masks(outlined)
-    taught = ck.teach_compositionality(small_classifier("sigmoid"), class_names=NAMES[::-1])
+    taught = ck.teach_compositionality(
+        small_classifier("sigmoid"), class_names=NAMES[::-1], preprocess="raw"
+    )
+    taught.compile("adam")
     taught.fit(boxed, batch_size=2, epochs=30, validation_split=0.3, validation_freq=30, verbose=0)
     taught.fit(boxed, verbose=0)
     assert calls == [boxed] and int(taught.optimizer.iterations) == 3 * 30 + 1
@@ -80,15 +83,15 @@ def test_fit_finds_masks_once_and_matches_classes_by_name(tmp_path, monkeypatch)
     assert_allclose(
         taught.predict(boxed[:2], verbose=0)[0], scores, atol=1e-5
     )  # One row per photo.
-    assert list(taught.evaluate(boxed, return_dict=True, verbose=0)) == ["loss"]
+    assert list(taught.evaluate(boxed, return_dict=True, verbose=0)) == ["accuracy", "loss"]
 
 
 def test_an_unnamed_model_takes_the_photos_classes_and_mistakes_are_named(outlined):
-    taught = ck.teach_compositionality(small_classifier())
+    taught = ck.teach_compositionality(small_classifier(), preprocess="raw")
     with pytest.raises(ValueError, match="Leave `y` out"):
         taught.fit(outlined, np.zeros(12))
     history = taught.fit(outlined, validation_data=outlined[:2], verbose=0).history
     assert taught.class_names == NAMES and "val_compositional_loss" in history
-    binary = ck.teach_compositionality(small_classifier("sigmoid", 1))
+    binary = ck.teach_compositionality(small_classifier("sigmoid", 1), preprocess="raw")
     with pytest.raises(ValueError, match="shows both or neither"):
         binary.fit(outlined.with_classes(NAMES[:2]))

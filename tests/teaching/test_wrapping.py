@@ -6,7 +6,7 @@ from keras import layers
 from numpy.testing import assert_allclose
 
 import comp_keras as ck
-from comp_keras.teaching.objects import fit_for_xla
+from comp_keras.teaching.objects import padded_for_xla
 from tests.helpers import small_classifier, small_cnn, small_net, stripes, two_object_scenes
 
 X, Y = two_object_scenes()
@@ -104,8 +104,8 @@ def test_a_part_that_is_called_for_inference_keeps_its_statistics():
 
 
 def test_both_streams_normalise_alike():
-    base = keras.Sequential([keras.Input((32, 32, 3)), layers.BatchNormalization()])
-    taught = ck.teach_compositionality(base, num_classes=3, variant="object_only")
+    base = keras.Sequential([keras.Input((32, 32, 3)), layers.BatchNormalization(name="norm")])
+    taught = ck.teach_compositionality(base, layers="norm", num_classes=3, variant="object_only")
     assert taught.train_on_batch(SINGLE, LABELS, return_dict=True)["compositional_loss"] < 1e-9
 
 
@@ -147,7 +147,9 @@ def test_validation_with_and_without_masks():
     with_masks = taught.fit(X, Y, validation_data=(X, Y), verbose=0).history
     assert with_masks["val_compositional_loss"][0] > 0
     plain = taught.evaluate(X["images"], Y, return_dict=True, verbose=0)
-    assert plain == {"loss": pytest.approx(with_masks["val_unmasked_loss"][0])}
+    assert plain == pytest.approx(
+        {"loss": with_masks["val_unmasked_loss"][0], "accuracy": with_masks["val_accuracy"][0]}
+    )
     stop = keras.callbacks.EarlyStopping(min_delta=10)
     history = taught.fit(
         X, Y, epochs=9, validation_data=(X["images"], Y), callbacks=[stop], verbose=0
@@ -166,6 +168,7 @@ def test_a_single_sigmoid_output_is_two_classes():
 def test_learns_under_mixed_precision_and_feeds_a_compositional_net(mixed_float16):
     base = small_cnn()
     taught = ck.teach_compositionality(base, num_classes=3)
+    taught.compile("adam")
     history = taught.fit(SINGLE, LABELS, epochs=30, verbose=0).history
     assert isinstance(taught.optimizer, keras.optimizers.LossScaleOptimizer)
     assert 0 < history["loss"][-1] < 0.9 * history["loss"][0]
@@ -186,8 +189,8 @@ def with_first(layer):
 @pytest.mark.parametrize(
     ("make", "arguments", "message"),
     [
-        (lambda: with_first(layers.RandomFlip()), {}, "together in the data pipeline"),
-        (small_classifier, {"preprocess": layers.Pipeline([layers.RandomZoom(0.1)])}, "RandomZoom"),
+        (lambda: with_first(layers.MixUp()), {}, "mixes images"),
+        (small_classifier, {"preprocess": layers.Pipeline([layers.CutMix()])}, "CutMix"),
         (lambda: Subclassed(raw_tf=True), {}, "keras.ops"),
         (lambda: keras.Sequential([layers.Conv2D(2, 1)]), {}, "keras.Input"),
         (small_cnn, {}, "num_classes"),
@@ -225,9 +228,9 @@ def test_teaching_under_xla_pads_and_checks_a_datasets_objects():
     x["object_labels"][3, 0] = 7
     taught = ck.teach_compositionality(small_classifier())
     taught.compile(jit_compile=True)
-    with pytest.raises(tf.errors.OpError, match="object_labels"):
+    with pytest.raises(ValueError, match="object_labels"):
         taught.fit(tf.data.Dataset.from_tensors((x, y)), verbose=0)
     widths = tf.data.Dataset.range(1, 19, 8).map(
         lambda n: ({"masks": [[[0]]], "object_labels": tf.zeros((1, n), "int32")}, y[:1])
     )
-    assert [x["object_labels"].shape[1] for x, _ in fit_for_xla(widths, 3, True)] == [16, 16, 64]
+    assert [x["object_labels"].shape[1] for x, _ in padded_for_xla(widths)] == [16, 16, 64]

@@ -10,6 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from comp_keras.backbones.graph import Graph
+from comp_keras.backbones.preprocessing import RAW, scales_its_input
 from comp_keras.compnet.amodal.detections import MIN_SCORE, read_detections
 from comp_keras.compnet.amodal.grid import enlarge_mask
 from comp_keras.compnet.amodal.pipeline import (
@@ -23,11 +25,11 @@ from comp_keras.core.checks import check_between
 from comp_keras.core.class_names import match_classes
 from comp_keras.core.distribution import on_one_device
 from comp_keras.core.labels import check_labels
+from comp_keras.core.pixels import check_scale
 from comp_keras.core.progress import loop_bar
 from comp_keras.core.tensors import traced
 from comp_keras.data.masks import encode_window
 from comp_keras.data.photos import Photo, Photos, count_without_mask
-from comp_keras.data.resizing import crops
 from comp_keras.models.fit_data import check_is_data
 from comp_keras.models.image_runner import ImageRunner
 
@@ -84,12 +86,12 @@ class PhotoRunner:
 
     def run(self, image: Tensor, boxes: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
         """As calling the runner, but inside a graph. A `class_id` of -1 explains the winner."""
-        runner, size = self.image_runner, self.image_runner.image_size
+        runner = self.image_runner
         if isinstance(runner.model, CompositionalNet):
             class_id = tf.fill(tf.shape(boxes)[:1], -1) if class_id is None else class_id
-            return explain_boxes(runner.model, image, boxes, class_id, size, runner.prepare)
+            return explain_boxes(runner.model, image, boxes, class_id, runner)
         probabilities = in_batches(
-            lambda batch: runner(crops(image, batch, size, margin=0))["probabilities"], (boxes,)
+            lambda batch: runner(runner.crops(image, batch, 0))["probabilities"], (boxes,)
         )
         return {"class_id": tf.argmax(probabilities, axis=-1), "probabilities": probabilities}
 
@@ -153,7 +155,7 @@ def explain_photo(
     pixels = _checked_image(image, model)
     detections = read_detections(boxes, pixels.shape[:2])
     ignored = detections.ignored(check_between("min_score", min_score, 0, 1, closed=True))
-    if model not in _RUNNERS:
+    if model not in _RUNNERS or _RUNNERS[model].image_runner.resizing != model.resizing:
         _RUNNERS[model] = PhotoRunner(ImageRunner(weakref.proxy(model), from_files=False))
     arrays = _RUNNERS[model](
         pixels, detections.boxes, _class_ids(class_id, len(ignored), model), ignored
@@ -170,12 +172,8 @@ def _checked_image(image: Any, model: CompositionalNet) -> Array:
             f"`image` must be one photo of shape (height, width, {max(channels)}), but has shape "
             f"{pixels.shape}. Read it with `comp_keras.data.read_image`."
         )
-    if pixels.dtype == np.uint8:
-        return pixels
-    if not np.isfinite(pixels).all():
-        raise ValueError("`image` holds NaN or infinity. Check how it is scaled.")
-    model.check_scale(pixels)
-    return pixels.astype("float32", copy=False)
+    check_scale([pixels], model.pixel_range, "values of `image`")
+    return pixels if pixels.dtype == np.uint8 else pixels.astype("float32", copy=False)
 
 
 def _class_ids(class_id: Any, count: int, model: CompositionalNet) -> Array:
@@ -201,7 +199,8 @@ def add_masks(
         photos: From `read_boxes`.
         model: A CompositionalNet that was adapted on photos, or a backbone. For a backbone, a
             CompositionalNet is first adapted to these photos. A pretrained one gives better masks.
-        preprocess: For a backbone, as in `compositional_net`.
+        preprocess: For a backbone, as in `compositional_net`. It is needed unless the backbone
+            scales its pixels itself.
         verbose: 0 hides the progress on standard error.
     """
     if not isinstance(photos, Photos):
@@ -214,7 +213,10 @@ def add_masks(
         if not isinstance(net, CompositionalNet):
             labelled = photos.with_classes([name for name, n in photos.counts().items() if n])
             count = len(labelled.class_names)
-            net = compositional_net(model, count, preprocess=preprocess, **_SMALLEST)
+            is_raw = preprocess is None and scales_its_input(Graph(model))
+            net = compositional_net(
+                model, count, preprocess=RAW if is_raw else preprocess, **_SMALLEST
+            )
             net.adapt(labelled, verbose=verbose)
         numbers = match_classes(labelled.class_names, net.class_names)
         steps = loop_bar(photos, "Masks from boxes", bool(verbose), unit="photo")

@@ -33,9 +33,10 @@ from comp_keras.compnet.auto.calibration import occlusion_stats
 from comp_keras.compnet.head import HeadScores, compete, summed_logits
 from comp_keras.compnet.inference import Prediction, Sublayers, describe, with_linear_term
 from comp_keras.compnet.model import CompositionalNet
-from comp_keras.core.aliases import Size, Tensor
+from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import BATCH_SIZE, argmax, shrink_mask, traced, unit_length
-from comp_keras.data.resizing import crops
+from comp_keras.data.resizing import MARGIN
+from comp_keras.models.image_runner import ImageRunner
 
 LEAST_SIDE = 0.25  # In pixels. A narrower box counts as empty.
 # The next two were chosen with DINOv2-S on PASCAL VOC's training photos.
@@ -66,8 +67,7 @@ def explain_boxes(
     image: Tensor,
     boxes: Tensor,
     class_id: Tensor,
-    size: Size,
-    prepare: Callable[[Tensor], Tensor],
+    runner: ImageRunner,
 ) -> dict[str, Tensor]:
     """Return the outputs that `output_specs` lists.
 
@@ -76,8 +76,7 @@ def explain_boxes(
         image: The photo, as (H, W, channels).
         boxes: (N, 4) boxes within the image, none of them empty. N may be 0.
         class_id: (N,) classes to explain, or -1 for the winner.
-        size: The height and width of the crops.
-        prepare: Turns a batch of crops into what the model takes.
+        runner: Cuts the crops, and turns them into what the model takes.
     """
     count = tf.shape(boxes)[0]
     spare = tf.cast(count == 0, "int32")  # The loops need a box, so a photo without any gets one.
@@ -88,7 +87,7 @@ def explain_boxes(
         return layout_of(boxes[near.row], near.boxes, tf.shape(image)[:2])
 
     layout = for_each(boxes, lay_out, CellLayout(_CELLS, _CELLS), in_crop=True)
-    segment = functools.partial(segment_boxes, model, prepare, size, image)
+    segment = functools.partial(segment_boxes, model, runner, image)
     alone = in_batches(segment, (boxes, layout, class_id))
     outputs = resolve_overlaps(model.sublayers, alone, boxes, class_id)
     outputs["in_front"] = outputs["in_front"][:, :count]
@@ -100,8 +99,7 @@ def explain_boxes(
 
 def segment_boxes(
     model: CompositionalNet,
-    prepare: Callable[[Tensor], Tensor],
-    size: Size,
+    runner: ImageRunner,
     image: Tensor,
     boxes: Tensor,
     layout: CellLayout,
@@ -111,15 +109,15 @@ def segment_boxes(
     sublayers, segmentation_head = model.sublayers, model.sublayers.segmentation_head
 
     def run_backbone(pixels: Tensor) -> tuple[list[Tensor], Tensor]:
-        images, inpainted = model.inpaint(prepare(pixels))
+        images, inpainted = model.inpaint(runner.prepare(pixels))
         units = [unit_length(tf.cast(x, "float32")) for x in model.backbone_features(images)]
         return units, tf.zeros_like(pixels[..., 0]) if inpainted is None else inpainted
 
-    pixels = crops(image, boxes, size)
+    pixels = runner.crops(image, boxes, MARGIN)
     features, inpainted = run_backbone(pixels)
     cells = segmentation_head.cells(features)
     if not model.knows_boxes:  # Its heads were adapted on tight crops, so they need one too.
-        features, inpainted = run_backbone(crops(image, boxes, size, margin=0))
+        features, inpainted = run_backbone(runner.crops(image, boxes, 0))
     segmenter = ForegroundSegmenter(cells, layout)
     weights = segmenter.pooling_weights()
     prediction = classify_boxes(sublayers, features, weighted_mean(cells, weights))
@@ -202,7 +200,7 @@ def classify_boxes(
     heads, segmentation_head = sublayers.heads, sublayers.segmentation_head
     head_scores = whole = [head.score(maps) for head, maps in zip(heads, features, strict=True)]
     if lost is not None:
-        fractions = (shrink_mask(lost, maps)[..., 0] for maps in features)
+        fractions = (shrink_mask(sublayers.view.cut(lost), maps)[..., 0] for maps in features)
         head_scores = list(map(_without_cells, whole, fractions))
     logits = summed_logits(heads, head_scores)
     if sublayers.linear_term is not None:

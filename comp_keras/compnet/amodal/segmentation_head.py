@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import ops
 from sklearn.cluster import KMeans
 
+from comp_keras.backbones.view import View
 from comp_keras.compnet.amodal.foreground import ForegroundSegmenter
 from comp_keras.compnet.amodal.grid import (
     BOX_CELLS,
@@ -60,10 +61,12 @@ class SegmentationHead(OptionalLayer, saved_as="outliner", since_format=3):
     Args:
         num_classes: The model's number of classes.
         depth: The channels of all feature layers together.
+        view: The part of a crop that the feature maps span.
     """
 
-    def __init__(self, num_classes: int, depth: int) -> None:
+    def __init__(self, num_classes: int, depth: int, view: View) -> None:
         super().__init__()
+        self.view = view
         self.flag = self.add_table("knows_boxes")
         self.mean = self.add_table("mean", (depth,))
         self.foreground_weights = self.add_table("looks", (num_classes, depth))
@@ -79,7 +82,7 @@ class SegmentationHead(OptionalLayer, saved_as="outliner", since_format=3):
 
     def cells(self, features: Sequence[Tensor]) -> Tensor:
         """Join each layer's (B, h, w, D) maps into (B, cells, depth) centred unit features."""
-        units = [unit_length(tf.cast(maps, "float32")) for maps in features]
+        units = [self.view.place(unit_length(tf.cast(maps, "float32"))) for maps in features]
         joined = tf.concat([_on_grid(maps) for maps in units], axis=-1) / len(units) ** 0.5
         return unit_length(tf.reshape(joined, (-1, GRID * GRID, joined.shape[-1])) - self.mean)
 

@@ -18,7 +18,7 @@ from comp_keras.core.sequences import batched, stable_key
 from comp_keras.core.tensors import BATCH_SIZE, traced
 from comp_keras.data.masks import box_window, decode_window
 from comp_keras.data.photos import Photo, Photos, marked_hidden
-from comp_keras.data.resizing import crop
+from comp_keras.data.resizing import ANTIALIASED, crop
 
 # All of these were set by hand.
 FEWEST_UNMARKED = 10  # A class with fewer unmarked objects is clustered from its marked ones too.
@@ -39,10 +39,17 @@ class CropStream:
         channels: 3, or 1 for grey.
         margin: What a crop adds around its box, as a fraction of the box's sides.
         seed: Decides which photos are held out.
+        resizing: How a crop is resized.
     """
 
     def __init__(
-        self, photos: Photos, size: Size, channels: int, margin: float, seed: int = 0
+        self,
+        photos: Photos,
+        size: Size,
+        channels: int,
+        margin: float,
+        seed: int = 0,
+        resizing: str = ANTIALIASED,
     ) -> None:
         self.photos, self.shape, self._seed = photos, (*size, channels), seed
         self._unmarked = Counter(
@@ -50,7 +57,7 @@ class CropStream:
         )
 
         def cut(image: Array, box: Array) -> Array:
-            pixels = tf.clip_by_value(crop(image, box, size, margin), 0, 255)
+            pixels = tf.clip_by_value(crop(image, box, size, margin, resizing), 0, 255)
             return tf.image.rgb_to_grayscale(pixels) if channels == 1 else pixels
 
         self._cut = traced(cut, input_signature=[_IMAGE, _BOX])

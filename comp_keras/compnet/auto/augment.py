@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from comp_keras.backbones.view import WHOLE, View
 from comp_keras.compnet.amodal.grid import box_of_crop
 from comp_keras.compnet.auto import painting
 from comp_keras.compnet.auto.thin_filter import ThinFilter
@@ -112,7 +113,10 @@ def augmented_images(
 
 
 def add_augmented_images(
-    dataset: FeatureDataset, augmented: Iterable[AugmentedImage], thin_filter: ThinFilter | None
+    dataset: FeatureDataset,
+    augmented: Iterable[AugmentedImage],
+    thin_filter: ThinFilter | None,
+    view: View = WHOLE,
 ) -> FeatureDataset:
     """Run the backbone on augmented images. The thin filter runs first, as it will in use."""
     store, examples = dataset.store, list(dataset.augmented)
@@ -123,20 +127,23 @@ def add_augmented_images(
         if inpaint:
             images, inpainted = map(np.asarray, inpaint(images))
         for row, entry, found in zip(store.extend(images), batch, inpainted, strict=True):
-            examples.append(_as_example(store, row, entry, found))
+            examples.append(_as_example(store, row, entry, found, view))
     return dataclasses.replace(dataset, augmented=examples)
 
 
-def _as_example(store: FeatureStore, row: int, entry: AugmentedImage, inpainted: Array) -> Example:
+def _as_example(
+    store: FeatureStore, row: int, entry: AugmentedImage, inpainted: Array, view: View
+) -> Example:
     """Describe a stored image. What the thin filter has inpainted no longer counts as covered."""
-    covered = entry.mask * (1 - inpainted)
+    mask, inpainted = (np.asarray(view.cut(x[None]))[0] for x in (entry.mask, inpainted))
+    covered = mask * (1 - inpainted)
     return dataclasses.replace(
         entry.source,
         row=row,
         original=entry.source.row,
         kind=entry.kind,
         box=None if entry.kind == TRUNCATED else entry.source.box,
-        occluded_fraction=float(entry.mask.mean()),
+        occluded_fraction=float(mask.mean()),
         inpainted_fraction=float(inpainted.mean()),
         masks=[shrink_array(covered, store.grid([row], layer)) for layer in range(store.columns)],
     )

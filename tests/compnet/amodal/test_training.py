@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -11,7 +10,7 @@ from PIL import Image
 import comp_keras as ck
 from comp_keras.compnet import adapt
 from comp_keras.compnet.amodal.training_crops import CropStream, background_patches
-from tests.helpers import FIXTURES, NAMES, disc_photo, small_cnn, small_net, write_disc_photos
+from tests.helpers import NAMES, disc_photo, small_cnn, small_net, write_disc_photos
 
 BOXES = np.float32([[10, 10, 50, 50], [32, 14, 72, 54], [90, 30, 126, 66]])
 
@@ -32,8 +31,6 @@ def test_other_classes_and_needless_arguments_are_refused(disc_photos):
         small_net(class_names=[*NAMES[:2], "cow"]).adapt(disc_photos)
     with pytest.raises(ValueError, match="Leave `y` out"):
         small_net().fit(disc_photos, [0, 1])
-    with pytest.raises(TypeError, match="`explain_photo`"):
-        keras.saving.load_model(FIXTURES / "format_1" / "paper.keras").explain(disc_photos)
 
 
 def test_a_files_masks_teach_the_shapes(tmp_path):
