@@ -5,6 +5,7 @@ import importlib
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -27,7 +28,7 @@ from tests.helpers import (
     write_folder,
 )
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def samples(page):
@@ -61,6 +62,9 @@ def readers_files(tmp_path, monkeypatch, page):
         monkeypatch.setattr(module, name, backbone)
     for folder in ("photos/train", "photos/test", "photos/other_things", "textures"):
         write_folder(tmp_path / folder, 1)
+    for path in Path("photos/train").rglob("*.png"):
+        Path("photos/masks").mkdir(exist_ok=True)
+        Image.fromarray(np.tri(40, 48, dtype=bool)).save(Path("photos/masks", path.name))
     shutil.copy("textures/blue/0.png", "photo.jpg")
     (tmp_path / "cutouts").mkdir()
     Image.radial_gradient("L").convert("LA").resize((20, 20)).rotate(30).save("cutouts/a.png")
@@ -71,18 +75,8 @@ def readers_files(tmp_path, monkeypatch, page):
     # A taught model is much quicker to export. tests/serving covers exports of CompositionalNets.
     model = "taught" if page.stem == "serving" else "compositional_net"
     shutil.copy(FIXTURES / "format_3" / f"{model}.keras", "model.keras")
-    classifiers = [
-        backbone(top=[layers.GlobalAveragePooling2D(), layers.Dense(count)]) for count in (3, 6)
-    ]
-    classifiers[0].save("my_own_classifier.keras")
-    images, labels = stripes(2, (side, side))[0], np.arange(6)
-    return {
-        "classifier": classifiers[1],
-        "images": images,
-        "labels": labels,
-        "masks": (images[..., 0] > 25).astype(int),
-        "object_labels": labels[:, None],
-    }
+    backbone(top=[layers.GlobalAveragePooling2D(), layers.Dense(3)]).save("my_own_classifier.keras")
+    return {"images": stripes(2, (side, side))[0], "labels": np.arange(6)}
 
 
 @pytest.mark.slow

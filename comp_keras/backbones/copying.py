@@ -1,9 +1,8 @@
 """Making a backbone: a copy of a user's model, up to the layers whose features we use.
 
 The user's model is never changed. A layer is copied through its config, which a custom layer may
-not fill in completely, so every copy is checked against its original. If one fails this, the layers
-come from a copy of the whole model, whose own config may be complete. Failing that too, the layer
-gets a `StandIn`.
+not fill in completely, so every copy is checked against its original. A layer that fails this gets
+a `StandIn` instead. Such a backbone can still be saved if the whole model's config is complete.
 """
 
 import contextlib
@@ -89,88 +88,77 @@ def copy_up_to(
     values, copies = _call_copies(graph, slots, images, stand_ins=())
     if unfaithful := _unfaithful_copies(graph, slots, copies, shape):
         values, copies = _call_copies(graph, slots, images, stand_ins=unfaithful)
-    if any(isinstance(copy, StandIn) for copy in copies.values()):
+    if stand_ins := {key for key, copy in copies.items() if isinstance(copy, StandIn)}:
         with contextlib.suppress(*_CONFIG_ERRORS):
-            return _rebuilt_backbone(graph, slots, shape, after)
+            return _rebuilt_backbone(graph, slots, shape, after, stand_ins)
     outputs = [after[slot](values[slot]) if slot in after else values[slot] for slot in slots]
     return keras.Model(images, outputs, name="backbone")
 
 
 @keras.saving.register_keras_serializable("comp_keras")
 class RebuiltBackbone(keras.Model):
-    """The layers of a model up to some of its steps. It is saved as the config of the whole model.
+    """A backbone with `StandIn` layers. It is saved as the config of the model that it came from.
 
     Args:
-        base_config: The serialised model.
-        size: The height and width at which it is traced.
-        shape: The shape of the images that the backbone takes.
-        steps: For each output, the position of its step among the `numbered_steps`.
+        plan: JSON of that `model`, the `size` at which it is traced, the `shape` of the backbone's
+            images, and the positions among the `numbered_steps` of the `outputs` and `stand_ins`.
         after: For each output, a layer to apply to it, or None.
+        trainable: As for any layer.
     """
 
-    def __init__(
-        self,
-        base_config: str,
-        size: Sequence[int],
-        shape: Sequence[int | None],
-        steps: Sequence[int],
-        after: Sequence[keras.Layer | None],
-        trainable: bool = True,
-    ) -> None:
-        graph = Graph(_from_json(base_config), (size[0], size[1]))
-        slots = [graph.numbered_steps[number].outputs[0] for number in steps]
-        images, layers = keras.Input(tuple(shape), name=_INPUT_NAME), {}
-
-        def call(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if isinstance(layer := step.operation, keras.Layer):
-                layer.name, layers[step.outputs[0].index] = _flat_name(step), layer
-            return layer(*args, **_without_training_mode(step, kwargs))
-
-        values = graph.run(images, slots, call)
-        outputs = [
-            x(values[slot]) if x else values[slot] for x, slot in zip(after, slots, strict=True)
-        ]
+    def __init__(self, plan: str, after: Sequence[Any], trainable: bool = True) -> None:
+        parts = json.loads(plan)
+        graph = Graph(keras.saving.deserialize_keras_object(parts["model"]), tuple(parts["size"]))
+        steps, images = graph.numbered_steps, keras.Input(tuple(parts["shape"]), name=_INPUT_NAME)
+        slots = [steps[number].outputs[0] for number in parts["outputs"]]
+        stand_ins = {id(steps[number].operation) for number in parts["stand_ins"]}
+        values, copies = _call_copies(graph, slots, images, stand_ins)
+        for key in stand_ins:
+            copies[key].is_rebuilt = True
+        pairs = zip(after, slots, strict=True)
+        outputs = [layer(values[slot]) if layer else values[slot] for layer, slot in pairs]
         super().__init__(images, outputs, name="backbone")
-        self.trainable = trainable
-        # Held by functions, these are not taken for parts of the model's state.
-        self.layers_by_slot = lambda: layers
-        self._arguments = lambda: (base_config, list(size), list(shape), list(steps), list(after))
+        self.trainable, self._plan = trainable, plan
+        # As a plain list, these would be saved under other names than a plain backbone's layers.
+        self.copied_layers = copies.values
+        self._after = json.dumps(keras.saving.serialize_keras_object(list(after)))
 
     def get_config(self) -> dict[str, Any]:
-        keys = ("base_config", "size", "shape", "steps", "after")
-        config = dict(zip(keys, self._arguments(), strict=True), trainable=self.trainable)
-        return config | {"after": keras.saving.serialize_keras_object(config["after"])}
+        return {"plan": self._plan, "after": self._after, "trainable": self.trainable}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "RebuiltBackbone":
-        return cls(**config | {"after": keras.saving.deserialize_keras_object(config["after"])})
-
-
-def _from_json(config: str) -> keras.Model:
-    return keras.saving.deserialize_keras_object(json.loads(config))
+        after = keras.saving.deserialize_keras_object(json.loads(config["after"]))
+        return cls(config["plan"], after, config["trainable"])
 
 
 def _rebuilt_backbone(
-    graph: Graph, slots: Sequence[Slot], shape: Shape, after: Mapping[Slot, keras.Layer]
+    graph: Graph,
+    slots: Sequence[Slot],
+    shape: Shape,
+    after: Mapping[Slot, keras.Layer],
+    stand_ins: Collection[int],
 ) -> RebuiltBackbone:
     """As `copy_up_to`, through the whole model's config. It raises an error if that fails too."""
     with warnings.catch_warnings(action="ignore"):  # Keras warns of lambdas that it cannot save.
-        config = {**keras.saving.serialize_keras_object(graph.model), "compile_config": None}
-    number_of = {step.outputs[0]: number for number, step in enumerate(graph.numbered_steps)}
+        config = keras.saving.serialize_keras_object(graph.model)
+    steps = graph.numbered_steps
+    plan = {
+        "model": {**config, "compile_config": None},
+        "size": graph.input.shape[1:3],
+        "shape": shape,
+        "outputs": [[step.outputs[0] for step in steps].index(slot) for slot in slots],
+        "stand_ins": [n for n, step in enumerate(steps) if id(step.operation) in stand_ins],
+    }
     classes = {type(x).__name__: type(x) for x in all_layers(graph.model) if not _is_from_keras(x)}
     with keras.saving.custom_object_scope(classes):
-        backbone = RebuiltBackbone(
-            json.dumps(config),
-            graph.input.shape[1:3],
-            shape,
-            [number_of[slot] for slot in slots],
-            [after.get(slot) for slot in slots],
-        )
-    copies = {}
-    for step in graph.steps_for(slots):
-        if isinstance(step.operation, keras.Layer):
-            copies[id(step.operation)] = backbone.layers_by_slot()[step.outputs[0].index]
-            _copy_weights(step.operation, copies[id(step.operation)])
+        backbone = RebuiltBackbone(json.dumps(plan), [after.get(slot) for slot in slots])
+    # `_call_copies` meets the layers of both models in the same order.
+    used = (step.operation for step in graph.steps_for(slots) if not _crops_only_in_training(step))
+    originals = {id(layer): layer for layer in used if isinstance(layer, keras.Layer)}
+    copies = dict(zip(originals, backbone.copied_layers(), strict=True))
+    for key, layer in originals.items():
+        _copy_weights(layer, copies[key])
     if _unfaithful_copies(graph, slots, copies, shape):
         raise ValueError("The model's config does not describe all of its layers.")
     return backbone
@@ -257,7 +245,9 @@ def _from_config(layer: keras.Layer, name: str) -> keras.Layer:
         # A copy through the config would lose the global variables that the function uses.
         return keras.layers.Lambda(layer.function, arguments=layer.arguments, name=name)
     with warnings.catch_warnings(action="ignore"):  # Keras warns of lambdas that it cannot save.
-        config = {**layer.get_config(), "name": name, "trainable": True}
+        config = {**layer.get_config(), "name": name}
+    if "trainable" in config:  # A `Pipeline` takes no such argument.
+        config["trainable"] = True
     # A config holds only the names of custom functions and layers, which Keras cannot look up
     # unless they are registered. So we pass the functions and classes themselves.
     callables = {key: value for key in config if callable(value := getattr(layer, key, None))}

@@ -24,6 +24,7 @@ class StandIn(keras.layers.Layer):
         # As a plain attribute, the original would become a sublayer, and be frozen and trained.
         self._original = lambda: original
         self.supports_masking = original.supports_masking
+        self.is_rebuilt = False  # Whether its backbone makes the original anew when it is loaded.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._original().built:  # A layer for preprocessing may not have been called yet.
@@ -63,6 +64,8 @@ class StandIn(keras.layers.Layer):
 
     def save_assets(self, folder: str) -> None:
         """Refuse to be saved. Keras calls this for a whole model, but not for its weights alone."""
+        if self.is_rebuilt:
+            return
         kind = type(self._original())
         takes_kwargs = inspect.getfullargspec(kind.__init__).varkw is not None
         raise ValueError(

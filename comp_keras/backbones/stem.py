@@ -5,7 +5,8 @@ tried on a test image, to see whether it moves pixels and how a mask can follow 
 """
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -13,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.backbones.graph import PROBE_SIDE, Graph, Step, image_shape, infer
+from comp_keras.backbones.graph import PROBE_SIDE, Graph, Step, all_layers, image_shape, infer
 from comp_keras.backbones.preprocessing import FamilyPreprocessing
 from comp_keras.core.aliases import Array, Size, Tensor
 
@@ -97,14 +98,13 @@ class Stem:
 
     def _mover_for(self, step: Step) -> Mover | None:
         layer, (args, _) = step.operation, step.arguments
+        inside = all_layers(layer) if isinstance(layer, keras.Layer) else []
+        for mixing in filter(_mixes_images, inside if self._training else ()):
+            raise ValueError(
+                f"Layer {step.name!r} ({type(mixing).__name__}) mixes images, so no mask fits its "
+                "result. Take it out of the model."
+            )
         if is_keras_image_layer(layer):
-            if self._training and {kind.__name__ for kind in type(layer).__mro__} & {
-                *_MIXING_LAYERS
-            }:
-                raise ValueError(
-                    f"Layer {step.name!r} ({type(layer).__name__}) mixes images, so no mask fits "
-                    "its result. Take it out of the model."
-                )
             return _move_by_keras
         if step.inputs != list(args[:1]) or not _may_move_pixels(step):
             return None
@@ -114,22 +114,27 @@ class Stem:
             return None
         if all(np.array_equal(result, results[0]) for result in results):
             return _move_by_coordinates
-        with contextlib.suppress(ValueError, TypeError, tf.errors.OpError):
-            inputs = tf.constant(pattern), tf.constant(pattern[..., :1] / -255)
-            pairs = [map(_as_array, _move_as_channel(function, *inputs)) for _ in range(_DRAWS)]
-            if all(_line_up(images, masks.round() == -1) for images, masks in pairs):
-                return _move_as_channel
+        inputs = tf.constant(pattern), tf.constant(pattern[..., :1] / -255)
+        for mover in (functools.partial(_move_inside, inside), _move_as_channel):
+            with contextlib.suppress(ValueError, TypeError, tf.errors.OpError):
+                pairs = (map(_as_array, mover(function, *inputs)) for _ in range(_DRAWS))
+                if all(_line_up(images, masks.round() == -1) for images, masks in pairs):
+                    return mover
         if not self._training:
             return None
         raise ValueError(
-            f"Layer {step.name!r} moves the images at random, and their masks cannot follow. Write "
-            "it with Keras's augmentation layers, in a `Sequential` or a `Pipeline`."
+            f"Layer {step.name!r} moves the images at random, and their masks cannot follow. Move "
+            "them with Keras's augmentation layers instead, or in the data pipeline."
         )
 
 
 def is_keras_image_layer(layer: Any) -> bool:
     """Recognise Keras's layers that augment, resize or crop. Their base class is not public."""
     return hasattr(layer, "transform_segmentation_masks")
+
+
+def _mixes_images(layer: keras.Layer) -> bool:
+    return any(kind.__name__ in _MIXING_LAYERS for kind in type(layer).__mro__)
 
 
 def _may_move_pixels(step: Step) -> bool:
@@ -149,6 +154,27 @@ def _may_move_pixels(step: Step) -> bool:
 def _move_by_keras(layer: Any, images: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
     outputs = layer({"images": images, "segmentation_masks": masks})
     return outputs["images"], outputs["segmentation_masks"]
+
+
+def _move_inside(
+    inside: Sequence[keras.Layer], layer: Any, images: Tensor, masks: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Hand the masks to each of Keras's image layers that a user's own layer calls."""
+
+    def call_with_masks(inner: keras.Layer, data: Any, **kwargs: Any) -> Any:
+        nonlocal masks
+        call = functools.partial(type(inner).call, inner, **kwargs)
+        outputs, masks = _move_by_keras(call, data, masks)
+        return outputs
+
+    found = list(filter(is_keras_image_layer, inside))
+    nested = {id(part) for inner in found for part in all_layers(inner)[1:]}
+    with contextlib.ExitStack() as stack:
+        for inner in (inner for inner in found if id(inner) not in nested):
+            inner.call = functools.partial(call_with_masks, inner)
+            stack.callback(delattr, inner, "call")
+        outputs = layer(images)
+    return outputs, masks
 
 
 def _move_as_channel(layer: Any, images: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:

@@ -119,8 +119,8 @@ def _train_on_scenes(scenes: Scenes, with_masks: bool) -> keras.Model:
     if with_masks:
         model = teach_compositionality(model, preprocess="raw", class_names=CLASS_NAMES, seed=0)
     else:
-        model.compile("adam", Crossentropy(from_logits=True))
         batches = batches.map(lambda x, y: (x["images"], y))
+    model.compile("adam", Crossentropy(from_logits=True))
     model.fit(batches, epochs=20, shuffle=False, verbose=0)
     return model
 

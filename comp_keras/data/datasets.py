@@ -18,8 +18,8 @@ from comp_keras.data.resizing import ANTIALIASED, BILINEAR, NEAREST
 
 # These transformations of a `tf.data.Dataset` cannot change what a label means. `map` can.
 _KEEPS_LABELS = re.compile(
-    "AssertCardinality|Batch|Cache|Concatenate|Filter|IgnoreErrors|Options|Prefetch|Rebatch|Repeat"
-    "|Shard|Shuffle|Skip|Take|Unbatch"
+    "_?(AssertCardinality|(Padded|Parallel)?Batch|Cache|Concatenate|Filter|IgnoreErrors|Options"
+    "|Prefetch|Rebatch|Repeat|Shard|Shuffle|Skip|Take|Unbatch)"
 )
 
 
@@ -76,7 +76,7 @@ def mapped(stream: Any, change: Callable[[Any], Any]) -> Any:
 class _MappedPyDataset(keras.utils.PyDataset):
     def __init__(self, source: keras.utils.PyDataset, change: Callable[[Any], Any]) -> None:
         super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
-        self._source, self._change = source, change
+        self._source, self._change, self.resizing = source, change, resizing_of(source)
 
     @property
     def num_batches(self) -> int | None:
@@ -142,7 +142,8 @@ def classes_of(stream: Any) -> StreamClasses | None:
     for other in (other for other in found if other.names != found[0].names):
         raise ValueError(
             f"The dataset joins others whose `class_names` differ: {found[0].names} and "
-            f"{other.names}. Read all with the same `class_names`."
+            f"{other.names}. Read all with the same `class_names`, or set the final dataset's "
+            "`class_names` to what its labels mean."
         )
     return StreamClasses(found[0].names, all(x.is_certain for x in found)) if found else None
 
@@ -169,5 +170,5 @@ def _lookup(stream: Any, names: Sequence[str]) -> Iterator[tuple[Any, bool]]:
             yield values[0], keeps_labels
         elif isinstance(source, tf.data.Dataset):
             # Every transformation drops the attributes, and only `_inputs` leads back to them.
-            keeps_labels = keeps_labels and bool(_KEEPS_LABELS.search(type(source).__name__))
+            keeps_labels = keeps_labels and bool(_KEEPS_LABELS.match(type(source).__name__))
             waiting += [(inner, keeps_labels) for inner in source._inputs()]

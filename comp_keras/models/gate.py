@@ -154,4 +154,4 @@ class Gate:
             check(*values)
             return batch
         with tf.control_dependencies([tf.numpy_function(check, values, "bool")]):
-            return tf.nest.map_structure(tf.identity, batch)
+            return tf.nest.map_structure(lambda x: None if x is None else tf.identity(x), batch)

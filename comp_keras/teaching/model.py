@@ -173,7 +173,7 @@ class TaughtModel(Wrapper):
         if not 0 <= gamma <= 1:
             raise ValueError(f"`gamma` must be from 0 to 1, but got {gamma}.")
         if image_shape and not base_model.built:  # Loading would build it only after this call.
-            base_model(keras.Input(tuple(image_shape)))
+            _build(base_model, tuple(image_shape))
         graph = image_graph(base_model, kwargs["preprocess"])
         activation, num_outputs = output_activation(graph), graph.outputs[0].shape[-1]
         if multi_label and activation == "softmax":
@@ -475,6 +475,12 @@ class TaughtModel(Wrapper):
         if not binary and (self.num_outputs == 1 or has_class_columns(y, self.num_outputs)):
             labels = ops.one_hot(labels, self.num_outputs)
         return ops.cast(ops.reshape(labels, (-1, *y.shape[1:])), y.dtype)
+
+
+def _build(model: keras.Model, shape: Shape) -> None:
+    """Build a model. A `Sequential` that was built by a call keeps to that call's batch size."""
+    first = model.get_config()["layers"][0]["config"] if isinstance(model, keras.Sequential) else {}
+    model(keras.Input(shape, batch_size=first.get("batch_shape", [None])[0]))
 
 
 def _weight_per_layer(weight: Any, layers: list[str]) -> list[float | str]:

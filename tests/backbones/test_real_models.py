@@ -187,6 +187,28 @@ def test_a_kerashub_task_keeps_its_preprocessor_and_can_be_saved(tmp_path):
         ck.teach_compositionality(task, preprocess="mobilenet")
 
 
+def test_the_weights_of_such_a_backbone_lie_as_those_of_one_that_cannot_be_saved(tmp_path):
+    task = Task(3.0)
+    plain = tiny_net(keras.Model(task.input, task.output), preprocess=task.preprocessor)
+    plain.adapt(IMAGES, LABELS, verbose=0)
+    plain.save_weights(tmp_path / "m.weights.h5")
+    rebuilt = tiny_net(Task(3.0))
+    rebuilt.load_weights(tmp_path / "m.weights.h5")
+    assert_array_equal(rebuilt.features(IMAGES), plain.features(IMAGES))
+
+
+def test_a_sequential_without_an_input_and_with_a_pipeline_is_saved(tmp_path):
+    front = layers.Pipeline([layers.RandomFlip(), layers.Rescaling(1 / 255)])
+    base = keras.Sequential([front, layers.Conv2D(8, 4, 4), layers.Flatten(), layers.Dense(3)])
+    base(IMAGES)
+    net = tiny_net(base, preprocess=layers.Pipeline([layers.RandomZoom(0.1)]))
+    net.adapt(IMAGES, LABELS, verbose=0)
+    for model in (net, ck.teach_compositionality(base)):
+        model.save(tmp_path / "m.keras")
+        loaded = keras.saving.load_model(tmp_path / "m.keras")
+        assert_allclose(loaded(IMAGES, training=False), model(IMAGES, training=False), atol=1e-6)
+
+
 def test_a_compiled_classifier_leaves_a_compositional_net_its_recipe():
     base = tiny_classifier(classes=4)
     base.compile(keras.optimizers.Adam(0.5), "mse")

@@ -27,6 +27,16 @@ class Converter(layers.Layer):
         return resized * np.float32([1 / 255, 1 / 250, 1 / 245])
 
 
+class Augmenter(layers.Layer):
+    def build(self, shape):
+        self.steps = [layers.RandomRotation(0.3, seed=1), layers.RandomSaturation((0.5, 0.6))]
+
+    def call(self, images, training=None):
+        for step in self.steps if training else ():
+            images = step(images)
+        return images
+
+
 MOVING = {
     "flip": lambda: layers.RandomFlip(seed=1),
     "rotation": lambda: layers.RandomRotation(0.3, fill_mode="constant", seed=1),
@@ -41,6 +51,7 @@ MOVING = {
     "padding": lambda: layers.ZeroPadding2D(((12, 0), (0, 8))),
     "pipeline": lambda: layers.Pipeline([layers.RandomFlip(seed=1), layers.CenterCrop(40, 40)]),
     "converter": Converter,
+    "own layer": Augmenter,
     "tf.image": lambda: layers.Lambda(tf.image.random_flip_left_right),
 }
 
