@@ -43,6 +43,8 @@ def image_graph(
 class Stem:
     """The steps of a graph up to the last one that augments the images or moves their pixels.
 
+    Resizing a whole image does not count, since a mask of any size spans its whole image.
+
     Args:
         graph: From `image_graph`.
         training: The mode in which the steps will run.
@@ -104,13 +106,18 @@ class Stem:
                 f"Layer {step.name!r} ({type(mixing).__name__}) mixes images, so no mask fits its "
                 "result. Take it out of the model."
             )
+        if isinstance(layer, keras.layers.Resizing) and not (
+            layer.crop_to_aspect_ratio or layer.pad_to_aspect_ratio
+        ):
+            return None
         if is_keras_image_layer(layer):
             return _move_by_keras
         if step.inputs != list(args[:1]) or not _may_move_pixels(step):
             return None
         function, pattern = self._as_function(step), _test_pattern(step.inputs[0].shape)
         results = [_as_array(function(tf.constant(pattern))) for _ in range(_DRAWS)]
-        if all(_line_up(pattern, result) for result in results):
+        stretched = np.asarray(_resized_like(pattern, results[0]))
+        if all(_line_up(stretched, result) for result in results):
             return None
         if all(np.array_equal(result, results[0]) for result in results):
             return _move_by_coordinates
@@ -200,11 +207,11 @@ def _move_by_coordinates(layer: Any, images: Tensor, masks: Tensor) -> tuple[Ten
 
 
 def _resized_like(masks: Tensor, images: Tensor) -> Tensor:
-    """Follow the steps that shrink the whole image, such as pooling."""
+    """Follow the steps that only resize the whole image."""
     if masks.shape[1:3] == images.shape[1:3] and None not in masks.shape[1:3]:
         return masks
     resized = tf.image.resize(masks, tf.shape(images)[1:3], "nearest")
-    return tf.ensure_shape(resized, (None, *images.shape[1:3], 1))
+    return tf.ensure_shape(resized, (None, *images.shape[1:3], masks.shape[3]))
 
 
 def _test_pattern(shape: tuple[Any, ...]) -> Array:

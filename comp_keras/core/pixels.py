@@ -33,6 +33,10 @@ class PixelRange(NamedTuple):
         return max(-self.low, self.high)
 
     @property
+    def is_centred(self) -> bool:
+        return self.low < -0.3 * self.magnitude
+
+    @property
     def is_like_pixels(self) -> bool:
         """Whether this is the range of usual photos from 0 to 255."""
         return self.low >= _LOWEST and WHITE / 4 < self.high <= _HIGHEST
@@ -40,14 +44,13 @@ class PixelRange(NamedTuple):
     @property
     def is_preprocessed(self) -> bool:
         """Whether this is what a usual preprocessing makes of the range from 0 to 255."""
-        is_centred = self.low < _LOWEST and self.high < WHITE
-        return is_centred or 0.4 < self.magnitude < _STANDARDISED_HIGH
+        is_shifted = self.low < _LOWEST and self.high < WHITE
+        return is_shifted or 0.4 < self.magnitude < _STANDARDISED_HIGH
 
     def resembles(self, other: "PixelRange") -> bool:
         """Tell whether two ranges have about the same size, and are both centred or both not."""
         ratio = self.magnitude / max(other.magnitude, 1e-30)
-        centred = [span.low < -0.3 * span.magnitude for span in (self, other)]
-        return 1 / _OTHER_SCALE < ratio < _OTHER_SCALE and centred[0] == centred[1]
+        return 1 / _OTHER_SCALE < ratio < _OTHER_SCALE and self.is_centred == other.is_centred
 
     def __str__(self) -> str:
         return f"from {self.low:.3g} to {self.high:.5g}"
@@ -87,12 +90,17 @@ class PixelSample:
         values = np.concatenate(self._values)
         may_be_dark = self.count < _FEW_IMAGES and self._low >= 0 and not np.any(values % 1)
         found = f"The {self.what} range {self.range}"
+        low, high = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS])
         if not expected.is_like_pixels:
-            ratio = self.range.magnitude / max(expected.magnitude, 1e-30)
-            if ratio > _OTHER_SCALE or (ratio < 1 / _OTHER_SCALE and not may_be_dark):
+            ratio = self.range.magnitude / expected.magnitude
+            if (
+                ratio > _OTHER_SCALE
+                or (ratio < 1 / _OTHER_SCALE and not may_be_dark)
+                or (expected.is_centred and self._low >= 0 and self.count >= _FEW_IMAGES)
+                or (expected.low >= 0 and low < -expected.high / 2)
+            ):
                 return f"{found}, but the model was trained on images {expected}. Scale them alike."
             return None
-        low, high = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS])
         is_small = self.range.magnitude < _STANDARDISED_HIGH
         if low < _LOWEST or (is_small and low < -0.25 * max(high, 1)):
             remedy = "They seem preprocessed already, which would happen twice. Leave that step out"
@@ -106,10 +114,10 @@ class PixelSample:
 
 
 def check_scale(images: Iterable[Array], expected: PixelRange | None, what: str) -> None:
-    """Refuse single images, of any sizes, that hold NaN or do not have the `expected` scale."""
+    """Refuse images or batches, of any sizes, that hold NaN or miss the `expected` scale."""
     sample = PixelSample(what)
     for image in images:
-        sample.add(image[None])
+        sample.add(image if image.ndim == 4 else image[None])
     if fault := sample.fault(expected):
         raise ValueError(fault)
 

@@ -106,7 +106,7 @@ class Measured:
         """Return the checked images of an array or of any data."""
         if isinstance(images, Scenes | Files) or is_stream(images):
             return self.scenes(images, needs_masks=False).images
-        check_scale(images := np.asarray(images), self._range, "images")
+        check_scale([images := np.asarray(images)], self._range, "images")
         return images
 
     def check_masks(self, images: Array, masks: Array) -> None:
@@ -117,7 +117,7 @@ class Measured:
         names = _names_for(self._model, self._names, data)
         if isinstance(data, Scenes):
             data = data.under_classes(names if isinstance(self._model, Wrapper) else None)
-            check_scale(data.images, self._range, "images")
+            check_scale([data.images], self._range, "images")
             _check_masks([(data.inputs, data.labels)] * needs_masks, len(data.class_names))
             return data
         is_files = isinstance(data, Files)
@@ -174,7 +174,7 @@ def _read(data: Any, names: Sequence[str], count: int, expected: PixelRange | No
         batches.append((x, y))
     if not batches:
         raise ValueError("The data has no images.")
-    check_scale((image for x, _ in batches for image in x["images"]), expected, "images")
+    check_scale((x["images"] for x, _ in batches), expected, "images")
     _check_masks([batch for batch in batches if "masks" in batch[0]], count)
     return batches
 

@@ -142,7 +142,9 @@ class FitCall:
         self._gates = [gate := Gate(model, labelled=True)]
         self.training.x = gate.admit(self.training.x, self.training.y, look_ahead=True)
         if (data := self.validation) is not None:
-            expected = model.pixel_range or (gate.pixels.range if gate.pixels.count else None)
+            expected = model.pixel_range or (
+                gate.pixels.range if gate.pixels.range.magnitude > 0 else None
+            )
             self._gates.append(Gate(model, labelled=True, kind="validation", expected=expected))
             data.x = self._gates[1].admit(data.x, data.y, look_ahead=True)
         return gate

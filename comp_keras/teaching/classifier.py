@@ -15,6 +15,7 @@ from comp_keras.backbones.preprocessing import preprocessing_layer
 from comp_keras.backbones.tokens import refuse_transformer
 from comp_keras.core.aliases import Size
 from comp_keras.core.checks import check_count
+from comp_keras.core.class_names import listed_names
 from comp_keras.core.progress import loop_bar
 
 # Both were set by hand.
@@ -25,7 +26,7 @@ _CERTAIN = 6.0  # The bias of a class that all of those images have. If none has
 def with_head(
     graph: Graph,
     num_classes: int | None,
-    names_count: int | None,
+    class_names: Any,
     multi_label: bool,
     seed: int | None,
 ) -> keras.Model:
@@ -33,7 +34,7 @@ def with_head(
 
     A new head has `num_classes` outputs, or else one per class name.
     """
-    base = graph.model
+    base, names_count = graph.model, None if class_names is None else len(listed_names(class_names))
     refuse_transformer(graph)
     if len(graph.outputs) != 1:
         raise ValueError(

@@ -34,7 +34,7 @@ def compile_arguments(classifier: keras.Model) -> dict[str, Any]:
         arguments[key] = next(iter(keras.tree.flatten(arguments.get(key))), None)
     for key in ("metrics", "weighted_metrics"):
         arguments[key] = arguments.get(key) and keras.tree.flatten(arguments[key])
-    return {key: value for key, value in arguments.items() if value is not None}
+    return {key: x for key, x in arguments.items() if x is not None or key == "metrics"}
 
 
 def _kind(loss: Any) -> str:

@@ -19,7 +19,6 @@ from comp_keras.backbones.stem import Stem, image_graph
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, Shape, Size, Tensor
 from comp_keras.core.checks import check_between, check_choice, checked_size
-from comp_keras.core.class_names import listed_names
 from comp_keras.core.labels import Accuracy, Crossentropy, has_class_columns
 from comp_keras.core.pixels import RAW_PIXELS
 from comp_keras.data.folders import LabelledImages
@@ -117,13 +116,10 @@ def teach_compositionality(
     """
     check_base(base)
     distribution.check_same_strategy(base)
-    graph, names_count = (
-        Graph(base),
-        None if class_names is None else len(listed_names(class_names)),
-    )
+    graph = Graph(base)
     layer = preprocessing_for(base, preprocess, graph)
     model = TaughtModel(
-        with_head(graph, num_classes, names_count, multi_label, seed),
+        with_head(graph, num_classes, class_names, multi_label, seed),
         layers=layers,
         variant=variant,
         gamma=gamma,
@@ -188,7 +184,8 @@ class TaughtModel(Wrapper):
         if layers is None:
             by_name = isinstance(compositional_weight, Mapping)
             layers = list(compositional_weight) if by_name else topmost_outputs(graph)  # type: ignore[arg-type]
-        find_slots(graph, layers := layer_list(layers))
+        layers = layer_list(layers)
+        find_slots(graph, layers)
         layer_weights = _weight_per_layer(compositional_weight, layers)
         weights = (1, any(layer_weights), gamma, 1 - gamma)
         loss_names = [name for name, weight in zip(LOSS_NAMES, weights, strict=True) if weight]
@@ -223,22 +220,19 @@ class TaughtModel(Wrapper):
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
         """As in Keras. What you leave out is as `teach_compositionality` chose it."""
-        form = {"from_logits": self.activation is None, "sigmoid": self._uses_sigmoid}
-        given = {key: x for key, x in (("optimizer", optimizer), ("loss", loss)) if x is not None}
+        sigmoid = self.multi_label or self.num_outputs == 1
+        form = {"from_logits": self.activation is None, "sigmoid": sigmoid}
         with self.distribute_strategy.scope():
-            defaults = {
+            arguments = {
                 "optimizer": keras.optimizers.Adam(SAFE_LEARNING_RATE),
                 "loss": Crossentropy(**form),
-            }
-            taken = compile_arguments(self.base_model) or {"metrics": [Accuracy(**form)]}
-        if "loss" in given:  # The classifier's metrics may read labels in another form.
-            taken = {
-                **taken,
                 "metrics": [Accuracy(**form)],
-                "weighted_metrics": None,
-                "loss_weights": None,
             }
-        super().compile(**defaults | taken | given | kwargs)
+            taken = compile_arguments(self.base_model)
+        if loss is not None:  # The classifier's metrics may read labels in another form.
+            taken = {key: x for key, x in taken.items() if not key.endswith(("metrics", "weights"))}
+        given = {key: x for key, x in (("optimizer", optimizer), ("loss", loss)) if x is not None}
+        super().compile(**arguments | taken | given | kwargs)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. `x` holds `images`, `masks` and, for several objects, `object_labels`.
@@ -419,10 +413,6 @@ class TaughtModel(Wrapper):
     @property
     def _taps(self) -> list[Slot]:
         return find_slots(self.graph, self.layer_names)
-
-    @property
-    def _uses_sigmoid(self) -> bool:
-        return self.multi_label or self.num_outputs == 1
 
     def _with_objects(self, data: Any, how: str, swap_share: float = 0) -> Any:
         """Choose a batch's objects, and swap some of its backgrounds."""

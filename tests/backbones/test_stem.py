@@ -95,6 +95,13 @@ def test_an_object_that_is_cropped_away_teaches_nothing():
     assert taught.image_size == (48, 48)
 
 
+def test_branches_that_only_resize_need_no_cut():
+    inputs = keras.Input((16, 16, 3))
+    small = layers.Conv2D(2, 1)(keras.ops.image.resize(inputs, (8, 8)))
+    maps = layers.Concatenate()([layers.Resizing(16, 16)(small), layers.Conv2D(2, 1)(inputs)])
+    assert ck.teach_compositionality(keras.Model(inputs, maps), num_classes=2).stem(True).is_empty
+
+
 def test_a_layer_that_masks_cannot_follow_is_refused_by_name():
     def shake(images):
         return tf.image.random_hue(tf.image.random_flip_up_down(images), 0.1)

@@ -149,6 +149,8 @@ def test_a_model_without_preprocess_keeps_to_the_scale_that_it_learned(tmp_path)
     model = keras.saving.load_model(tmp_path / "m.keras")
     with pytest.raises(ValueError, match="was trained on images from 0"):
         model.predict(IMAGES)
+    with pytest.raises(ValueError, match="was trained on images from 0"):
+        model.predict(IMAGES / 127.5 - 1)
     for preprocess in ("raw", "mobilenet", "vgg16"):
         with pytest.raises(ValueError, match="but that `preprocess` gives"):
             ck.export(model, tmp_path, preprocess=preprocess)
