@@ -111,7 +111,7 @@ class Stem:
         ):
             return None
         if is_keras_image_layer(layer):
-            return _move_by_keras
+            return _move_by_keras if self._training or _acts_at_inference(step) else _leave_masks
         if step.inputs != list(args[:1]) or not _may_move_pixels(step):
             return None
         function, pattern = self._as_function(step), _test_pattern(step.inputs[0].shape)
@@ -144,6 +144,12 @@ def _mixes_images(layer: keras.Layer) -> bool:
     return any(kind.__name__ in _MIXING_LAYERS for kind in type(layer).__mro__)
 
 
+def _acts_at_inference(step: Step) -> bool:
+    """Try a layer on a test image. Keras 3.15 crops a mask at inference even if the image stays."""
+    pattern = _test_pattern(step.inputs[0].shape)
+    return not _line_up(pattern, _as_array(step.operation(pattern, training=False)))
+
+
 def _may_move_pixels(step: Step) -> bool:
     """Tell whether a step turns images into images, and is not known to leave them in place."""
     layer, source, result = step.operation, step.inputs[0], step.outputs[0]
@@ -156,6 +162,10 @@ def _may_move_pixels(step: Step) -> bool:
         layer, FamilyPreprocessing
     )
     return source.stride == result.stride and (not is_known or source.shape != result.shape)
+
+
+def _leave_masks(layer: Any, images: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+    return layer(images), masks
 
 
 def _move_by_keras(layer: Any, images: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:

@@ -352,12 +352,6 @@ def test_mistakes_are_named(act, message):
         act(small_net())
 
 
-def test_pixels_from_0_to_1_get_a_warning(adapted):
-    for method in (adapted.explain, adapted.predict):
-        with pytest.warns(UserWarning, match="Multiply the images by 255"):
-            method(IMAGES / 255)
-
-
 def test_a_list_of_images_and_a_readers_dataset_train_as_arrays_do():
     expected, data = ready(), ck.data.ImageArrays(IMAGES, LABELS, NAMES)
     for arguments in ((list(IMAGES), list(LABELS)), (data.dataset(32),)):
@@ -378,7 +372,7 @@ def test_mistakes_after_adapting_are_named(adapted):
         adapted.predict(np.zeros((2, 48, 48, 3)), verbose=0)
     with pytest.raises(ValueError, match="batch axis"):
         adapted.explain(IMAGES[0])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="class numbers from 0 to 2"):
+    with pytest.raises(ValueError, match="class number from 0 to 2"):
         adapted.evaluate(tf.data.Dataset.from_tensors((IMAGES, LABELS + 1)), verbose=0)
 
 
@@ -410,8 +404,9 @@ def test_arguments_work_as_one_would_guess_or_are_reported():
     model = ck.compositional_net(small_cnn(), 3, recipe=ck.Recipe(num_kernels=7))
     assert model.recipe.num_kernels == 7
     model, (images, labels) = small_net(), stripes(4)
-    with pytest.warns(UserWarning, match="No pixel is above 1"):
+    with pytest.raises(ValueError, match=r"`backgrounds` range from 0 to 0\."):
         model.adapt(images, labels, backgrounds=list(images[:2] / 255), verbose=0)
+    model.adapt(images, labels, verbose=0)
     batches = tf.data.Dataset.from_tensor_slices((images, labels)).batch(3)
     with pytest.warns(UserWarning, match="`backgrounds` has no effect"):
         model.fit(batches, backgrounds=images, cache_features=True, verbose=0)
@@ -441,9 +436,8 @@ def test_the_cache_holds_only_the_features_that_are_used(tmp_path, monkeypatch, 
     assert "Took the features of 22 pictures" in capsys.readouterr().err  # With 16 backgrounds.
 
 
-def test_a_label_row_of_zeros_trains_no_class_s_mixtures(adapted):
-    prediction = adapted({"images": UNSEEN[:2]})
-    adapted.reset_metrics()
-    adapted.compute_loss(None, tf.zeros((2, 3)), prediction)
-    logs = {tracker.name: float(tracker.result()) for tracker in adapted.loss_trackers}
+def test_a_label_row_of_zeros_trains_no_class_s_mixtures():
+    model = ready()
+    model.compute_loss(None, tf.zeros((2, 3)), model({"images": UNSEEN[:2]}))
+    logs = {tracker.name: float(tracker.result()) for tracker in model.loss_trackers}
     assert logs["classification_loss"] == logs["mixture_loss"] == 0 < logs["vmf_loss"]

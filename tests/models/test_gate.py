@@ -96,9 +96,9 @@ def test_scales_are_told_from_dark_photos_and_overshoots(seed):
         ((photos - 115) / 58, "twice"),
         (keras.applications.vgg16.preprocess_input(photos.copy()), "twice"),
         (photos * 16, "8 bits"),
-        (photos * np.inf, "infinity"),
+        (photos + np.inf, "infinity"),
     ):
-        with np.errstate(invalid="ignore"), pytest.raises(ValueError, match=message):
+        with pytest.raises(ValueError, match=message):
             check_scale(wrong, RAW_PIXELS, "images")
 
 

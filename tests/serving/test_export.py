@@ -36,7 +36,7 @@ def test_dropout_augmentation_and_mixed_precision(serve, mixed_float16, tmp_path
     stack = [
         layers.RandomFlip(),
         layers.RandomRotation(0.5),
-        small_classifier(None),
+        small_classifier(None, scales=False),
         layers.Dropout(0.9),
     ]
     model = keras.Sequential([keras.Input((32, 32, 3)), *stack])
