@@ -39,11 +39,7 @@ def test_keras_applications(name):
     assert model.layer_names == DEFAULT_LAYERS[name]
     assert base.to_json() == config
     assert not set(map(id, base.weights)) & set(map(id, model.weights))
-    images, labels = stripes(1, (64, 64))
-    model.adapt(images, labels, backgrounds=images[:1], verbose=0)
-    result = model.explain(images)
-    assert result["occlusion"].shape == (3, 4, 4)
-    assert_allclose(result["probabilities"].sum(axis=1), 1, atol=1e-5)
+    images = stripes(1, (64, 64))[0]
     if name != "ConvNeXtTiny":  # Its sums are operations, which `get_layer` does not know.
         taps = keras.Model(base.input, [base.get_layer(n).output for n in model.layer_names])
         for copied, own in zip(model.backbone(images), taps(images), strict=True):

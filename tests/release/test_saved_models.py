@@ -40,9 +40,11 @@ for folder in sys.argv[1:]:
 @pytest.mark.slow
 def test_a_fresh_process_predicts_the_same_and_resumes_training(tmp_path):
     images, labels = stripes(4)
+    fixed = {"objects": "all", "swap_share": 0}  # A file does not hold the state of random draws.
     taught = ck.teach_compositionality(
-        small_classifier(scales=False), objects="all", preprocess="xception", class_names=NAMES
+        small_classifier(scales=False), preprocess="xception", class_names=NAMES, **fixed
     )
+    taught.compile("adam")
     net = small_net("reference", class_names=NAMES, temperature=0.1, backbone_learning_rate=1e-4)
     runs = {"taught": (taught, *two_object_scenes()), "net": (net, {"images": images}, labels)}
     expected = {}
