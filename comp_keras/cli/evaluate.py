@@ -34,7 +34,6 @@ from comp_keras.data.formats.splits import HELD_OUT
 from comp_keras.data.images import image_files
 from comp_keras.data.photos import Photos
 from comp_keras.evaluation import audit
-from comp_keras.evaluation.inputs import as_object_images
 from comp_keras.evaluation.occlusion import check_single_label, run_benchmark
 from comp_keras.evaluation.outcomes import (
     MultiLabelOutcomes,
@@ -83,8 +82,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         text = _multi_label_text(summary)
     if args.occlusion:
-        images = as_object_images(runner, readable)
-        benchmark = run_benchmark(runner, images, occluders, seed=args.seed)
+        benchmark = run_benchmark(runner, readable, occluders, seed=args.seed)
         summary["occlusion"] = benchmark.to_dict()
         text += f"\n\n{benchmark}"
         if plots:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from comp_keras.cli.decoding import ImageDecoder
 from comp_keras.cli.loading import Backbone, files_of, load_backbone, load_joined_data
@@ -23,11 +22,11 @@ from comp_keras.compnet.model import CompositionalNet, compositional_net
 from comp_keras.core.aliases import Array
 from comp_keras.core.files import exclusive_lock, named_write_errors
 from comp_keras.core.sequences import at_most
-from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.folders import ImageFolder
 from comp_keras.data.images import image_files
 from comp_keras.data.photos import Photos
 from comp_keras.data.resizing import ANTIALIASED
+from comp_keras.models.fit_data import LabelledData
 
 # The files in a --cache folder. That folder may lie among the user's images, so the names are
 # hidden ones, which the readers of data pass over.
@@ -125,7 +124,7 @@ def _train(
     """Adapt and train the new model, or go on from the workspace's checkpoint if it has one."""
     checkpoint, epochs_done = workspace.load_checkpoint()
     model = checkpoint or new_model
-    x = data if isinstance(data, Photos) else _shuffled_batches(data, model)
+    x = data if isinstance(data, Photos) else model.folder_batches(LabelledData(data))
     if isinstance(data, ImageFolder):  # Photos name their files to the model, but batches do not.
         model.record_training_files(data.paths)
     features = args.cache / _CACHE_FEATURES if args.cache else workspace.folder / "features"
@@ -154,18 +153,6 @@ def _train(
         verbose=verbose,
     )
     return model
-
-
-def _shuffled_batches(folder: ImageFolder, model: CompositionalNet) -> tf.data.Dataset:
-    assert model.image_size is not None  # `_new_model` always sets one.
-    return folder.dataset(
-        model.image_size,
-        BATCH_SIZE,
-        shuffle=True,
-        keep_aspect_ratio=model.keep_aspect_ratio,
-        seed=model.seed,
-        resizing=model.resizing,
-    )
 
 
 def _note_fitted_settings(model: CompositionalNet) -> None:

@@ -52,7 +52,7 @@ def as_object_images(runner: ImageRunner, data: Any) -> LabelledImages:
         margin = MARGIN if getattr(runner.model, "knows_boxes", False) else 0
         data = PhotoCrops(data.with_classes(names), margin)
     elif not isinstance(data, LabelledImages):
-        batches = _read(data, names, len(names), RAW_PIXELS)
+        batches = _read(data, names, RAW_PIXELS)
         if not all(has_one_class(y, len(names)).all() for _, y in batches):
             raise ValueError("Each image of `data` must have exactly one class.")
         images = [x.clip(0, WHITE).round().astype("uint8") for b, _ in batches for x in b["images"]]
@@ -110,7 +110,7 @@ class Measured:
         return images
 
     def check_masks(self, images: Array, masks: Array) -> None:
-        _check_masks([({"images": images, "masks": masks}, masks)], len(self._names))
+        _check_masks([{"images": images, "masks": masks}], len(self._names))
 
     def scenes(self, data: Any, needs_masks: bool = True) -> Scenes:
         """Return any data as checked scenes, numbered as the model's classes."""
@@ -118,12 +118,11 @@ class Measured:
         if isinstance(data, Scenes):
             data = data.under_classes(names if isinstance(self._model, Wrapper) else None)
             check_scale([data.images], self._range, "images")
-            _check_masks([(data.inputs, data.labels)] * needs_masks, len(data.class_names))
+            if needs_masks:
+                _check_masks([data.inputs], len(data.class_names))
             return data
         is_files = isinstance(data, Files)
-        batches = _read(
-            self._stream(data, names) if is_files else data, names, len(names), self._range
-        )
+        batches = _read(self._stream(data, names) if is_files else data, names, self._range)
         if needs_masks and "masks" not in batches[0][0]:
             raise ValueError(
                 "This measure needs object masks. Pass `Scenes`, photos, an `ImageFolder` with "
@@ -158,7 +157,7 @@ def _names_for(model: keras.Model, names: Sequence[str], data: Any) -> list[str]
     return names_to_use(names, theirs, getattr(model, "numbers_are_names", False))
 
 
-def _read(data: Any, names: Sequence[str], count: int, expected: PixelRange | None) -> list[Batch]:
+def _read(data: Any, names: Sequence[str], expected: PixelRange | None) -> list[Batch]:
     """Read a pair of arrays or a stream, and check it."""
     batches = []
     for x, y, _ in map(keras.utils.unpack_x_y_sample_weight, _batches_of(data, names)):
@@ -170,12 +169,12 @@ def _read(data: Any, names: Sequence[str], count: int, expected: PixelRange | No
                 "Expected images of shape (batch, height, width, channels) and a label for each, "
                 f"but got {np.shape(x['images'])} and {np.shape(y)}."
             )
-        check_labels(y := np.asarray(y), count)
+        check_labels(y := np.asarray(y), len(names))
         batches.append((x, y))
     if not batches:
         raise ValueError("The data has no images.")
     check_scale((x["images"] for x, _ in batches), expected, "images")
-    _check_masks([batch for batch in batches if "masks" in batch[0]], count)
+    _check_masks([x for x, _ in batches if "masks" in x], len(names))
     return batches
 
 
@@ -193,8 +192,8 @@ def _batches_of(data: Any, names: Sequence[str]) -> Iterator[Any]:
     return iter([tuple(data)])
 
 
-def _check_masks(batches: Sequence[Batch], num_classes: int) -> None:
-    if batches and not sum(check_masks(x, num_classes) for x, _ in batches):
+def _check_masks(batches: Sequence[dict[str, Array]], num_classes: int) -> None:
+    if batches and not sum(check_masks(x, num_classes) for x in batches):
         raise ValueError(
             "The `masks` all mark nothing, or the whole image. Use 0 for the background and other "
             "numbers for labelled objects."

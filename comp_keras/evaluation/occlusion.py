@@ -18,7 +18,7 @@ from tqdm import tqdm
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.sequences import batched
 from comp_keras.core.tensors import BATCH_SIZE
-from comp_keras.data.folders import LabelledImages, under_classes
+from comp_keras.data.folders import LabelledImages
 from comp_keras.data.occluders import DIFFUSE, KINDS, LEVELS, Occluders
 from comp_keras.data.resizing import resize_array
 from comp_keras.evaluation.inputs import as_object_images
@@ -63,8 +63,6 @@ def evaluate_occlusion(
         resizing: As in `export`.
     """
     runner = ImageRunner(model, preprocess=preprocess, image_size=image_size, resizing=resizing)
-    check_single_label(runner)
-    data = as_object_images(runner, data)
     return run_benchmark(runner, data, occluders, diffuse=diffuse, seed=seed, verbose=verbose)
 
 
@@ -77,7 +75,7 @@ def check_single_label(runner: ImageRunner) -> None:
 
 def run_benchmark(
     runner: ImageRunner,
-    data: LabelledImages,
+    data: Any,
     occluders: Sequence[Array],
     *,
     diffuse: bool = True,
@@ -86,7 +84,7 @@ def run_benchmark(
 ) -> "OcclusionReport":
     """As `evaluate_occlusion`. The data's classes are matched to the runner's class names."""
     check_single_label(runner)
-    data = under_classes(data, runner.class_names)
+    data = as_object_images(runner, data)
     report = OcclusionReport()
     cells = (*CELLS, *DIFFUSE_CELLS) if diffuse else CELLS
     batches = occluded_batches(data, runner.resize, occluders, cells, seed)
