@@ -121,7 +121,7 @@ def _add_train(commands: Any) -> None:
         "--recipe",
         choices=("auto", "quick", "paper", "reference"),
         default="auto",
-        help="quick takes about half the time of auto, the default, and is less accurate",
+        help="quick takes less time than auto, the default, and is less accurate",
     )
     train.add_argument(
         "--no-thin-filter",

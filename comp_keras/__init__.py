@@ -1,7 +1,5 @@
 """Keras image classifiers that keep working when objects are partly hidden or out of context."""
 
-import keras
-
 from comp_keras import data, evaluation, layers
 from comp_keras.backbones.features import feature_layers
 from comp_keras.backbones.paper_cnns import paper_cnn
@@ -18,11 +16,7 @@ from comp_keras.models.runtimes import warn_of_two_tensorflows
 from comp_keras.serving.export import export
 from comp_keras.teaching.model import TaughtModel, teach_compositionality
 
-if keras.backend.backend() != "tensorflow":
-    raise ImportError(
-        f"comp_keras needs Keras's TensorFlow backend, but it is {keras.backend.backend()!r}. "
-        "Set KERAS_BACKEND=tensorflow before importing Keras."
-    )
+__version__ = "0.1.0"
 
 warn_of_two_tensorflows()
 

@@ -159,8 +159,7 @@ def read_labels(source):
     json.dumps(photos.class_names, ensure_ascii=False).encode()
     if source.name == "masks.json":
         coco = ck.data.CocoInstances(source)
-        present = set(source.parent.iterdir())
-        for row in (row for row, record in enumerate(coco.records) if record.path in present):
+        for row in range(len(coco)):
             coco.read_scene(row, (8, 8))
 
 

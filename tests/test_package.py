@@ -16,6 +16,7 @@ from tests.helpers import ROOT
 LEVELS = [
     {"core"},
     {"backbones", "data"},
+    {"migrations"},
     {"models"},
     {"compnet"},
     {"teaching", "serving"},
@@ -64,6 +65,12 @@ def test_imports_run_one_way(modules):
             if other != own and level_of[other] >= level_of[own] and not is_public_module:
                 upward.append(f"{module} imports {imported}")
     assert not upward
+
+
+def test_our_additions_do_not_import_the_box_method_which_builds_on_them(modules):
+    for module, tree in modules.items():
+        if module.startswith("comp_keras.compnet.auto"):
+            assert not any(".amodal" in name for name in own_imports(tree, modules)), module
 
 
 def test_no_modules_import_each_other_in_a_circle(modules):

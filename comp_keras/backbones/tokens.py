@@ -225,5 +225,4 @@ class TokenEmbedding(keras.layers.Layer):
         return (batch, 1 + self.registers + height * width, depth)
 
     def get_config(self) -> dict[str, Any]:
-        # Without the key, a model that has no registers opens in earlier versions too.
-        return super().get_config() | ({"registers": self.registers} if self.registers else {})
+        return {**super().get_config(), "registers": self.registers}

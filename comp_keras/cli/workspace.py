@@ -17,8 +17,9 @@ import keras
 
 from comp_keras.cli.outputs import InputFiles, note
 from comp_keras.core.files import atomic_write, exclusive_lock, named_write_errors
+from comp_keras.core.saved_files import FORMAT_VERSION
 from comp_keras.data.images import PROGRESS_SUFFIX, walk_files
-from comp_keras.models.base import FORMAT_VERSION, Wrapper
+from comp_keras.models.base import Wrapper
 
 _FINGERPRINT_FILE, _LOCK_FILE = "fingerprint", "lock"
 

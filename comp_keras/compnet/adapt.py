@@ -20,7 +20,7 @@ from comp_keras.compnet.auto.search import (
     search_settings,
     split_examples,
 )
-from comp_keras.compnet.auto.thin_training import fit_thin_filter
+from comp_keras.compnet.auto.thin_fitting import fit_thin_filter
 from comp_keras.compnet.auto.validation import Validation, validate
 from comp_keras.compnet.examples import (
     CLEAN,
@@ -89,11 +89,11 @@ class Adaptation:
     def run_with_additions(self) -> Findings:
         """The same two steps, with each of our additions that the recipe or the data asks for."""
         recipe, subset, rng, progress = self.recipe, self.subset, self.rng, self.progress
-        heads, thin_filter, *_, segmentation_head, probes = self.sublayers
-        materials, masks = (subset, self.backgrounds, self.image_format), {}
+        sublayers, masks = self.sublayers, {}
+        thin_filter, segmentation_head = sublayers.thin_filter, sublayers.segmentation_head
         if thin_filter is not None:
             with progress.step(steps.FENCES):
-                fit_thin_filter(thin_filter, *materials, recipe.thin_occluder_steps, rng, progress)
+                fit_thin_filter(thin_filter, subset, self.image_format.value_range, progress)
         if subset.has_boxes:
             with progress.step(steps.MASKS):
                 masks = fit_class_masks(segmentation_head, subset, rng, progress)
@@ -103,8 +103,9 @@ class Adaptation:
         dataset = dataclasses.replace(dataset, augmented=subset.difficult)
         if recipe.occluded_copies:
             with progress.step(steps.PAINTING):
+                materials = subset, self.backgrounds, self.image_format
                 images = augmented_images(*materials, masks, recipe, progress)
-                dataset = add_augmented_images(dataset, images, thin_filter, self.sublayers.view)
+                dataset = add_augmented_images(dataset, images, thin_filter, sublayers.view)
         split = split_examples(dataset, recipe, rng)
         settings, validation_heads = self._fit_heads(dataset, split)
 
@@ -112,11 +113,13 @@ class Adaptation:
             validation = self._calibrate(dataset, split, validation_heads)
         if subset.has_boxes and (heaps := heap_count(recipe.occluded_copies)):
             with progress.step(steps.ORDER):
-                trainer = ProbeTrainer(probes, segmentation_head, subset, self.image_format)
+                trainer = ProbeTrainer(
+                    sublayers.probes, segmentation_head, subset, self.image_format
+                )
                 # With a generator of their own, the heaps do not depend on what earlier steps drew.
                 trainer.fit(masks, heaps, rng.spawn(1)[0], progress)
         if recipe.rounded:
-            round_mixtures([head.mixture.mixtures for head in heads])
+            round_mixtures([head.mixture.mixtures for head in sublayers.heads])
         return Findings(settings, validation)
 
     def _fit_heads(
@@ -163,7 +166,11 @@ class Adaptation:
         self, dataset: FeatureDataset, split: Split, validation_heads: list[CompositionalHead]
     ) -> Validation | None:
         """Fit the layers that follow the heads, and measure the model on the held-out images."""
-        heads, _, linear_term, _, calibrator, segmentation_head, _ = self.sublayers
+        heads, calibrator = self.sublayers.heads, self.sublayers.calibrator
+        linear_term, segmentation_head = (
+            self.sublayers.linear_term,
+            self.sublayers.segmentation_head,
+        )
         store, outputs, held_out = dataset.store, None, None
         if calibrator is not None and self.recipe.occluded_copies:
             outputs = calibrate(calibrator, heads, validation_heads, dataset, split)

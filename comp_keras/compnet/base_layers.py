@@ -1,6 +1,6 @@
-"""The base classes of a CompositionalNet's layers, and their place in saved files."""
+"""The base classes of a CompositionalNet's layers."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -32,51 +32,34 @@ class Float32Layer(keras.layers.Layer):
             )
 
 
-class OptionalLayer(Float32Layer):
+class Addition(Float32Layer):
     """A layer that we add to the paper's heads. `adapt` sets its weights, and `fit` leaves them.
 
-    While its weights are zero it does nothing. A weights file from a model without the layer
-    therefore loads, and gives that model's answers.
-
-    A subclass states two facts of the saved format, which must never change:
-    `saved_as` is the name of its group of weights, and `since_format` is the first format version
-    that has the group.
+    While its weights are zero it does nothing. The model saves them by their names, so those are
+    part of the saved format, and their order is not.
     """
-
-    saved_as: ClassVar[str]
-    since_format: ClassVar[int]
-
-    def __init_subclass__(cls, saved_as: str, since_format: int) -> None:
-        super().__init_subclass__()
-        cls.saved_as, cls.since_format = saved_as, since_format
-        cls.__name__ = saved_as  # Keras names a group after the class, so this pins the name.
-
-    def __init__(self) -> None:
-        super().__init__(name=self.saved_as)
-        self.required_in_file = False  # True while a `.keras` file that must have it is loading.
 
     def add_table(self, name: str, shape: Shape = ()) -> keras.Variable:
         """Add a weight that starts at zero and is not trainable."""
         return self.add_weight(shape, "zeros", trainable=False, name=name)
 
-    def load_own_variables(self, store: Any) -> None:
-        if len(store.keys()):
-            super().load_own_variables(store)
-        elif self.required_in_file:
-            raise ValueError(
-                f"The file lacks the weights of `{self.saved_as}`, which its format version has. "
-                "It is damaged: restore it from a copy, or train the model again."
-            )
-        else:
-            self.switch_off()
-        self.required_in_file = False
+    @property
+    def switch(self) -> int:
+        """The value of the one weight that decides which operations a traced graph holds."""
+        return 0
 
     def switch_off(self) -> None:
         for weight in self.weights:
             weight.assign(ops.zeros_like(weight))
 
+    def save_own_variables(self, store: Any) -> None:
+        """The model does this."""
 
-def is_set(flag: keras.Variable) -> bool:
-    """Read a weight of 0 or 1 now, even while a graph is being traced."""
+    def load_own_variables(self, store: Any) -> None:
+        """The model does this."""
+
+
+def value_now(weight: keras.Variable) -> int:
+    """Read a weight that holds a whole number, even while a graph is being traced."""
     with tf.init_scope():
-        return bool(flag.numpy())
+        return int(weight.numpy())

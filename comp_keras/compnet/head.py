@@ -37,7 +37,7 @@ from comp_keras.compnet.packing import Packed, pack
 from comp_keras.compnet.recipe import OCCLUDER_CHOICES, head_defaults
 from comp_keras.core.aliases import Array, Shape, Tensor
 from comp_keras.core.checks import check_between, check_choice, check_count
-from comp_keras.core.tensors import argmax, unit_length
+from comp_keras.core.tensors import ON_TENSORFLOW, argmax, unit_length
 
 MAX_COEFFICIENTS = 2**30  # The limit on alpha: 4 GiB of float32. Training needs several times that.
 _BELOW_ZERO = -1e-37  # Marks a coefficient that training pushed below 0. In a sum it counts as 0.
@@ -158,8 +158,6 @@ class MixtureLikelihood(Float32Layer):
         self.grid_size = None if grid_size is None else tuple(grid_size)
         # While this is set, calls take alpha from it. Refinement and the exports use that.
         self.stand_in: Callable[[], Tensor] | None = None
-        # The numbers of mixtures and kernels in the last file that was read, if it held alpha.
-        self.sizes_in_file: tuple[int, ...] = ()
 
     def build(self, input_shape: Shape) -> None:
         self.check_map(input_shape, "log likelihoods")
@@ -191,7 +189,11 @@ class MixtureLikelihood(Float32Layer):
         self.mixtures.assign(np.clip(np.transpose(alpha, (2, 3, 0, 1, 4)), _BELOW_ZERO, 1))
 
     def _alpha(self) -> Tensor:
-        alpha = _with_gradient_of_clip(ops.convert_to_tensor(self.mixtures))
+        """Return alpha, but give no gradient to a coefficient below zero, as a clip would."""
+        alpha = ops.convert_to_tensor(self.mixtures)
+        if not ON_TENSORFLOW:
+            return ops.where(alpha >= 0, alpha, ops.stop_gradient(alpha))
+        alpha = _with_gradient_of_clip(alpha)
         alpha.set_shape(self.mixtures.shape)
         return alpha
 
@@ -204,11 +206,7 @@ class MixtureLikelihood(Float32Layer):
         store["prior"] = self.occlusion_prior.numpy()
 
     def load_own_variables(self, store: Any) -> None:
-        keys = set(store.keys())
-        if keys:  # After a failure, Keras tries again with groups that are empty.
-            shape = store["shape"] if "codes" in keys else store["0"].shape
-            self.sizes_in_file = tuple(map(int, shape))[3:]
-        if "codes" not in keys:
+        if "codes" not in set(store.keys()):
             super().load_own_variables(store)
             return
         used = Packed(np.asarray(store["codes"]), tuple(store["shape"])).array()
@@ -487,7 +485,7 @@ class _Clip(keras.constraints.Constraint):
 
 # This is traced only once, because TensorFlow never frees a graph that holds a custom gradient.
 @tf.function(input_signature=[tf.TensorSpec(None)])
-@ops.custom_gradient
+@tf.custom_gradient
 def _with_gradient_of_clip(alpha: Tensor) -> Tensor:
-    """Return alpha unchanged, but give no gradient to a coefficient below zero, as a clip would."""
+    """As `ops.where` with a stopped gradient, but inference and the exports never copy alpha."""
     return alpha, lambda upstream: ops.where(alpha >= 0, upstream, 0.0)

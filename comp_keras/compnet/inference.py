@@ -4,6 +4,7 @@
 to `describe`.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +15,9 @@ from comp_keras.backbones.view import View
 from comp_keras.compnet.amodal.probes import SceneProbes
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
 from comp_keras.compnet.auto.calibration import Calibrator, OcclusionStats, occlusion_stats
-from comp_keras.compnet.auto.linear_term import EarlierLinearTerm, LinearTerm
+from comp_keras.compnet.auto.linear_term import LinearTerm
 from comp_keras.compnet.auto.thin_filter import ThinFilter, make_thin_filter, with_thin_occluders
-from comp_keras.compnet.base_layers import OptionalLayer, is_set
+from comp_keras.compnet.base_layers import Addition
 from comp_keras.compnet.head import (
     CompositionalHead,
     HeadScores,
@@ -32,13 +33,13 @@ CALIBRATED_OUTPUTS = ("hidden_share", "familiarity")  # Only a calibrated model 
 OUT_OF_VIEW = -4.0  # The occlusion score where the backbone crops the image away: not hidden.
 
 
-class Sublayers(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Sublayers:
     """The layers whose weights `adapt` sets: the paper's heads, and then our additions."""
 
     heads: list[CompositionalHead]  # One per feature layer.
     thin_filter: ThinFilter | None
     linear_term: LinearTerm | None
-    earlier_linear_term: EarlierLinearTerm | None
     calibrator: Calibrator | None
     segmentation_head: SegmentationHead
     probes: SceneProbes
@@ -50,31 +51,29 @@ class Sublayers(NamedTuple):
         """Give built heads the additions that a recipe asks for, for images of that size."""
         num_classes = heads[0].mixture.num_classes
         depths = [head.vmf.kernels.shape[-1] for head in heads]
-        sizes = num_classes, depths[finest_first(heads)[-1]]
-        is_blended = recipe.calibrated and recipe.linear_term
+        is_blended, coarsest = recipe.calibrated and recipe.linear_term, finest_first(heads)[-1]
         return cls(
             heads,
-            make_thin_filter(size, channels) if recipe.thin_occluder_steps else None,
-            LinearTerm(num_classes, sum(depths)) if is_blended else None,
-            EarlierLinearTerm(*sizes) if is_blended else None,
-            Calibrator(*sizes) if recipe.calibrated else None,
-            SegmentationHead(num_classes, sum(depths), view),
-            SceneProbes(num_classes, sum(depths)),
+            thin_filter=make_thin_filter(size, channels) if recipe.thin_occluder_steps else None,
+            linear_term=LinearTerm(num_classes, sum(depths)) if is_blended else None,
+            calibrator=Calibrator(num_classes, depths[coarsest]) if recipe.calibrated else None,
+            segmentation_head=SegmentationHead(num_classes, sum(depths), view),
+            probes=SceneProbes(num_classes, sum(depths)),
         )
 
     @property
-    def additions(self) -> list[OptionalLayer]:
-        return [layer for layer in self[1:] if isinstance(layer, OptionalLayer)]
+    def additions(self) -> dict[str, Addition]:
+        """The additions that the model has, by their fields' names, which files hold too."""
+        return {name: layer for name, layer in vars(self).items() if isinstance(layer, Addition)}
 
     @property
     def layers(self) -> list[Any]:
-        return [*self.heads, *self.additions]
+        return [*self.heads, *self.additions.values()]
 
     @property
     def switches(self) -> tuple[int, ...]:
         """The flags and sizes that a traced graph depends on. If they change, trace it again."""
-        flags = (is_set(layer.flag) for layer in self.additions if hasattr(layer, "flag"))
-        return (*flags, self.heads[0].vmf.num_kernels)
+        return (*(x.switch for x in self.additions.values()), self.heads[0].vmf.num_kernels)
 
     @property
     def view(self) -> View:
@@ -105,11 +104,10 @@ def classify(sublayers: Sublayers, features: Sequence[Tensor]) -> Prediction:
 
 
 def with_linear_term(sublayers: Sublayers, logits: Tensor, stats: OcclusionStats) -> Tensor:
-    """Blend the heads' logits with the linear term's. Only one of a model's two terms is not 0."""
-    _, _, term, earlier_term, calibrator, *_ = sublayers
-    assert term is not None and earlier_term is not None and calibrator is not None
-    hidden = calibrator.hidden_share(stats)
-    return term(earlier_term(logits, stats.pooled, hidden), stats.moments, hidden)
+    """Blend the heads' logits with the linear term's."""
+    term, calibrator = sublayers.linear_term, sublayers.calibrator
+    assert term is not None and calibrator is not None
+    return term(logits, stats.moments, calibrator.hidden_share(stats))
 
 
 def describe(

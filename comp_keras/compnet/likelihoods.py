@@ -5,10 +5,10 @@ Only operations that LiteRT and ONNX have built in are used, which rules out `op
 
 import math
 
-import tensorflow as tf
 from keras import ops
 
 from comp_keras.core.aliases import Shape, Tensor
+from comp_keras.core.tensors import matmul_transposed
 
 EPSILON = 1e-10  # Added to every likelihood before its logarithm, as in the authors' code.
 LOG_FLOOR = -1e4  # Stands for log 0.
@@ -48,12 +48,12 @@ def log_weighted_sum(log_likelihoods: Tensor, coefficients: Tensor, prior: Tenso
 def _weighted_means(rows: Tensor, coefficients: Tensor, prior: Tensor) -> Tensor:
     """Multiply (..., B, K) rows by (..., N, K) normalised coefficients, and by the prior."""
     if len(rows.shape) == 2 or coefficients.shape[-2] <= _FEW_MODELS:
-        sums = tf.matmul(rows, coefficients, transpose_b=True)
+        sums = matmul_transposed(rows, coefficients)
         totals = ops.sum(coefficients, axis=-1)[..., None, :]
     else:  # An extra row of ones makes the same product sum the coefficients too.
         positions, _, kernels = ops.shape(rows)
         rows = ops.concatenate([rows, ops.ones((positions, 1, kernels), "float32")], axis=1)
-        both = tf.matmul(rows, coefficients, transpose_b=True)
+        both = matmul_transposed(rows, coefficients)
         sums, totals = both[:, :-1], both[:, -1:]
     return ops.relu(sums) * (prior / ops.maximum(totals, 1e-12))
 

@@ -53,6 +53,7 @@ from comp_keras.data.datasets import is_stream
 from comp_keras.data.folders import LabelledImages
 from comp_keras.data.photos import Photos
 from comp_keras.data.resizing import MARGIN
+from comp_keras.migrations import ReadsEarlierFiles
 from comp_keras.models.base import check_base
 from comp_keras.models.fit_data import (
     Files,
@@ -139,7 +140,7 @@ def compositional_net(
 
 
 @keras.saving.register_keras_serializable("comp_keras")
-class CompositionalNet(CompositionalNetwork):
+class CompositionalNet(ReadsEarlierFiles, CompositionalNetwork):
     """What `compositional_net` returns: a `backbone`, and one of the `heads` per feature layer.
 
     The probabilities are the softmax of the heads' summed scores, each times its own temperature.
@@ -301,10 +302,11 @@ class CompositionalNet(CompositionalNetwork):
 
             copies, findings = distribution.on_one_device(adapt_copies)
             if not self.heads[0].built:
-                self._build_sublayers(grids)
-        for layer, copy in zip(self.sublayers.layers, copies.layers, strict=True):
-            layer.set_weights(copy.get_weights())
-            distribution.copy_from_chief(self.distribute_strategy, layer.weights)
+                self.build_sublayers(grids)
+        with self.retracing_if_switched():
+            for layer, copy in zip(self.sublayers.layers, copies.layers, strict=True):
+                layer.set_weights(copy.get_weights())
+                distribution.copy_from_chief(self.distribute_strategy, layer.weights)
         self._chosen, self._validation = findings.settings, json.dumps(findings.validation)
         self._adapted.assign(1)
         progress.show_seconds("Adapting")

@@ -1,9 +1,9 @@
 """A CompositionalNet as a Keras model: its forward pass, its loss and its saved form."""
 
+import contextlib
 import dataclasses
 import json
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,23 +16,20 @@ from comp_keras.backbones.graph import image_shape
 from comp_keras.backbones.preprocessing import output_shape
 from comp_keras.backbones.view import View, find_view
 from comp_keras.compnet import inference, losses
-from comp_keras.compnet.amodal.probes import SceneProbes
-from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
-from comp_keras.compnet.auto.calibration import Calibrator
-from comp_keras.compnet.auto.linear_term import EarlierLinearTerm, LinearTerm
-from comp_keras.compnet.auto.thin_filter import ThinFilter
-from comp_keras.compnet.base_layers import is_set
+from comp_keras.compnet.base_layers import value_now
 from comp_keras.compnet.batches import read_batches, with_class_ids
 from comp_keras.compnet.head import CompositionalHead, check_head_size
 from comp_keras.compnet.inference import CALIBRATED_OUTPUTS, Prediction, Sublayers
-from comp_keras.compnet.recipe import SHARED_KERNELS, Recipe, settings_for_classes
+from comp_keras.compnet.recipe import Recipe
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, Shape, Tensor
 from comp_keras.core.labels import Crossentropy, check_labels, label_columns, single_class
-from comp_keras.models.base import Wrapper, policy_of, read_feeding
+from comp_keras.core.saved_files import ADDITIONS, decoded, encoded, read_feeding
+from comp_keras.models.base import Wrapper, policy_of
 from comp_keras.models.image_runner import run_batches
 
 NO_LABELS = "Labels are missing: pass `y`, or yield `(images, labels)` batches."
+_SUBLAYERS = dataclasses.fields(Sublayers)  # The model has each as an attribute.
 
 
 class CompositionalNetwork(Wrapper):
@@ -67,18 +64,16 @@ class CompositionalNetwork(Wrapper):
         takes_any_size = None in self.image_shape[:2] and None in image_shape(backbone)[:2]
         self.keep_aspect_ratio = recipe.keep_aspect_ratio and takes_any_size
         self._chosen = [dict(settings) for settings in chosen]
-        self._validation = (
-            validation  # As JSON, because Keras would track a dict as a layer's state.
-        )
+        self._validation = validation  # As JSON, because Keras would track a dict as state.
         self._awaits_backup = False
         self._adapted = self.add_weight(
             (), "zeros", trainable=False, dtype="float32", name="adapted"
         )
-        self.heads = self._new_heads()
+        self.heads = self.new_heads()
         if image_size is not None:
             self._set_image_size(image_size)
         if grids or (image_size is not None and not self.keep_aspect_ratio):
-            self._build_sublayers(grids)
+            self.build_sublayers(grids)
         elif image_size is not None:
             # The grids will be at least this large, so a head that is too large is refused now.
             sizes = self.recipe.head_arguments()
@@ -94,7 +89,7 @@ class CompositionalNetwork(Wrapper):
     @property
     def adapted(self) -> bool:
         """Whether the model was adapted, or got the weights of one that was."""
-        return is_set(self._adapted)
+        return bool(value_now(self._adapted))
 
     @property
     def calibrated(self) -> bool:
@@ -110,16 +105,8 @@ class CompositionalNetwork(Wrapper):
     @property
     def sublayers(self) -> Sublayers:
         """The heads and our additions. The additions exist only once the heads are built."""
-        kinds = (
-            ThinFilter,
-            LinearTerm,
-            EarlierLinearTerm,
-            Calibrator,
-            SegmentationHead,
-            SceneProbes,
-        )
-        additions: list[Any] = [getattr(self, kind.saved_as, None) for kind in kinds]
-        return Sublayers(list(self.heads), *additions)
+        found: Any = {field.name: getattr(self, field.name, None) for field in _SUBLAYERS}
+        return Sublayers(**found | {"heads": list(self.heads)})
 
     @property
     def fitted_settings(self) -> dict[str, dict[str, Any]]:
@@ -307,72 +294,56 @@ class CompositionalNetwork(Wrapper):
         grids = [list(head.mixture.grid) for head in self.heads] if self.heads[0].built else None
         return {**super().feeding, "grids": grids}
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        model = super().from_config(config, custom_objects)
-        for layer in model.sublayers.additions:
-            layer.required_in_file = config["format_version"] >= layer.since_format
-        return model
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store[ADDITIONS] = encoded(list(self.sublayers.additions))
+        for name, layer in self.sublayers.additions.items():
+            for weight in layer.weights:
+                store[f"{name}.{weight.name}"] = weight
+
+    def load_own_variables(self, store: Any) -> None:
+        """As in Keras. An addition that the file's model did not have is switched off."""
+        entries = {key: store[key] for key in list(store.keys())}
+        saved, own = decoded(_take(entries, ADDITIONS)), self.sublayers.additions
+        if others := [name for name in saved if name not in own]:
+            raise ValueError(
+                f"The file's model has a {others[0]}, and this one has none. Make it with the "
+                "recipe that the file was saved with."
+            )
+        with self.retracing_if_switched():
+            for name, layer in own.items():
+                layer.switch_off()
+                for weight in layer.weights if name in saved else ():
+                    weight.assign(_take(entries, f"{name}.{weight.name}"))
+        super().load_own_variables(entries)
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """As in Keras. Any of our added layers that the file lacks is switched off.
-
-        Before format 5, the kernels did not follow the classes. For a file of that time, the heads
-        and the recipe take the sizes that it has.
-        """
+        """As in Keras. A model that takes images of any size gets the file's size."""
         if not self.heads[0].built:
-            self._build_for_file(filepath)
-        for layer in self.sublayers.additions:
-            layer.required_in_file = False
-        for head in self.heads:
-            head.mixture.sizes_in_file = ()
-        try:
-            with warnings.catch_warnings():  # Keras gives this one for any head that does not fit.
-                warnings.filterwarnings("ignore", "Skipping nested container at 'sublayers")
-                super().load_weights(filepath, *args, **kwargs)
-        except ValueError:
-            if self._earlier_recipe() is None:
-                raise
-        if (recipe := self._earlier_recipe()) is not None:
-            self._resize_heads(recipe)
-            super().load_weights(filepath, *args, **kwargs)
+            feeding = read_feeding(filepath)
+            if (size := self.image_size or feeding.get("image_size")) is None:
+                raise ValueError(
+                    f"{filepath} does not say what size of images its model took. Make the model "
+                    "with that `image_size`, and load the file again."
+                )
+            self.take_image_size(size)
+            self.build_sublayers(feeding.get("grids"))
+        super().load_weights(filepath, *args, **kwargs)
         self._validation = "null"  # It was measured with other weights.
 
-    def _build_for_file(self, filepath: Any) -> None:
-        """Make the weights, whose sizes depend on the images that a weights file's model saw."""
-        feeding = read_feeding(filepath)
-        size = self.image_size or feeding.get("image_size") or image_shape(self.backbone)[:2]
-        if None in size:
-            raise ValueError(
-                f"{filepath} does not say what size of images its model took. Make the model with "
-                "that `image_size`, and load the file again."
-            )
-        self.take_image_size(size)
-        self._build_sublayers(feeding.get("grids"))
+    @contextlib.contextmanager
+    def retracing_if_switched(self) -> Iterator[None]:
+        """Have Keras trace its graphs again, if a block changes a weight that they depend on."""
+        before = self.adapted and self.sublayers.switches
+        yield
+        if before and before != self.sublayers.switches:
+            self.forget_graphs()
 
-    def _earlier_recipe(self) -> Recipe | None:
-        """Return the recipe of the file just read, if its kernels did not follow the classes."""
-        recipe, sizes = self.recipe, [head.mixture.sizes_in_file for head in self.heads]
-        grown = settings_for_classes("auto", self.num_classes).get("num_kernels")
-        kernels = (SHARED_KERNELS + recipe.background_kernels,)
-        if recipe.num_kernels != grown or any(size[1:] != kernels for size in sizes):
-            return None
-        mixtures = 1 if max(sizes)[0] == 1 else None
-        return dataclasses.replace(recipe, num_kernels=SHARED_KERNELS, num_mixtures=mixtures)
-
-    def _resize_heads(self, recipe: Recipe) -> None:
-        """Give the built heads new weights of the sizes in a recipe, and forget the old ones."""
-        self.recipe, self._chosen = recipe, []
-        with self.distribute_strategy.scope():
-            for head, new in zip(self.heads, self._new_heads(), strict=True):
-                new.build((None, *head.mixture.grid, head.vmf.kernels.shape[-1]))
-                head.__dict__.update(vars(new))  # Keras lets a built model take no other layer.
-            if (optimizer := getattr(self, "optimizer", None)) is not None:
-                self.optimizer = type(optimizer).from_config(optimizer.get_config())
+    def forget_graphs(self) -> None:
         for make in (self.make_train_function, self.make_test_function, self.make_predict_function):
             make(force=True)
 
-    def _new_heads(self) -> list[CompositionalHead]:
+    def new_heads(self) -> list[CompositionalHead]:
         arguments, count = self.recipe.head_arguments(), len(self.layer_names)
         heads = [
             CompositionalHead(self.num_classes, name=f"head_{n}", **arguments) for n in range(count)
@@ -390,7 +361,7 @@ class CompositionalNetwork(Wrapper):
         # BatchNormalization keeps its statistics, and dropout is off, even if the backbone trains.
         return keras.tree.flatten(self.backbone(images, training=False))
 
-    def _build_sublayers(self, grids: Sequence[Sequence[int]] | None) -> None:
+    def build_sublayers(self, grids: Sequence[Sequence[int]] | None) -> None:
         """Make the sublayers' weights, for one (height, width) per layer or for the image size."""
         assert self.image_size is not None
         shapes, channels = self._map_shapes(self.image_shape), self.image_shape[2]
@@ -400,8 +371,8 @@ class CompositionalNetwork(Wrapper):
             sublayers = Sublayers.around(
                 list(self.heads), self.recipe, self.image_size, channels, self.view
             )
-        for layer in sublayers.additions:
-            setattr(self, layer.saved_as, layer)  # The attribute's name is part of the format too.
+        for name, layer in sublayers.additions.items():
+            setattr(self, name, layer)
         self.build()
 
     def take_image_size(self, size: Sequence[int]) -> None:
@@ -420,6 +391,15 @@ class CompositionalNetwork(Wrapper):
     def _map_shapes(self, shape: Shape) -> list[Shape]:
         images = keras.Input(output_shape(self.preprocess, shape))
         return [maps.shape for maps in keras.tree.flatten(self.backbone(images))]
+
+
+def _take(entries: dict[str, Array], name: str) -> Array:
+    if name not in entries:
+        raise ValueError(
+            f"The file lacks the weights of `{name}`. It is damaged: restore it from a copy, or "
+            "train the model again."
+        )
+    return entries.pop(name)
 
 
 def _with_details(data: Any) -> Any:

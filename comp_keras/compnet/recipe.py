@@ -77,12 +77,9 @@ class Recipe:
         backbone_learning_rate: The backbone's own, constant rate. At 0 the backbone is frozen.
         batch_size: What `fit` uses for arrays and photos, unless it is given one.
         epochs: How many epochs `comp-keras train` runs after adapting, unless it is given a number.
-        varied_copies: Whether the augmented images also show a large object from one side, another
-            class in front, thin occluders, and their own object truncated or at low resolution.
-        thin_occluder_steps: Above 0, the model gets the thin filter. That is a small network which
-            finds fences and the like, and inpaints them before the backbone runs. It needs 40
-            images of 96 px or more. For RGB images it comes with weights. For any others, it is
-            trained for this many steps.
+        thin_occluder_steps: Above 0, the model gets the thin filter. That is a small, pretrained
+            network which finds fences and the like, and inpaints them before the backbone runs. It
+            needs 40 grey or RGB images of 96 px or more.
         calibrated: Whether `adapt` calibrates `hidden_share` and `familiarity`. This needs
             `occluded_copies`.
         linear_term: Whether linear classifiers on the visible features are blended in, mainly while
@@ -117,7 +114,6 @@ class Recipe:
     backbone_learning_rate: float = 0.0
     batch_size: int = 32
     epochs: int = 60
-    varied_copies: bool = False
     thin_occluder_steps: int = 0
     calibrated: bool = False
     linear_term: bool = False
@@ -188,8 +184,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "optimizer": "adam",
         "learning_rate": 1e-4,
         "epochs": 0,
-        "varied_copies": True,
-        "thin_occluder_steps": 1200,
+        "thin_occluder_steps": 1,
         "calibrated": True,
         "linear_term": True,
         "rounded": True,
@@ -201,9 +196,8 @@ RECIPES["quick"] = {
     "occlusion_prior": None,
     "temperature": None,
     "occluded_copies": 600,
-    "thin_occluder_steps": 500,
 }
-SHARED_KERNELS = RECIPES["auto"]["num_kernels"]
+_SHARED_KERNELS = RECIPES["auto"]["num_kernels"]
 # With more classes than those can serve, the kernels follow the classes. Each class then has one
 # mixture, so alpha is no larger for it. These were chosen on held-out photos of 81 groceries.
 _KERNELS_PER_CLASS, _MOST_KERNELS = 4, 1024
@@ -212,7 +206,7 @@ _KERNELS_PER_CLASS, _MOST_KERNELS = 4, 1024
 def settings_for_classes(name: str | Recipe, num_classes: int) -> dict[str, Any]:
     """Return the settings in which `"auto"` and `"quick"` differ for that many classes."""
     count = min(_KERNELS_PER_CLASS * num_classes, _MOST_KERNELS)
-    follows = name in ("auto", "quick") and count > SHARED_KERNELS
+    follows = name in ("auto", "quick") and count > _SHARED_KERNELS
     return {"num_kernels": count, "num_mixtures": 1} if follows else {}
 
 

@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+import keras
 import numpy as np
 
 from comp_keras.core.aliases import Shape, Size
@@ -48,3 +49,12 @@ def checked_size(image_size: Any, shape: Shape) -> Size | None:
             "Leave it out, or build the model for that size."
         )
     return height, width
+
+
+def check_tensorflow(what: str) -> None:
+    """Refuse to go on under another backend of Keras."""
+    if (backend := keras.config.backend()) != "tensorflow":
+        raise ValueError(
+            f"{what} needs Keras's TensorFlow backend, but the backend is {backend!r}. Set "
+            "KERAS_BACKEND=tensorflow before importing Keras. `comp_keras.layers` works on all."
+        )

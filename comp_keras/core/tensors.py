@@ -5,12 +5,14 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras import ops
 
 from comp_keras.core.aliases import Shape, Tensor
 
 BATCH_SIZE = 16  # Images that go through a backbone at once, where the user gives no number.
+ON_TENSORFLOW = keras.config.backend() == "tensorflow"
 
 
 def traced(function: Any = None, **options: Any) -> Any:
@@ -65,7 +67,16 @@ def unit_length(vectors: Tensor) -> Tensor:
 
 def argmax(values: Tensor) -> Tensor:
     """Return the last axis's argmax as int32. Keras's own uses operations that LiteRT lacks."""
-    return tf.argmax(values, axis=len(values.shape) - 1, output_type="int32")
+    if ON_TENSORFLOW:
+        return tf.argmax(values, axis=len(values.shape) - 1, output_type="int32")
+    return ops.argmax(values, axis=-1)
+
+
+def matmul_transposed(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply by the transpose of `right`. TensorFlow would copy it, if asked through Keras."""
+    if ON_TENSORFLOW:
+        return tf.matmul(left, right, transpose_b=True)
+    return ops.matmul(left, ops.swapaxes(right, -1, -2))
 
 
 def never_zero(factors: Tensor) -> Tensor:

@@ -1,14 +1,11 @@
 """`CocoInstances` and `CocoCrops`: views of a COCO file with masks, for the papers' experiments.
 
-The first gives whole images with their masks, and the second one crop per object. Both hold
-`Photo` records. This module also estimates from masks how much of an object is occluded.
+Both are views of `Photos`. The first gives whole images with their masks, and the second one crop
+per object. This module also estimates from masks how much of an object is occluded.
 """
 
-import dataclasses
 import functools
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -20,14 +17,9 @@ from comp_keras.core.checks import as_size
 from comp_keras.core.class_names import match_classes
 from comp_keras.data.datasets import described
 from comp_keras.data.folders import PhotoCrops
-from comp_keras.data.formats.annotations import Request
-from comp_keras.data.formats.assembly import NO_MASK, assemble_masks
-from comp_keras.data.formats.coco import read_coco
-from comp_keras.data.formats.finding import ImageFinder
-from comp_keras.data.formats.splits import SplitResolver
-from comp_keras.data.images import read_image
+from comp_keras.data.formats.read import read_boxes
 from comp_keras.data.masks import RunLengths, box_window, decode_window, mask_box
-from comp_keras.data.photos import Photo, Photos, largest_areas
+from comp_keras.data.photos import Photo, count_without_mask, largest_areas
 from comp_keras.data.resizing import ANTIALIASED
 from comp_keras.data.scenes import Scenes, photo_scene, scene_batches, stacked_scenes
 
@@ -47,7 +39,7 @@ class CocoInstances:
     """The images of a COCO file. Pixels and masks are decoded only while they are streamed.
 
     Args:
-        annotations: The JSON file.
+        annotations: The JSON file. It is read as by `read_boxes`.
         images: A folder that holds its images. Defaults to the usual places.
         classes: The class names to keep, in this order and in any letter case. Defaults to all, in
             the order of their ids.
@@ -69,31 +61,27 @@ class CocoInstances:
         min_area: float = 0,
         keep_empty: bool = True,
     ) -> None:
-        self.path = Path(annotations)
-        self.folder = self.path.parent if images is None else Path(images)
-        splits = SplitResolver(None, self.path)
-        parsed = read_coco(Request(self.path, [], None, splits))
-        roots, homes = (parsed.roots, None) if images is None else ([self.folder], parsed.roots)
-        finder = ImageFinder(roots, homes, splits.chosen)
-        photos = assemble_masks(parsed, finder, self.path, self.folder)
-        self.skipped, self._assumed = photos.skipped, photos.assumed
-        self.class_names = list(photos.class_names if classes is None else classes)
-
-        labels = match_classes(photos.class_names, self.class_names)
-        if classes is not None and not (labels >= 0).any():
+        photos = read_boxes(annotations, images=images)
+        boxes_alone = count_without_mask(photos)
+        if boxes_alone == sum(photos.counts().values()):
             raise ValueError(
-                f"{self.path} has none of the classes {list(classes)}. It has {photos.class_names}."
+                f"{annotations} has boxes only, but object masks are needed. Export it as instance "
+                f"segmentation, with polygons or RLE. {' '.join(photos.skipped.lines('Skipped '))}"
             )
-        self._check_masks(photos)
-        self.records = [_relabelled(photo, labels, min_area) for photo in photos]
-        if not keep_empty:
-            self.records = [photo for photo in self.records if (photo.labels >= 0).any()]
-            if dropped := len(photos) - len(self.records):
-                self.skipped["images without a labelled object"] += dropped
+        self.skipped = photos.skipped
+        self.class_names = list(photos.class_names if classes is None else classes)
+        if boxes_alone:
+            self.skipped.add("annotations without a usable mask", "", boxes_alone)
+        labels = match_classes(photos.class_names, self.class_names)
+        records = [_of_masks(photo, labels, min_area) for photo in photos]
+        kept = [photo for photo in records if keep_empty or (photo.labels >= 0).any()]
+        if dropped := len(records) - len(kept):
+            self.skipped.add("images without a labelled object", "", dropped)
+        self.records = photos.replace(kept, self.class_names)
         if not self.labels.any():
             raise ValueError(
-                f"No object in {self.path} is of the chosen classes and has {min_area:g} pixels. "
-                "Choose other classes, or lower the least area."
+                f"No object in {annotations} is of the chosen classes and has {min_area:g} pixels. "
+                f"Choose from {photos.class_names}, or lower the least area."
             )
 
     @classmethod
@@ -113,7 +101,7 @@ class CocoInstances:
     @property
     def areas(self) -> Array:
         """The area of each class's largest object as (images, classes), with 0 for none."""
-        return largest_areas(Photos(self.records, self.class_names))
+        return largest_areas(self.records)
 
     @property
     def labels(self) -> Array:
@@ -122,42 +110,12 @@ class CocoInstances:
 
     def summary(self) -> str:
         """Say what was read and what was skipped."""
-        objects = sum(np.count_nonzero(record.labels >= 0) for record in self.records)
-        text = (
-            f"{self.path}: {len(self)} images, {objects} objects, {len(self.class_names)} classes"
-        )
-        return "\n".join([text, *self.skipped.lines("  skipped "), *self._assumed.lines("  ")])
-
-    def check_images(self) -> None:
-        """Read every image once, so that a bad one is named before long work starts."""
-        for record in self.records:
-            self.read_pixels(record)
-
-    def read_pixels(self, record: Photo) -> Array:
-        """Decode the image of one of the `records`, in the orientation that its masks have.
-
-        Labelling tools differ on whether they apply the EXIF rotation. It is applied here, unless
-        only the unrotated image has the size that the file states.
-        """
-        if not os.path.isfile(record.path):  # noqa: PTH113 (`Path` raises for an overlong name.)
-            raise FileNotFoundError(
-                f"{self.path} lists {record.path}, which does not exist. Name a folder that "
-                "holds just one image of that name (`images`, or --images)."
-            )
-        for upright in (True, False):
-            pixels = read_image(record.path, upright=upright)
-            if pixels.shape[:2] == record.size:
-                return pixels
-        raise ValueError(
-            f"{record.path} is {pixels.shape[1]} x {pixels.shape[0]}, but {self.path} records "
-            f"{record.size[1]} x {record.size[0]}, so its masks would not line up. Use the images "
-            "that were annotated (`images`, or --images), or export the annotations again."
-        )
+        return self.records.summary()
 
     def read_scene(self, row: int, image_size: Size) -> tuple[Array, Array, Array]:
         """Return one resized image, its instance map and its objects' labels, as in `Scenes`."""
         record = self.records[row]
-        image, instances, labels = photo_scene(record, self.read_pixels(record), image_size)
+        image, instances, labels = photo_scene(record, record.read(), image_size)
         # The last label is that of ignored regions, which records do not have. It stays only as
         # padding for an image without objects.
         return image, instances, labels[: max(1, len(record.labels))]
@@ -187,25 +145,6 @@ class CocoInstances:
         read = functools.partial(self.read_scene, image_size=as_size(image_size))
         return Scenes(*stacked_scenes(read, len(self)), self.class_names)
 
-    def _check_masks(self, photos: Photos) -> None:
-        """Refuse a file without a mask of a single object, and report its crowds."""
-        masks = sum(len(photo.labels) for photo in photos)
-        crowds = sum(int(np.sum(photo.labels < 0)) for photo in photos)
-        if not masks:
-            content = "boxes only" if self.skipped[NO_MASK] else "no usable annotation"
-            raise ValueError(
-                f"{self.path} has {content}, but object masks are needed. Export it as instance "
-                f"segmentation, with polygons or RLE. {' '.join(self.skipped.lines('Skipped '))}"
-            )
-        if masks == crowds:
-            raise ValueError(
-                f"Every mask in {self.path} is marked as a crowd, as CVAT marks brush masks. Set "
-                "`iscrowd` to 0 for single objects."
-            )
-        if crowds:
-            cause = "crowds (`iscrowd`, which CVAT sets on brush masks) have no label"
-            self._assumed.add(cause, "", crowds)
-
 
 class CocoCrops(PhotoCrops):
     """One tight crop per labelled object.
@@ -217,8 +156,8 @@ class CocoCrops(PhotoCrops):
     """
 
     def __init__(self, coco: CocoInstances, *, all_classes: bool = True) -> None:
-        super().__init__(Photos(coco.records, coco.class_names))
-        self.coco, self._read_photo = coco, coco.read_pixels
+        super().__init__(coco.records)
+        self.coco = coco
         if not all_classes:
             kept, labels = np.unique(self.labels, return_inverse=True)
             self.class_names = [coco.class_names[label] for label in kept]
@@ -271,7 +210,20 @@ def mask_hidden_share(own: RunLengths, others: list[RunLengths]) -> float:
     return hidden / (hidden + np.count_nonzero(visible))
 
 
-def _relabelled(photo: Photo, new_labels: Array, min_area: float) -> Photo:
-    """Replace each label by its entry in `new_labels`. Crowds and small objects get -1."""
-    labelled = (photo.labels >= 0) & (photo.areas >= min_area)
-    return dataclasses.replace(photo, labels=np.where(labelled, new_labels[photo.labels], -1))
+def _of_masks(photo: Photo, new_labels: Array, min_area: float) -> Photo:
+    """Keep a photo's objects and crowds that have a mask, largest first, each in its mask's bounds.
+
+    Each label is replaced by its entry in `new_labels`. Crowds and small objects get -1.
+    """
+    own = [] if photo.run_lengths is None else zip(photo.run_lengths, photo.labels, strict=True)
+    pairs = [(mask, new_labels[label]) for mask, label in own if mask is not None]
+    pairs += [(mask, -1) for mask in photo.crowds]
+    pairs.sort(key=lambda pair: -int(mask_tools.area(pair[0])))
+    return Photo(
+        photo.path,
+        photo.size,
+        np.array([mask_box(mask) for mask, _ in pairs], "float32").reshape(-1, 4),
+        np.array([n if mask_tools.area(mask) >= min_area else -1 for mask, n in pairs], "int32"),
+        run_lengths=np.array([mask for mask, _ in pairs], object),
+        image_id=photo.image_id,
+    )

@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,19 +56,6 @@ class LabelledImages:
     def files(self) -> list[Path]:
         """List the file of each image, if they are read from files of their own."""
         return []
-
-    def check_images(self) -> None:
-        """Read every image once, so that bad ones are named before long work starts."""
-        problems = []
-        for row in range(len(self)):
-            try:
-                self.read(row)
-            except (ValueError, OSError) as error:
-                problems.append(str(error))
-        if problems:
-            problems = list(dict.fromkeys(problems))
-            more = [f"... and {len(problems) - 10} more."] if len(problems) > 10 else []
-            raise ValueError("\n".join(problems[:10] + more))
 
     def dataset(
         self,
@@ -335,7 +322,7 @@ class PhotoCrops(LabelledImages):
         ]
         self.labels = np.array([photo.labels[row] for photo, row in self.objects], "int32")
         # The objects of one photo follow each other, so the last photo is kept decoded.
-        self._read_photo: Callable[[Photo], Array] = functools.lru_cache(1)(Photo.read)
+        self._read_photo = functools.lru_cache(1)(Photo.read)
 
     def read(self, row: int) -> Array:
         photo, index = self.objects[row]

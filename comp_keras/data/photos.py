@@ -43,6 +43,7 @@ class Photo:
             `DontCare` regions and objects of classes that were left out.
         image_id: The image's id exactly as a COCO file states it, if it comes from one.
         visibility: (N,) the fraction of each object that can be seen, or NaN where it is unknown.
+        crowds: The masks of those `ignored` crowds that have one, in run-length encoding.
     """
 
     path: Path
@@ -57,6 +58,7 @@ class Photo:
     ignored: Array = dataclasses.field(default_factory=lambda: np.zeros((0, 4), "float32"))
     image_id: int | str | None = None
     visibility: Array | None = None
+    crowds: Sequence[Any] = ()
 
     def read(self) -> Array:
         """Decode the image, as upright (height, width, 3) RGB uint8."""

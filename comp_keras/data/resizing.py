@@ -93,3 +93,9 @@ def crops(
     return tf.map_fn(
         lambda box: crop(image, box, size, margin, resizing), boxes, fn_output_signature=spec
     )
+
+
+def box_of_crop(pixels: Array) -> Array:
+    """Cut the `MARGIN` off the pixels of one crop."""
+    top, left = (side // round(2 + 1 / MARGIN) for side in pixels.shape[:2])
+    return pixels[top : len(pixels) - top, left : pixels.shape[1] - left]

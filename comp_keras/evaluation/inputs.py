@@ -14,7 +14,7 @@ from comp_keras.backbones.graph import Graph, image_shape
 from comp_keras.backbones.preprocessing import network_size, preprocessing_for, scales_its_input
 from comp_keras.backbones.stem import image_graph
 from comp_keras.core.aliases import Array
-from comp_keras.core.checks import checked_size
+from comp_keras.core.checks import check_tensorflow, checked_size
 from comp_keras.core.class_names import checked_class_names, names_to_use
 from comp_keras.core.labels import check_labels, class_numbers, has_class_columns, has_one_class
 from comp_keras.core.pixels import RAW_PIXELS, WHITE, PixelRange, check_scale
@@ -72,6 +72,7 @@ class Measured:
     """
 
     def __init__(self, model: keras.Model, preprocess: Any) -> None:
+        check_tensorflow("Measuring a model")
         self._model = model
         if isinstance(model, Wrapper):
             if preprocess is not None:

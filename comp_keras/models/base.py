@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import json
 import os
 import re
 import zipfile
@@ -10,21 +9,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import h5py
 import keras
-import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from comp_keras import migrations
 from comp_keras.backbones.graph import PROBE_SIDE, image_shape
 from comp_keras.backbones.preprocessing import network_size
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike, Shape, Size, Tensor
-from comp_keras.core.checks import check_choice
+from comp_keras.core.checks import check_choice, check_tensorflow
 from comp_keras.core.class_names import are_numbers, checked_class_names
 from comp_keras.core.distribution import patched_strategy
 from comp_keras.core.files import atomic_write
 from comp_keras.core.pixels import RAW_PIXELS, PixelRange
+from comp_keras.core.saved_files import FEEDING, FORMAT_VERSION, decoded, encoded
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.datasets import is_stream, resizing_of
 from comp_keras.data.folders import LabelledImages
@@ -44,9 +43,8 @@ from comp_keras.models.fit_data import (
     stacked,
 )
 from comp_keras.models.gate import Gate
+from comp_keras.models.onnx_translations import ONNX_OPSET, onnx_converter
 
-FORMAT_VERSION = 6  # `docs/architecture.md` says what each version has added.
-_FEEDING_KEY = "feeding"  # A weights file holds `Wrapper.feeding` under this name, as JSON.
 _BATCH_THEM = (
     "Give a single image a batch axis with `image[None]`, and a dataset with `.batch(32)`."
 )
@@ -72,7 +70,6 @@ class Wrapper(keras.Model):
         preprocess: keras.Layer | None,
         class_names: Sequence[str] | None,
         loss_names: Iterable[str],
-        format_version: int = FORMAT_VERSION,
         training_files: str = "",
         numbers_are_names: bool | None = None,
         resizing: str | None = None,
@@ -343,8 +340,8 @@ class Wrapper(keras.Model):
             if not str(filepath).endswith(".tflite"):
                 raise ValueError(f"A LiteRT file's name must end in .tflite, but got {filepath}.")
         elif format == runtimes.ONNX:
-            runtimes.onnx_converter()
-            kwargs.setdefault("opset_version", runtimes.ONNX_OPSET)
+            onnx_converter()
+            kwargs.setdefault("opset_version", ONNX_OPSET)
         if not is_file:
             super().export(filepath, format, verbose, input_signature, **kwargs)
             return
@@ -399,33 +396,31 @@ class Wrapper(keras.Model):
         }
 
     def take_feeding(self, feeding: dict[str, Any]) -> None:
-        """Take over the `feeding` of a weights file. It is empty for one from before format 6."""
-        self._resizing = feeding.get("resizing", self._resizing or ANTIALIASED)
-        self._own_range = feeding.get("pixel_range", self._own_range)
-        if (
-            are_numbers(self.class_names)
-            and len(feeding.get("class_names", ())) == self.num_classes
-        ):
+        """Take over the `feeding` of a file. A model that has class names keeps its own."""
+        self._resizing, self._own_range = feeding["resizing"], feeding["pixel_range"]
+        if are_numbers(self.class_names) and len(feeding["class_names"]) == self.num_classes:
             self.class_names = feeding["class_names"]
-        self.numbers_are_names |= feeding.get("numbers_are_names", True)
+        self.numbers_are_names |= feeding["numbers_are_names"]
 
     def save_own_variables(self, store: Any) -> None:
+        store[FEEDING] = encoded(self.feeding)
         super().save_own_variables(store)
-        store[_FEEDING_KEY] = np.frombuffer(json.dumps(self.feeding).encode(), "uint8")
 
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
-        self.take_feeding(_parsed_feeding(entries.pop(_FEEDING_KEY, None)))
+        entries = migrations.upgraded_entries(entries, self.feeding)
+        self.take_feeding(decoded(entries.pop(FEEDING)))
         super().load_own_variables(entries)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Wrapper":
-        if config["format_version"] > FORMAT_VERSION:
+        check_tensorflow(f"A {cls.__name__}")
+        config = migrations.upgraded_config(config)
+        if (version := config.pop("format_version")) > FORMAT_VERSION:
             raise ValueError(
-                f"The model has format version {config['format_version']}, but this comp_keras "
-                f"reads up to version {FORMAT_VERSION}. Upgrade comp_keras."
+                f"The model has format version {version}, but this comp_keras reads up to version "
+                f"{FORMAT_VERSION}. Upgrade comp_keras."
             )
-        config = {"resizing": ANTIALIASED, **config}  # Before format 6 there was no other.
         return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
 
     def get_compile_config(self) -> dict[str, Any] | None:
@@ -442,27 +437,13 @@ class Wrapper(keras.Model):
 
 def check_base(base: Any) -> None:
     """Refuse to wrap anything but a plain model that takes images."""
+    check_tensorflow("Wrapping a model")
     if isinstance(base, Wrapper):
         raise ValueError(
             f"`base` is a {type(base).__name__} already. Pass a plain network, such as a taught "
             "model's `base_model`."
         )
     image_shape(base)
-
-
-def read_feeding(path: PathLike) -> dict[str, Any]:
-    """Return the `feeding` of a weights file or a `.keras` file, without loading any weight."""
-    if (path := Path(path)).suffix == ".keras":
-        with zipfile.ZipFile(path) as archive:
-            return json.loads(archive.read("config.json"))["config"]
-    if path.suffix == ".json":  # It lists the shards of a weights file. The first has the entry.
-        path = path.with_name(json.loads(path.read_bytes())["weight_map"]["/vars"][0])
-    with h5py.File(path) as file:
-        return _parsed_feeding(file["vars"].get(_FEEDING_KEY))
-
-
-def _parsed_feeding(stored: Any) -> dict[str, Any]:
-    return {} if stored is None else json.loads(np.asarray(stored).tobytes())
 
 
 def policy_of(layers: Iterable[Any]) -> str:

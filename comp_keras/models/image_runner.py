@@ -20,7 +20,7 @@ from comp_keras.backbones.preprocessing import (
     preprocessing_layer,
 )
 from comp_keras.core.aliases import Array, Size, Tensor
-from comp_keras.core.checks import check_choice, checked_size
+from comp_keras.core.checks import check_choice, check_tensorflow, checked_size
 from comp_keras.core.class_names import checked_class_names
 from comp_keras.core.sequences import batched
 from comp_keras.core.tensors import BATCH_SIZE, traced
@@ -54,6 +54,7 @@ class ImageRunner:
         resizing: str | None = None,
         from_files: bool = True,
     ) -> None:
+        check_tensorflow("Exporting or measuring a model")
         self.model = model
         if isinstance(model, Wrapper):
             model.check_ready()

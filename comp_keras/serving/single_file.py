@@ -17,6 +17,7 @@ from comp_keras.core.tensors import argmax, traced
 from comp_keras.data.resizing import MARGIN
 from comp_keras.models import runtimes
 from comp_keras.models.image_runner import ImageRunner
+from comp_keras.models.onnx_translations import ONNX_OPSET, onnx_converter
 from comp_keras.models.runtimes import LITERT, import_extra
 from comp_keras.serving.checking import EIGHT_BITS, check_images, sample_images
 from comp_keras.serving.saved_model import save_signatures
@@ -88,8 +89,8 @@ def _to_litert(serve: Any) -> bytes:
 
 
 def _to_onnx(serve: Any, metadata: dict[str, str]) -> bytes:
-    convert = runtimes.onnx_converter().convert.from_function
-    model, _ = convert(serve, serve.input_signature, opset=runtimes.ONNX_OPSET)
+    convert = onnx_converter().convert.from_function
+    model, _ = convert(serve, serve.input_signature, opset=ONNX_OPSET)
     # The converter takes a tensor that a layer keeps, as `Normalization` does, for an input.
     kept = {name.name: values for values, name in serve.get_concrete_function().graph.captures}
     for entry in [entry for entry in model.graph.input if entry.name in kept]:

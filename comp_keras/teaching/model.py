@@ -155,11 +155,11 @@ class TaughtModel(Wrapper):
         objects: str,
         multi_label: bool,
         seed: int | None,
+        mask_shrink: str,
+        swap_share: float,
         image_shape: Shape | None = None,
         image_size: Size | None = None,
         layer_steps: Sequence[int] | None = None,
-        mask_shrink: str = "area",  # These two defaults are for files from before format 3.
-        swap_share: float = 0.0,
         **kwargs: Any,
     ) -> None:
         if variant not in VARIANTS:
@@ -289,7 +289,7 @@ class TaughtModel(Wrapper):
 
     def take_feeding(self, feeding: dict[str, Any]) -> None:
         super().take_feeding(feeding)
-        if feeding.get("image_size") and None in self.image_shape[:2]:
+        if feeding["image_size"] and None in self.image_shape[:2]:
             self.image_size = checked_size(feeding["image_size"], self.image_shape)
 
     def folder_data(self, data: LabelledData) -> LabelledData:

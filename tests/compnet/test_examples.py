@@ -98,11 +98,8 @@ def test_held_out_images_get_occluders_and_other_classes_that_training_never_see
             assert (number in held_out_numbers(subset)) == copy.source.held_out
 
 
-@pytest.mark.parametrize(("varied", "per_image"), [(False, 16), (True, 32)])
-def test_few_images_get_a_limited_number_of_copies_each(varied, per_image):
-    copies = augmented(selected(), varied_copies=varied)
-    assert np.bincount([copy.source.row for copy in copies]).tolist() == [per_image] * 20
-    assert varied or {copy.kind for copy in copies} == {augment.PASTED}
+def test_few_images_get_a_limited_number_of_copies_each():
+    assert np.bincount([copy.source.row for copy in augmented(selected())]).tolist() == [32] * 20
 
 
 def test_copies_keep_their_masks_and_their_side_of_the_split():

@@ -41,8 +41,8 @@ def test_the_probabilities_follow_the_plain_blend(adapted):
         variance = np.average((x - mean[:, None, None]) ** 2, (1, 2), weights)
         means, deviations = [*means, mean], [*deviations, np.sqrt(variance + 1e-8)]
     pooled = means + deviations
-    kernel, bias, (cut, other_cut, boost, start) = adapted.sublayers.linear_term.get_weights()
-    weight = np.interp(hidden, [start, start + 0.2], [1, 0])
+    kernel, bias, (cut, other_cut, boost), (end, *_) = adapted.linear_term.get_weights()
+    weight = np.interp(hidden, [end - 0.2, end], [1, 0])
     clear, occluded = np.hsplit(np.hstack(pooled) @ kernel + bias, 2)
     blend = weight * (clear + (1 - cut) * logits) + boost * hidden**2 * logits
     blend += (1 - weight) * (occluded + (1 - other_cut) * logits)

@@ -8,16 +8,17 @@ from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
-from comp_keras.compnet.auto import thin_training
+from comp_keras.compnet.auto import thin_fitting
 from comp_keras.compnet.auto.thin_filter import ThinFilter, colour_spread, edge_strength, fill
-from comp_keras.compnet.auto.wire import wire_sheet
 from comp_keras.compnet.batches import read_batches
-from comp_keras.compnet.examples import ImageFormat, select_training_subset
+from comp_keras.compnet.examples import select_training_subset
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.progress import Progress
 from comp_keras.core.tensors import traced
 from comp_keras.serving.saved_model import save_signatures
 from tests.helpers import blobs, small_net
+from tools.thin_filter import training
+from tools.thin_filter.wire import wire_sheet
 
 IMAGES, LABELS = blobs(4, seed=1)
 SLATS = np.add(*np.mgrid[:96, :96]) % 16 < 5
@@ -59,16 +60,15 @@ def test_an_untrained_filter_changes_nothing():
     assert_array_equal(found, np.zeros((2, 100, 130)))
 
 
-def fitted_filter(images, labels, steps=1):
+def fitted_filter(images, labels):
     store, thin_filter = FeatureStore(lambda x: [x[:, :1, :1]], 1), ThinFilter(images.shape[-1], 96)
     subset = select_training_subset(read_batches(images, labels), store, "abc", 1000)
-    inputs = subset, [], ImageFormat(images.shape[1:], (0, 255))
-    thin_training.fit_thin_filter(thin_filter, *inputs, steps, np.random.default_rng(0), Progress())
+    thin_fitting.fit_thin_filter(thin_filter, subset, (0, 255), Progress())
     return thin_filter
 
 
 def test_the_shipped_filter_is_small_and_takes_wire_out():
-    assert thin_training.SHIPPED_WEIGHTS.stat().st_size < 500_000
+    assert thin_fitting.SHIPPED_WEIGHTS.stat().st_size < 500_000
     rng = np.random.default_rng(0)
     sheets = np.stack([wire_sheet((96, 96), 3, rng) for _ in IMAGES])
     fenced = np.float32(IMAGES + sheets[..., 3:] * (255 * sheets[..., :3] - IMAGES))
@@ -87,16 +87,35 @@ def test_a_rare_class_of_bar_codes_switches_the_filter_off():
 def test_the_threshold_leaves_97_percent_alone(seed):
     rng = np.random.default_rng(seed)
     alarms, labels = rng.normal(0, 2, 200), rng.integers(4, size=200)
-    assert 0.02 <= np.mean(alarms > thin_training.alarm_threshold(alarms, labels)) <= 0.03
+    assert 0.02 <= np.mean(alarms > thin_fitting.alarm_threshold(alarms, labels)) <= 0.03
+
+
+def test_a_grey_image_is_convolved_as_rgb_with_equal_channels():
+    images, labels = blobs(14)
+    grey, colour = fitted_filter(images[..., :1], labels), fitted_filter(images, labels)
+    x = np.random.default_rng(0).normal(size=(1, 8, 8, 4)).astype("float32")
+    expected = colour.convolve("down2", x[..., [0, 0, 0, 1, 2, 3]], 2)
+    assert_allclose(grey.convolve("down2", x, 2), expected, atol=1e-4)
+    found = np.asarray(grey(np.float32(np.where(SLATS, 250, IMAGES[..., 0])[..., None]))[1])
+    assert found[:, SLATS].mean() > 0.6 and found[:, ~SLATS].mean() < 0.2
+
+
+def test_other_channel_counts_are_left_alone():
+    images, labels = blobs(14)
+    assert not any(map(np.any, fitted_filter(images[..., :2], labels).get_weights()))
 
 
 @pytest.mark.slow
-def test_a_filter_for_grey_images_is_trained_on_them():
-    images, labels = blobs(15)
-    thin_filter = fitted_filter(images.mean(axis=-1, keepdims=True), labels, steps=150)
-    found = thin_filter(np.float32(np.where(SLATS, 250, IMAGES.mean(axis=-1))[..., None]))[1]
-    on_slats, elsewhere = (np.asarray(found)[:, part].mean(axis=1) for part in (SLATS, ~SLATS))
-    assert np.all(on_slats > 0.6) and np.all(elsewhere < 0.45)  # Such short training is rough.
+def test_the_trainer_teaches_a_new_filter_to_find_slats():
+    rng, painter, thin_filter = np.random.default_rng(0), ck.data.Occluders(), ThinFilter(3, 96)
+    images = training.plain_images(blobs(5)[0], painter, (96, 96), rng)
+    sheets = training.occluder_sheets(30, (96, 96, 3), painter, rng)
+    batches = training.painted_batches(images, sheets, 60, rng)
+    training.train(thin_filter, batches, 60, rng, Progress())
+    thin_filter.scale.assign(2 / 255), thin_filter.offset.assign(-1)
+    thin_filter.biases["alarm"].assign([100])
+    found = np.asarray(thin_filter(np.float32(FENCED))[1])
+    assert found[:, SLATS].mean() > 1.5 * found[:, ~SLATS].mean()
 
 
 def coarse_net(**settings):
@@ -164,6 +183,8 @@ def test_weights_from_a_model_without_our_additions_switch_them_off(model, tmp_p
         found = other.explain(MIXED)
         for key, values in source.explain(MIXED).items():
             assert_allclose(found[key], values, atol=1e-5, err_msg=f"{name} {key}")
+    with pytest.raises(ValueError, match="has a thin_filter, and this one has none"):
+        plain.load_weights(tmp_path / "whole.weights.h5")
 
 
 @pytest.mark.slow

@@ -1,5 +1,4 @@
 import itertools
-import json
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from pycocotools.coco import COCO
 from comp_keras.data import CocoCrops, CocoInstances
 from tests.helpers import NAMES, save_coco, write_coco
 
+pytestmark = pytest.mark.filterwarnings("ignore::comp_keras.data.formats.read.LabelWarning")
 SIZE = (30, 40)
 FIRST_BOX = np.zeros(SIZE, "uint8")
 FIRST_BOX[4:24, 2:22] = 1
@@ -46,8 +46,7 @@ def test_a_byte_order_mark_and_backslashes(tmp_path):
     for image in content["images"]:
         image["file_name"] = "photos\\" + image["file_name"]
     coco = CocoInstances(save_coco(tmp_path, content, "utf-8-sig"))
-    coco.check_images()
-    assert coco.class_names == NAMES
+    assert coco.class_names == NAMES and len(coco.scenes(SIZE).images) == 6
 
 
 def test_what_is_skipped_is_counted(tmp_path, content):
@@ -56,12 +55,8 @@ def test_what_is_skipped_is_counted(tmp_path, content):
     del entries[2]["segmentation"]
     entries[4]["image_id"], entries[6]["category_id"] = 999, 999
     coco = CocoInstances(save_coco(tmp_path, content))
-    assert coco.skipped == {
-        "annotations without a usable mask": 3,
-        "annotations of unlisted images": 1,
-        "annotations of unlisted categories": 1,
-    }
-    assert "6 images, 7 objects" in coco.summary()
+    assert coco.skipped.total() == 5
+    assert "6 photos, 7 boxes" in coco.summary()
     x, y = next(iter(coco.dataset(SIZE)))
     assert_array_equal(x["object_labels"][:2], [[-1, -1], [2, -1]])
     assert_array_equal(y[:2], [[0, 0, 0], [0, 0, 1]])
@@ -87,18 +82,19 @@ def test_masks_follow_resizing_and_flips(tmp_path, content):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda c: [a.pop("segmentation") for a in c["annotations"]], "boxes only"),
-        (lambda c: c["images"][1].update(width=80), r"1\.png is 40 x 30, but .* records 80 x 30"),
-        (lambda c: c["images"][1].update(file_name="gone.png"), "gone.png, which does not exist"),
+        (
+            lambda c: [a.update(segmentation=[], bbox=[1, 1, 9, 9]) for a in c["annotations"]],
+            "only",
+        ),
         (lambda c: c["images"][1].update(id=0), "several images one id"),
-        (lambda c: [a.update(iscrowd=1) for a in c["annotations"]], "marked as a crowd"),
+        (lambda c: [a.update(iscrowd=1) for a in c["annotations"]], "brush masks as crowds"),
         (lambda c: c.pop("annotations"), "not in COCO's instance format"),
     ],
 )
 def test_files_that_cannot_be_used_say_why(tmp_path, content, spoil, message):
     spoil(content)
-    with pytest.raises((ValueError, FileNotFoundError), match=message):
-        CocoInstances(save_coco(tmp_path, content)).check_images()
+    with pytest.raises(ValueError, match=message):
+        CocoInstances(save_coco(tmp_path, content))
 
 
 @pytest.mark.parametrize(
@@ -113,15 +109,17 @@ def test_files_that_cannot_be_used_say_why(tmp_path, content, spoil, message):
 def test_a_bad_mask_costs_only_its_annotation(tmp_path, content, segmentation):
     content["annotations"][0]["segmentation"] = segmentation
     coco = CocoInstances(save_coco(tmp_path, content))
-    assert "11 objects" in coco.summary() and "coco.json annotation 1," in coco.summary()
+    assert "11 boxes" in coco.summary() and "coco.json annotation 1" in coco.summary()
 
 
-def test_an_image_of_half_a_pixel_or_with_an_overlong_name(tmp_path, content):
-    content["images"][0]["width"], content["images"][1]["file_name"] = 0.5, "x" * 5000
-    coco = CocoInstances(save_coco(tmp_path, content))
-    assert len(coco) == 5 and "1 images without a usable `height`" in coco.summary()
-    with pytest.raises(FileNotFoundError, match=r"coco\.json lists"):
-        coco.check_images()
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"width": 80}, "of another size"), ({"file_name": "x" * 5000}, "missing images")],
+)
+def test_an_image_that_does_not_fit_is_skipped_with_a_warning(tmp_path, content, change, cause):
+    content["images"][1] |= change
+    with pytest.warns(UserWarning, match=cause):
+        assert len(CocoInstances(save_coco(tmp_path, content))) == 5
 
 
 def test_the_habits_of_exporters(tmp_path, content):
@@ -148,7 +146,7 @@ def test_masks_drawn_without_the_exif_rotation(tmp_path, content):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.open(tmp_path / "0.png").copy().save(tmp_path / "0.png", exif=exif)
-    image, mask, _ = CocoInstances(save_coco(tmp_path, content)).read_scene(0, SIZE)
+    image, mask, _ = CocoInstances(save_coco(tmp_path, content)).read_scene(0, SIZE[::-1])
     assert_array_equal(image.max(axis=-1) > 145, mask > 0)
 
 
@@ -179,25 +177,10 @@ def test_real_files_agree_with_pycocotools(shared_data, annotations, images):
         CocoInstances(shared_data / annotations, shared_data / images),
         COCO(shared_data / annotations),
     )
-    coco.check_images()
     for row, image_id in list(enumerate(oracle.imgs))[:25]:
         size = coco.records[row].size
         union = sum(map(oracle.annToMask, oracle.imgToAnns[image_id]), np.zeros(size))
         assert_array_equal(coco.read_scene(row, size)[1] > 0, union > 0)
-
-
-def test_exports_of_labelling_tools(shared_data):
-    paths = sorted((shared_data / "coco_exports").rglob("*.json"))
-    assert len(paths) == 6
-    for path in paths:
-        entries = json.loads(path.read_bytes())["annotations"]
-        if any(entry.get("segmentation") for entry in entries):
-            coco = CocoInstances(path)
-            unusable = coco.skipped["annotations without a usable mask"]
-            assert sum(len(record.labels) for record in coco.records) + unusable == len(entries)
-        else:
-            with pytest.raises(ValueError, match="masks are needed"):
-                CocoInstances(path)
 
 
 def test_coco_sub(shared_data):

@@ -17,7 +17,6 @@ def test_clutter_is_ignored_and_other_files_are_reported(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("junk")
     folder = ImageFolder(tmp_path)
-    folder.check_images()
     assert (folder.class_names, len(folder)) == (NAMES, 6)
     assert "skipped 1 other files" in folder.summary()
     pixels, labels = next(iter(folder.dataset((8, 10))))
@@ -38,8 +37,9 @@ def test_broken_folders_are_named(tmp_path):
     whole = (tmp_path / "blue" / "0.png").read_bytes()
     (tmp_path / "blue" / "cut.png").write_bytes(whole[:200])
     (tmp_path / "blue" / "empty.jpg").touch()
-    with pytest.raises(ValueError, match=r"(?s)cut\.png is not a readable.*empty\.jpg is not"):
-        ImageFolder(tmp_path).check_images()
+    for row, name in ((1, "cut"), (2, "empty")):
+        with pytest.raises(ValueError, match=rf"{name}\.\w+ is not a readable"):
+            ImageFolder(tmp_path).read(row)
     with pytest.raises(ValueError, match="no class folders"):
         ImageFolder(tmp_path / "blue")
     (tmp_path / "nothing").mkdir()

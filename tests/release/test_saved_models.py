@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import comp_keras as ck
-from comp_keras.models.base import FORMAT_VERSION
+from comp_keras.core.saved_files import FORMAT_VERSION
 from tests.fixtures.make_format import WEIGHTS, scene_of
 from tests.helpers import (
     FIXTURES,
@@ -23,7 +23,7 @@ from tests.helpers import (
     two_object_scenes,
 )
 
-# These names of weight groups are part of the saved format, whatever the classes are called now.
+# The weight groups of format 3.
 GROUPS = ["gauges", "layers/linear_term", "layers/outliner", "layers/thin_filter"]
 WITH_ALL_GROUPS = FIXTURES / "format_3" / "thin_filter.keras"
 RESUME = """
@@ -77,7 +77,9 @@ def assert_answers_as_recorded(model, path):
     outputs = model.serve(expected.pop("images"))
     assert set(outputs) == set(expected)
     for key, values in expected.items():
-        assert_allclose(outputs[key], values, atol=1e-3, err_msg=key)
+        assert_allclose(
+            outputs[key], values, atol=1e-4 if key == "probabilities" else 1e-3, err_msg=key
+        )
 
 
 def test_every_format_has_fixtures():
@@ -134,7 +136,7 @@ def test_what_boxes_taught_is_kept(path):
         assert_allclose(explanation[key], values, atol=0.01, err_msg=key)
 
 
-@pytest.mark.parametrize("path", released("*.weights.h5"))
+@pytest.mark.parametrize("path", released("weights_*.weights.h5"))
 def test_released_weights_load_into_a_new_model(path):
     model = WEIGHTS[path.name.removesuffix(".weights.h5")]()
     model.load_weights(path)
@@ -165,12 +167,43 @@ def without_group(source, group, target):
     return target
 
 
-def test_weights_are_saved_under_the_released_group_names(tmp_path):
-    keras.saving.load_model(WITH_ALL_GROUPS).save_weights(tmp_path / "m.weights.h5")
-    with h5py.File(tmp_path / "m.weights.h5") as file:
-        assert [len(file[group]["vars"]) for group in GROUPS] == [7, 3, 7, 29]
-        assert len(file["layers/scene_probes"]["vars"]) == 6
-        assert len(file["layers/pooled_term"]["vars"]) == 3
+def test_a_damaged_file_of_todays_format_is_refused(tmp_path):
+    source = FIXTURES / f"format_{FORMAT_VERSION}" / "cropping.keras"
+    damaged = without_group(source, "vars/probes.fitted", tmp_path / "m.keras")
+    with pytest.raises(ValueError, match=r"lacks the weights of `probes\.fitted`"):
+        keras.saving.load_model(damaged)
+
+
+def many_classes(count=70, **settings):
+    base = keras.Sequential([keras.Input((4, 4, 3)), keras.layers.Conv2D(6, (4, 2), (4, 2))])
+    return ck.compositional_net(base, count, **settings)
+
+
+@pytest.mark.parametrize("recipe", ["auto", "quick"])
+def test_weights_from_before_the_kernels_followed_the_classes(recipe, tmp_path):
+    path = FIXTURES / "format_4" / f"many_classes_{recipe}.weights.h5"
+    recorded, model = (
+        np.load(path.with_name(f"many_classes_{recipe}.npz")),
+        many_classes(recipe=recipe),
+    )
+    images, labels = recorded["images"], np.arange(5)
+    if recipe == "auto":  # The model has traced graphs and an optimizer's state for its own sizes.
+        model._adapted.assign(1)
+        model.fit(images, labels, verbose=0)
+        model.predict(images, verbose=0)
+    model.load_weights(path)
+    assert_allclose(model.predict(images, verbose=0), recorded["probabilities"], atol=1e-6)
+    model.fit(images, labels, verbose=0)
+    assert not np.array_equal(model(images), recorded["probabilities"])
+    model.save(tmp_path / "m.keras")
+    assert_allclose(keras.saving.load_model(tmp_path / "m.keras")(images), model(images), atol=1e-6)
+
+
+def test_earlier_weights_of_any_other_size_are_refused():
+    model = many_classes(num_kernels=100)
+    with pytest.raises(ValueError, match="could not be loaded"):
+        model.load_weights(FIXTURES / "format_4" / "many_classes_auto.weights.h5")
+    assert model.recipe.num_kernels == 100
 
 
 @pytest.mark.parametrize("group", GROUPS)

@@ -69,12 +69,6 @@ def without_margin(fine: Tensor) -> Tensor:
     return fine[:, FINE * BORDER : -FINE * BORDER, FINE * BORDER : -FINE * BORDER]
 
 
-def box_of_crop(crop: Array) -> Array:
-    """Cut the margin off the pixels of one crop."""
-    top, left = (side * BORDER // GRID for side in crop.shape[:2])
-    return crop[top : len(crop) - top, left : crop.shape[1] - left]
-
-
 def paste_mask(mask: Array, box: Array, size: Size) -> Array:
     """Return booleans of a photo's size: where the (S, S) probabilities of a box exceed a half."""
     window, values = enlarge_mask(mask, box)

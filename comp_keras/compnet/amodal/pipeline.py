@@ -44,9 +44,6 @@ LEAST_SIDE = 0.25  # In pixels. A narrower box counts as empty.
 # lower than real occluders.
 _OCCLUDER_THRESHOLD = 1.5
 _TRUST_IN_HEADS = 0.4  # Scales the probability of an occluder that only the heads have found.
-# With fitted probes, this replaces `amodal_mask`'s prior for occluders without a box. The share
-# probe counts those, so the mask need not guess at them on what may be bare background.
-_UNBOXED_WITH_PROBES = 0.02
 _MASK, _CELLS = tf.TensorSpec((MASK_SIDE, MASK_SIDE)), tf.TensorSpec((GRID * GRID,))
 
 
@@ -55,11 +52,75 @@ class BoxPredictions(NamedTuple):
 
     class_id: Tensor  # (B,)
     mask: Tensor  # (B, S, S)
-    order_scores: Tensor  # From `SceneProbes.cell_scores`, or else `ForegroundSegmenter.ownership`.
+    order_scores: Tensor  # What `depth_order` needs of each crop.
     occluder: Tensor  # (B, S, S): the probability of an occluder, according to the heads.
     pooling_weights: Tensor  # (B, cells)
     features: list[Tensor]  # Per head, (B, h, w, D) float16 of unit length.
     inpainted: Tensor  # (B, grid, grid): the fraction of each cell that the thin filter inpainted.
+
+
+class _Scene(NamedTuple):
+    """What is known of a photo's N objects once they are ordered."""
+
+    boxes: Tensor  # (N, 4)
+    class_id: Tensor  # (N,)
+    visible: Tensor  # (N, S, S)
+    covered: Tensor  # (N, S, S): the probability that something is in front.
+    in_front: Tensor  # (N, N)
+
+
+class _ByRules:
+    """Finds the order and the hidden parts from the classes' typical shapes alone."""
+
+    def __init__(self, sublayers: Sublayers) -> None:
+        self.segmentation_head, self.probes = sublayers.segmentation_head, sublayers.probes
+
+    def order_scores(self, cells: Tensor, segmenter: ForegroundSegmenter) -> Tensor:
+        return mask_of_cells(segmenter.ownership())
+
+    def depth_order(self, alone: BoxPredictions, visible: Tensor, boxes: Tensor) -> Tensor:
+        usual = overlaps.usual_shape(self.segmentation_head.shapes_of(alone.class_id))
+        return overlaps.depth_order(visible, alone.order_scores, usual, boxes, alone.class_id)
+
+    def hidden_parts(self, alone: BoxPredictions, scene: _Scene) -> tuple[Tensor, Tensor]:
+        """Return the amodal masks and the hidden shares."""
+        shapes = self.segmentation_head.shapes_of(scene.class_id)
+        amodal = overlaps.amodal_mask(scene.visible, scene.covered, shapes)
+        return amodal, overlaps.hidden_share(scene.visible, amodal)
+
+
+class _ByProbes(_ByRules):
+    """Finds the same with the probes, for a model whose features were good enough to fit them."""
+
+    # The prior for occluders without a box. The share probe counts those, so the mask need not
+    # guess at them on what may be bare background.
+    UNBOXED = 0.02
+
+    def order_scores(self, cells: Tensor, segmenter: ForegroundSegmenter) -> Tensor:
+        return self.probes.cell_scores(cells)
+
+    def depth_order(self, alone: BoxPredictions, visible: Tensor, boxes: Tensor) -> Tensor:
+        return self.probes.depth_order(visible, alone.order_scores, boxes, alone.class_id)
+
+    def hidden_parts(self, alone: BoxPredictions, scene: _Scene) -> tuple[Tensor, Tensor]:
+        ahead = probes.neighbours_ahead(scene.visible, scene.in_front, scene.boxes)
+        share = in_batches(self._share, (alone, scene.visible, ahead, scene.class_id))
+        shapes = self.segmentation_head.shapes_of(scene.class_id)
+        amodal = overlaps.amodal_mask(scene.visible, scene.covered, shapes, self.UNBOXED)
+        return overlaps.limited(scene.visible, amodal, share), share
+
+    def _share(
+        self, alone: BoxPredictions, visible: Tensor, ahead: Tensor, class_id: Tensor
+    ) -> Tensor:
+        """Return a batch's hidden shares. A thin occluder hides a part of what seems visible."""
+        cells = self.segmentation_head.cells(alone.features)
+        solid = self.probes.hidden_share(self.probes.share_inputs(cells, visible, ahead, class_id))
+        thin = tf.reduce_mean(alone.inpainted[:, BORDER:-BORDER, BORDER:-BORDER], axis=(1, 2))
+        return 1 - (1 - solid) * (1 - thin)
+
+
+def _reasoning(sublayers: Sublayers) -> _ByRules:
+    return (_ByProbes if sublayers.probes.fitted else _ByRules)(sublayers)
 
 
 def explain_boxes(
@@ -125,14 +186,10 @@ def segment_boxes(
     class_id = tf.cast(outputs["class_id"], "int32")
     mask = segmenter.mask(pixels, segmentation_head.class_scores(cells, class_id))
     occlusion, thin = (_on_box(x, model.knows_boxes) for x in (outputs["occlusion"], inpainted))
-    if sublayers.probes.fitted:
-        order_scores = sublayers.probes.cell_scores(cells)
-    else:
-        order_scores = mask_of_cells(segmenter.ownership())
     return BoxPredictions(
         class_id,
         mask=mask * (1 - thin),
-        order_scores=order_scores,
+        order_scores=_reasoning(sublayers).order_scores(cells, segmenter),
         occluder=tf.maximum(tf.sigmoid(occlusion - _OCCLUDER_THRESHOLD), thin),
         pooling_weights=weights,
         features=[tf.cast(maps, "float16") for maps in features],
@@ -144,13 +201,9 @@ def resolve_overlaps(
     sublayers: Sublayers, alone: BoxPredictions, boxes: Tensor, class_id: Tensor
 ) -> dict[str, Tensor]:
     """Turn what each crop shows by itself into the outputs for the whole photo."""
-    shapes_of = sublayers.segmentation_head.shapes_of
+    reasoning = _reasoning(sublayers)
     visible = overlaps.sharpened(overlaps.compete(alone.mask, boxes))
-    if has_probes := sublayers.probes.fitted:
-        in_front = sublayers.probes.depth_order(visible, alone.order_scores, boxes, alone.class_id)
-    else:
-        usual = overlaps.usual_shape(shapes_of(alone.class_id))
-        in_front = overlaps.depth_order(visible, alone.order_scores, usual, boxes, alone.class_id)
+    in_front = reasoning.depth_order(alone, visible, boxes)
 
     def covered_by_neighbours(near: Neighbours) -> Tensor:
         ahead = tf.gather(in_front[:, near.row], near.rows)[:, None, None]
@@ -167,20 +220,8 @@ def resolve_overlaps(
     lost = shown_by_neighbours * (1 - tf.reshape(cells_of(visible), (-1, GRID, GRID)))
     classes = in_batches(functools.partial(_reclassify, sublayers), (alone, lost, class_id))
     covered = tf.maximum(covered, _TRUST_IN_HEADS * alone.occluder)
-    shapes = shapes_of(classes["class_id"])
-    if has_probes:
-        columns = (
-            alone,
-            visible,
-            probes.neighbours_ahead(visible, in_front, boxes),
-            classes["class_id"],
-        )
-        share = in_batches(functools.partial(_probe_share, sublayers), columns)
-        amodal = overlaps.amodal_mask(visible, covered, shapes, _UNBOXED_WITH_PROBES)
-        amodal = overlaps.limited(visible, amodal, share)
-    else:
-        amodal = overlaps.amodal_mask(visible, covered, shapes)
-        share = overlaps.hidden_share(visible, amodal)
+    scene = _Scene(boxes, classes["class_id"], visible, covered, in_front)
+    amodal, share = reasoning.hidden_parts(alone, scene)
     masks = {"visible": visible, "shape": amodal}
     return {**classes, **masks, "hidden_share": share, "in_front": in_front}
 
@@ -270,16 +311,6 @@ def _reclassify(
         key: outputs[key] for key in ("probabilities", "familiarity") if key in outputs
     }
     return {"class_id": tf.cast(outputs["class_id"], "int32"), **kept}
-
-
-def _probe_share(
-    sublayers: Sublayers, alone: BoxPredictions, visible: Tensor, ahead: Tensor, class_id: Tensor
-) -> Tensor:
-    """Return a batch's hidden shares. A thin occluder hides a part of what the probe finds seen."""
-    cells, layer = sublayers.segmentation_head.cells(alone.features), sublayers.probes
-    solid = layer.hidden_share(layer.share_inputs(cells, visible, ahead, class_id))
-    thin = tf.reduce_mean(alone.inpainted[:, BORDER:-BORDER, BORDER:-BORDER], axis=(1, 2))
-    return 1 - (1 - solid) * (1 - thin)
 
 
 def _without_cells(head_scores: HeadScores, lost: Tensor) -> HeadScores:

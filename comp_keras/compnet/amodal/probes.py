@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from comp_keras.compnet.amodal.grid import GRID, IN_BOX, cells_of
 from comp_keras.compnet.amodal.overlaps import Neighbours, for_each, greatest, perspective
-from comp_keras.compnet.base_layers import OptionalLayer, is_set
+from comp_keras.compnet.base_layers import Addition, value_now
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import unit_length
 
@@ -26,7 +26,7 @@ _MOST_HIDDEN = 0.95  # An object with a box shows at least a little of itself.
 NUM_MEASURES = 6  # The numbers that the share probe takes besides the mean features.
 
 
-class SceneProbes(OptionalLayer, saved_as="scene_probes", since_format=4):
+class SceneProbes(Addition):
     """Holds the weights of the order probe and of the share probe.
 
     Args:
@@ -35,7 +35,7 @@ class SceneProbes(OptionalLayer, saved_as="scene_probes", since_format=4):
     """
 
     def __init__(self, num_classes: int, depth: int) -> None:
-        super().__init__()
+        super().__init__(name="probes")
         self.flag = self.add_table("fitted")
         # One column for an object's own cells, and one for its neighbour's.
         self.order_kernel = self.add_table("order_kernel", (depth + 1, 2))
@@ -47,8 +47,12 @@ class SceneProbes(OptionalLayer, saved_as="scene_probes", since_format=4):
         self.built = True
 
     @property
+    def switch(self) -> int:
+        return value_now(self.flag)
+
+    @property
     def fitted(self) -> bool:
-        return is_set(self.flag)
+        return bool(self.switch)
 
     def cell_scores(self, cells: Tensor) -> Tensor:
         """Map (B, cells, depth) features to (B, cells, 2) votes for the object being in front."""

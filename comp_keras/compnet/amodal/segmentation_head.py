@@ -27,7 +27,7 @@ from comp_keras.compnet.amodal.grid import (
 from comp_keras.compnet.auto.calibration import HeadOutputs, run_heads
 from comp_keras.compnet.auto.linear_models import logistic_regression
 from comp_keras.compnet.auto.search import Split, cross_entropy
-from comp_keras.compnet.base_layers import OptionalLayer, is_set
+from comp_keras.compnet.base_layers import Addition, value_now
 from comp_keras.compnet.examples import (
     CLEAN,
     DIFFICULT,
@@ -55,7 +55,7 @@ _AUGMENTED_WEIGHT = 0.15  # The weight of an augmented image in the classifier; 
 _USUAL_BLEND, _PULL_TO_USUAL = np.array([0.1, 1.5, 1.0]), 0.01
 
 
-class SegmentationHead(OptionalLayer, saved_as="outliner", since_format=3):
+class SegmentationHead(Addition):
     """Holds each class's foreground weights and typical shapes, and the classifier of boxes.
 
     Args:
@@ -65,20 +65,24 @@ class SegmentationHead(OptionalLayer, saved_as="outliner", since_format=3):
     """
 
     def __init__(self, num_classes: int, depth: int, view: View) -> None:
-        super().__init__()
+        super().__init__(name="segmentation_head")
         self.view = view
         self.flag = self.add_table("knows_boxes")
         self.mean = self.add_table("mean", (depth,))
-        self.foreground_weights = self.add_table("looks", (num_classes, depth))
+        self.foreground_weights = self.add_table("foreground_weights", (num_classes, depth))
         self.shapes = self.add_table("shapes", (num_classes, NUM_SHAPES, BOX_CELLS, BOX_CELLS))
         self.kernel = self.add_table("kernel", (depth, num_classes))
         self.bias = self.add_table("bias", (num_classes,))
-        self.blend_weights = self.add_table("shares", (3,))
+        self.blend_weights = self.add_table("blend_weights", (3,))
         self.built = True
 
     @property
+    def switch(self) -> int:
+        return value_now(self.flag)
+
+    @property
     def knows_boxes(self) -> bool:
-        return is_set(self.flag)
+        return bool(self.switch)
 
     def cells(self, features: Sequence[Tensor]) -> Tensor:
         """Join each layer's (B, h, w, D) maps into (B, cells, depth) centred unit features."""

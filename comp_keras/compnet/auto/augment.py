@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from comp_keras.backbones.view import WHOLE, View
-from comp_keras.compnet.amodal.grid import box_of_crop
 from comp_keras.compnet.auto import painting
 from comp_keras.compnet.auto.thin_filter import ThinFilter
 from comp_keras.compnet.examples import (
@@ -26,7 +25,7 @@ from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import stable_order
 from comp_keras.core.tensors import traced
-from comp_keras.data.resizing import resize_array, shrink_array
+from comp_keras.data.resizing import box_of_crop, resize_array, shrink_array
 
 PASTED = "pasted"  # White, noise, textures or cut-outs are pasted over the image.
 FROM_SIDE = "from side"  # One large object reaches in from a side.
@@ -34,8 +33,7 @@ OTHER_CLASS = "other class"  # An object of another known class is in front.
 THIN = "thin"  # Slats, a mesh, leaves or twigs are in front.
 TRUNCATED = "truncated"  # Only a piece of the object is in the frame.
 DISTANT = "distant"  # The object has a low resolution.
-# How often each kind is drawn under `varied_copies`. Without that setting, all are `PASTED`.
-# The mix was chosen on held-out vehicle crops from PASCAL VOC.
+# How often each kind is drawn. The mix was chosen on held-out vehicle crops from PASCAL VOC.
 KIND_PROBABILITIES = {
     PASTED: 0.4,
     FROM_SIDE: 0.12,
@@ -44,7 +42,7 @@ KIND_PROBABILITIES = {
     TRUNCATED: 0.12,
     DISTANT: 0.1,
 }
-_MOST_PER_IMAGE, _MOST_VARIED_PER_IMAGE = 16, 32  # These bound the time on a small data set.
+_MOST_PER_IMAGE = 32  # This bounds the time on a small data set.
 
 
 class AugmentedImage(NamedTuple):
@@ -56,8 +54,7 @@ class AugmentedImage(NamedTuple):
 
 def augmented_count(recipe: Recipe, num_images: int) -> int:
     """Return how many augmented images are made from that many training images."""
-    most = _MOST_VARIED_PER_IMAGE if recipe.varied_copies else _MOST_PER_IMAGE
-    return min(recipe.occluded_copies, most * num_images)
+    return min(recipe.occluded_copies, _MOST_PER_IMAGE * num_images)
 
 
 def augmented_images(
@@ -87,9 +84,8 @@ def augmented_images(
         source, image = subset.with_pixels[index], subset.pixels.read(index, 0).astype("float32")
         rng = np.random.default_rng([source.key, number // len(order)])
         painter = held_out_painter if source.held_out else training_painter
-        kind, mask = PASTED, np.zeros(image.shape[:2], bool)
-        if recipe.varied_copies:
-            kind = str(rng.choice(kinds, p=list(KIND_PROBABILITIES.values())))
+        kind = str(rng.choice(kinds, p=list(KIND_PROBABILITIES.values())))
+        mask = np.zeros(image.shape[:2], bool)
         if kind == OTHER_CLASS and is_one_class:  # No position could tell the two objects apart.
             kind = FROM_SIDE
         if kind == PASTED:

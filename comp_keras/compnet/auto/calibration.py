@@ -20,7 +20,7 @@ from sklearn.isotonic import IsotonicRegression
 
 from comp_keras.compnet.auto.augment import FROM_SIDE, OTHER_CLASS, PASTED, THIN
 from comp_keras.compnet.auto.search import Split
-from comp_keras.compnet.base_layers import OptionalLayer, is_set
+from comp_keras.compnet.base_layers import Addition, value_now
 from comp_keras.compnet.examples import (
     CLEAN,
     HEAD_BATCH_SIZE,
@@ -94,27 +94,33 @@ def _visible_moments(features: Tensor, occlusion: Tensor) -> tuple[Tensor, Tenso
     return mean, ops.sqrt(variance + LEAST_VARIANCE)
 
 
-class Calibrator(OptionalLayer, saved_as="gauges", since_format=2):
+class Calibrator(Addition):
     """Computes `hidden_share` and `familiarity` from `OcclusionStats`.
 
     `inpainted` is always the (B,) fraction of each image that the thin filter inpainted.
     """
 
     def __init__(self, num_classes: int, depth: int) -> None:
-        super().__init__()
+        super().__init__(name="calibrator")
         self.flag = self.add_table("calibrated")
         self.hidden_shares = self.add_table("hidden_shares", OCCLUDED_STEPS.shape)
         self.class_directions = self.add_table("class_directions", (num_classes, depth))
         # The upper limit on the hidden share that is used to correct the typicality scores.
         self.most_hidden = self.add_table("most_hidden")
-        self.coefficients = self.add_table("trends", (3, 2))  # From the covariates to the scores.
-        self.score_weights = self.add_table("cue_weights", (2,))
+        self.coefficients = self.add_table(
+            "coefficients", (3, 2)
+        )  # From the covariates to the scores.
+        self.score_weights = self.add_table("score_weights", (2,))
         self.quantiles = self.add_table("quantiles", QUANTILE_STEPS.shape)
         self.built = True
 
     @property
+    def switch(self) -> int:
+        return value_now(self.flag)
+
+    @property
     def calibrated(self) -> bool:
-        return is_set(self.flag)
+        return bool(self.switch)
 
     def hidden_share(self, stats: OcclusionStats, inpainted: Tensor = 0.0) -> Tensor:
         """Return the (B,) hidden share. It is at least `inpainted`, which the heads partly miss."""

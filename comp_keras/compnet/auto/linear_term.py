@@ -21,14 +21,14 @@ from keras import ops
 from comp_keras.compnet.auto.calibration import LEAST_VARIANCE, HeadOutputs
 from comp_keras.compnet.auto.linear_models import Linear, discriminant_analysis, logistic_regression
 from comp_keras.compnet.auto.search import Scored, cross_entropy, fit_temperatures
-from comp_keras.compnet.base_layers import OptionalLayer
+from comp_keras.compnet.base_layers import Addition
 from comp_keras.compnet.examples import CLEAN, Example
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.tensors import never_zero
 
 # These were chosen on held-out images of four data sets, with ResNet-18 and DINOv2-S.
-# The clear classifier fades out over this range of hidden shares. Saved models depend on it.
+# The clear classifier fades out over this range of hidden shares.
 _FADE_WIDTH = 0.2
 # The fade starts at the last of these that raises the held-out loss by under that fraction. Later
 # is better for truncated objects, which are rare among the held-out images.
@@ -41,64 +41,40 @@ _COST_OF_HEADS, _PULL_TO_HALVES = 0.3, 0.05
 _USUAL_BLEND, _PULL_TO_USUAL = np.array([0.0, 1.0, 0.0]), np.array([0.05, 0.002, 0.1])
 
 
-class LinearTerm(OptionalLayer, saved_as="pooled_term", since_format=5):
+class LinearTerm(Addition):
     """Blends the heads' logits with those of the clear and the occluded classifier.
 
     `depth` is the sum of the feature layers' depths.
     """
 
     def __init__(self, num_classes: int, depth: int) -> None:
-        super().__init__()
+        super().__init__(name="linear_term")
         # The clear classifier's columns come first.
         self.kernel = self.add_table("kernel", (2 * depth, 2 * num_classes))
         self.bias = self.add_table("bias", (2 * num_classes,))
-        self.blend_weights = self.add_table("blend_weights", (4,))
+        self.blend_weights = self.add_table("blend_weights", (3,))
+        self.gate = self.add_table("gate", (3,))
         self.built = True
 
     def call(self, logits: Tensor, moments: Tensor, hidden: Tensor) -> Tensor:
         """Map (B, classes) logits, `OcclusionStats.moments` and (B,) hidden shares to logits."""
         clear, occluded = ops.split(ops.matmul(moments, self.kernel) + self.bias, 2, axis=-1)
-        weights = never_zero(self.blend_weights)
-        return blend(logits, clear, occluded, ops.stop_gradient(hidden), weights)
-
-
-class EarlierLinearTerm(OptionalLayer, saved_as="linear_term", since_format=2):
-    """The linear term of models from formats 2 to 4. In later models its weights are zero.
-
-    It takes the visible features of the coarsest layer, and fades as (1 - hidden share)^4.
-    """
-
-    def __init__(self, num_classes: int, depth: int) -> None:
-        super().__init__()
-        self.kernel = self.add_table("kernel", (depth, num_classes))
-        self.bias = self.add_table("bias", (num_classes,))
-        self.blend_weights = self.add_table("shares", (3,))
-        self.built = True
-
-    def call(self, logits: Tensor, pooled: Tensor, hidden: Tensor) -> Tensor:
-        """Map (B, classes) logits, (B, D) features and the (B,) hidden share to new logits."""
-        linear, weights = (
-            ops.matmul(pooled, self.kernel) + self.bias,
-            never_zero(self.blend_weights),
-        )
-        hidden = ops.stop_gradient(hidden)[:, None]
-        visible = (1 - hidden) ** 4
-        factor = 1 - visible * weights[0] + hidden**2 * weights[2]
-        return factor * logits + visible * weights[1] * linear
+        weights, gate = never_zero(self.blend_weights), never_zero(self.gate)
+        return blend(logits, clear, occluded, ops.stop_gradient(hidden), weights, gate)
 
 
 def blend(
-    logits: Tensor, clear: Tensor, occluded: Tensor, hidden: Tensor, weights: Tensor
+    logits: Tensor, clear: Tensor, occluded: Tensor, hidden: Tensor, weights: Tensor, gate: Tensor
 ) -> Tensor:
     """Mix the heads' (B, classes) logits with the classifiers', by the (B,) hidden share.
 
     The heads lose the fraction `weights[0]` beside the clear classifier, and `weights[1]` beside
     the occluded one. With much hidden, their logits shrink although they still point to the right
-    class, and `weights[2]` scales them up again. The clear classifier starts to fade out at the
-    hidden share `weights[3]`.
+    class, and `weights[2]` scales them up again. The `gate` holds an end, a width and a power, and
+    gives the clear classifier the share clip((end - hidden) / width, 0, 1) ^ power.
     """
     hidden = hidden[:, None]
-    share = ops.clip(1 - (hidden - weights[3]) / _FADE_WIDTH, 0, 1)
+    share = ops.clip((gate[0] - hidden) / gate[1], 0, 1) ** gate[2]
     factor = 1 - share * weights[0] - (1 - share) * weights[1] + hidden**2 * weights[2]
     return factor * logits + share * clear + (1 - share) * occluded
 
@@ -190,8 +166,9 @@ def fit_linear_term(
     occluded, occluded_model = _fit_occluded_classifier(examples, validation, depths)
 
     def blended(values: Array, start: float) -> Array:
-        weights, helper = [1 - heads_weight, *values[:2], start], values[2] * occluded
-        return np.asarray(blend(logits, clear, helper, hidden.astype("float64"), weights))
+        weights, helper = [1 - heads_weight, *values[:2]], values[2] * occluded
+        shares = hidden.astype("float64")
+        return np.asarray(blend(logits, clear, helper, shares, weights, _gate(start)))
 
     def loss(values: Array, start: float) -> float:
         penalty = _PULL_TO_USUAL @ np.square(values - _USUAL_BLEND)
@@ -205,8 +182,13 @@ def fit_linear_term(
     start = max(start for start, fit in fits.items() if fit.fun <= limit)
     values, pairs = fits[start].x, zip(clear_model, occluded_model, strict=True)
     kernel, bias = (np.hstack([first, values[2] * second]) for first, second in pairs)
-    term.set_weights([kernel, bias, np.array([1 - heads_weight, *values[:2], start])])
+    term.set_weights([kernel, bias, np.array([1 - heads_weight, *values[:2]]), _gate(start)])
     return blended(values, start)
+
+
+def _gate(start: float) -> Array:
+    """Return the gate under which the clear classifier starts to fade at that hidden share."""
+    return np.array([start + _FADE_WIDTH, _FADE_WIDTH, 1])
 
 
 def _fit_clear_classifier(

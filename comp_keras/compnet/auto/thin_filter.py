@@ -3,18 +3,17 @@
 A thin occluder, such as a fence, slats or twigs, touches every cell of a feature map, so the heads
 find no cell to trust. Here a small U-Net finds the occluder's pixels, and they are filled with the
 colours around them. The U-Net's encoder first decides whether there is a thin occluder at all.
-Other images skip the rest, and pass unchanged. `thin_training.py` gives the filter its weights.
+Other images skip the rest, and pass unchanged. `thin_fitting.py` gives the filter its weights.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.compnet.base_layers import OptionalLayer, is_set
+from comp_keras.compnet.base_layers import Addition, value_now
 from comp_keras.core.aliases import Size, Tensor
 from comp_keras.core.tensors import never_zero
 from comp_keras.models.runtimes import CONVERTING, HISTOGRAM
@@ -22,7 +21,6 @@ from comp_keras.models.runtimes import CONVERTING, HISTOGRAM
 # The network. Saved models depend on all of these.
 SMALLEST_SIDE = 96  # A smaller image gets no filter, since a slat would be a pixel or two wide.
 _LARGEST_SIDE = 224  # A larger image is shrunk to this for the U-Net.
-_ALARM_SIDE = 128  # A filter saved before format 4 decides by the middle of this size alone.
 TILE = 32  # Colours are counted in squares of this side.
 _COLOUR_STEPS = 8  # Each channel is rounded to this many values for that count.
 _RARE = 0.003  # Added to each colour's frequency, to keep its logarithm finite.
@@ -32,7 +30,7 @@ _FILL_LEVELS = 7  # Inpainting halves the image this often, so it can fill holes
 Convolve = Callable[[str, Tensor, int], Tensor]
 
 
-class ThinFilter(OptionalLayer, saved_as="thin_filter", since_format=2):
+class ThinFilter(Addition):
     """Maps images (B, H, W, channels) to inpainted ones, and to (B, H, W) occluder probabilities.
 
     Args:
@@ -41,15 +39,19 @@ class ThinFilter(OptionalLayer, saved_as="thin_filter", since_format=2):
     """
 
     def __init__(self, channels: int, side: int) -> None:
-        super().__init__()
+        super().__init__(name="thin_filter")
         self.channels, self.side = channels, side
         self.scale, self.offset = self.add_table("scale"), self.add_table("offset")
         self.kernels, self.biases = {}, {}
         for name, shape in kernel_shapes(channels).items():
             self.kernels[name] = self.add_table(f"{name}_kernel", shape)
             self.biases[name] = self.add_table(f"{name}_bias", shape[-1:])
-        self.flag = self.add_table("whole_image")  # 1 if it decides by the whole image.
+        self.alarm_margin = self.add_table("alarm_margin")  # Pixels per side that raise no alarm.
         self.built = True
+
+    @property
+    def switch(self) -> int:
+        return value_now(self.alarm_margin)
 
     @property
     def convolutions(self) -> list[keras.Variable]:
@@ -64,8 +66,7 @@ class ThinFilter(OptionalLayer, saved_as="thin_filter", since_format=2):
 
     def alarms(self, standardized: Tensor) -> Tensor:
         """Return (B,) scores, which are positive where the image has a thin occluder."""
-        margin = 0 if is_set(self.flag) else max(0, self.side - _ALARM_SIDE) // 2
-        middle = slice(margin, self.side - margin)
+        middle = slice(self.switch, self.side - self.switch)
         return run_encoder(self.convolve, standardized[:, middle, middle])[1]
 
     def standardize(self, images: Tensor) -> Tensor:
@@ -78,12 +79,6 @@ class ThinFilter(OptionalLayer, saved_as="thin_filter", since_format=2):
         # The reshape changes nothing, but tells the ONNX converter the shapes inside a branch.
         kernel, bias = (tf.reshape(w, w.shape) for w in (self.kernels[name], self.biases[name]))
         return tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, "SAME"), bias)
-
-    def load_own_variables(self, store: Any) -> None:
-        """A filter from before format 4 lacks the last weight, and goes on as it was."""
-        if (count := len(store.keys())) == len(self.weights) - 1:
-            store = {**{key: store[key] for key in store.keys()}, str(count): 0.0}  # noqa: SIM118
-        super().load_own_variables(store)
 
     def _inpaint_in_turn(self, images: Tensor, alarms: Tensor) -> tuple[Tensor, ...]:
         """Inpaint one image at a time. All shapes are then fixed, which XLA needs."""

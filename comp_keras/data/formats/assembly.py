@@ -1,7 +1,6 @@
 """Building `Photos` from parsed labels: finding the images, and checking boxes and masks.
 
-`assemble` serves `read_boxes`, and `assemble_masks` serves `CocoInstances`. Both count in the
-parsed labels what they skip and what they assume.
+What is skipped or assumed is counted in the parsed labels.
 """
 
 import dataclasses
@@ -10,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from pycocotools import mask as mask_tools
 
 from comp_keras.core.aliases import Size
 from comp_keras.core.class_names import canonical_name, folded_name
@@ -24,14 +22,13 @@ from comp_keras.data.formats.annotations import (
 )
 from comp_keras.data.formats.finding import ImageFinder
 from comp_keras.data.formats.run_lengths import polygons_of, to_run_lengths
-from comp_keras.data.images import MAX_PIXELS, Header, read_header, turn_upright
+from comp_keras.data.images import Header, read_header, turn_upright
 from comp_keras.data.masks import RunLengths, box_window, decode_window, encode_window, mask_box
 from comp_keras.data.photos import MAX_BOXES, Photo, Photos, Tally
 
 # Causes of skipping that other modules look for.
 IGNORED = "crowds and DontCare regions"
 OTHER_SIZE = "photos of another size than their boxes were drawn on"
-NO_MASK = "annotations without a usable mask"
 
 # The optional fields of an object, and the value of each where only other objects state it.
 _FIELD_DEFAULTS = {
@@ -71,34 +68,10 @@ def assemble(parsed: ParsedLabels, finder: ImageFinder, source: Path) -> Photos:
         ignored = [annotation for annotation in image.annotations if annotation.ignored]
         labels = [label_of[annotation.name] for annotation in objects]
         photos.append(_photo(path, size, image.image_id, objects, labels, ignored))
-    return _collect(photos, names, parsed, source)
-
-
-def assemble_masks(
-    parsed: ParsedLabels, finder: ImageFinder, source: Path, default_folder: Path
-) -> Photos:
-    """Build photos from masks alone, without opening any image.
-
-    Each photo has the size that the label file states. An image that is not found gets a path in
-    `default_folder`, so that it is reported when it is read. The objects are sorted from largest to
-    smallest, and their boxes are the bounds of their masks. A crowd stays an object with its mask,
-    and has the label -1.
-    """
-    _detect_normalized(parsed)
-    names = parsed.class_names or []
-    label_of = {name: label for label, name in enumerate(names)}
-    located = finder.find_all([image.names for image in parsed.images])
-    photos = []
-    for image, found in zip(parsed.images, located, strict=True):
-        if image.size is None or math.prod(image.size) > MAX_PIXELS:
-            parsed.skipped.add("images without a usable `height` and `width`", image.where)
-            continue
-        _check_box_count(image)
-        objects = _masked_objects(image.annotations, image.size, parsed.skipped)
-        labels = [-1 if entry.ignored else label_of[entry.name] for entry in objects]
-        path = found.path or default_folder / image.names[0].replace("\\", "/")
-        photos.append(_photo(path, image.size, image.image_id, objects, labels))
-    return _collect(photos, names, parsed, source)
+    collected = Photos(photos, names, source=str(source), category_ids=parsed.category_ids)
+    collected.skipped, collected.assumed = parsed.skipped, parsed.assumed
+    collected.label_files = parsed.files
+    return collected
 
 
 def _detect_normalized(parsed: ParsedLabels) -> None:
@@ -227,7 +200,7 @@ def _checked(annotation: Annotation, frame: Header, skipped: Tally) -> Annotatio
         raise ValueError("boxes with values from 0 to 1, among boxes in pixels")
     if box is not None and annotation.normalized:
         box = [value * side for value, side in zip(box, size[::-1] * 2, strict=True)]
-    if annotation.segmentation is not None and not (annotation.ignored and box is not None):
+    if annotation.segmentation is not None:
         try:
             mask = to_run_lengths(annotation.segmentation, size, normalized=annotation.normalized)
         except ValueError as error:
@@ -281,25 +254,6 @@ def _upright_mask(mask: RunLengths, frame: Header) -> RunLengths:
     return encode_window(upright, box_window(np.array(_upright_box(tuple(box), frame))), frame.size)
 
 
-def _masked_objects(annotations: list[Annotation], size: Size, skipped: Tally) -> list[Annotation]:
-    """Return the annotations that have a valid mask, largest first, with nothing but that mask."""
-    objects = []
-    for entry in annotations:
-        if entry.segmentation is None:
-            skipped.add(NO_MASK, entry.where)
-            continue
-        try:
-            mask = to_run_lengths(entry.segmentation, size, normalized=entry.normalized)
-        except ValueError as error:
-            skipped.add(NO_MASK, f"{entry.where}, one of the {error}")
-            continue
-        box = tuple(mask_box(mask))
-        objects.append(
-            Annotation(entry.name, box, entry.where, ignored=entry.ignored, segmentation=mask)
-        )
-    return sorted(objects, key=lambda entry: -int(mask_tools.area(entry.segmentation)))
-
-
 def _report_similar_names(names: list[str], assumed: Tally) -> None:
     """Report classes whose names differ only in letter case or a final dot, as typos do."""
     first_of: dict[str, str] = {}
@@ -314,7 +268,7 @@ def _photo(
     image_id: int | str | None,
     objects: Sequence[Annotation],
     labels: Sequence[int],
-    ignored: Sequence[Annotation] = (),
+    ignored: Sequence[Annotation],
 ) -> Photo:
     fields = {}
     for key, default in _FIELD_DEFAULTS.items():
@@ -333,11 +287,5 @@ def _photo(
         **fields,
         ignored=np.array([annotation.box for annotation in ignored], "float32").reshape(-1, 4),
         image_id=image_id,
+        crowds=tuple(entry.segmentation for entry in ignored if entry.segmentation),
     )
-
-
-def _collect(photos: list[Photo], names: list[str], parsed: ParsedLabels, source: Path) -> Photos:
-    collected = Photos(photos, names, source=str(source), category_ids=parsed.category_ids)
-    collected.skipped, collected.assumed = parsed.skipped, parsed.assumed
-    collected.label_files = parsed.files
-    return collected

@@ -135,6 +135,8 @@ def _check_usable(photos: Photos, has_images: bool) -> None:
     remedy = "Check the labels."
     if photos.skipped.keys() & {MISSING, OTHER_SIZE} and not photos:
         remedy = f"{'Check' if has_images else 'Give'} the images' folder: `images`, or --images."
+    elif photos.skipped.keys() == {IGNORED}:
+        remedy = "CVAT marks brush masks as crowds. Set `iscrowd` to 0 for single objects."
     raise ValueError(f"{photos.source} has no usable box: {causes}. {remedy}")
 
 

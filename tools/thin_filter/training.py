@@ -1,111 +1,29 @@
-"""Giving a thin filter its weights, and setting the threshold at which it acts.
+"""Painting fences on photos, and training the thin filter's network to find them."""
 
-The package ships weights for RGB images, which `tools/train_thin_filter.py` makes with the trainer
-in this file. For images with other channels, `adapt` runs that trainer itself.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 import keras
 import numpy as np
-import safetensors.numpy
 import tensorflow as tf
 from keras import ops
 
 from comp_keras.compnet.auto.painting import thin_colours, thin_opacity
 from comp_keras.compnet.auto.thin_filter import ThinFilter, kernel_shapes, run_decoder, run_encoder
-from comp_keras.compnet.auto.wire import wire_sheet
-from comp_keras.compnet.examples import ImageFormat, TrainingSubset, occluders_from
 from comp_keras.core.aliases import Array, Size, Tensor
-from comp_keras.core.distribution import without_all_reduce
 from comp_keras.core.progress import Progress
-from comp_keras.core.sequences import at_most, read_ahead
-from comp_keras.core.tensors import BATCH_SIZE, traced
+from comp_keras.core.sequences import read_ahead
+from comp_keras.core.tensors import traced
 from comp_keras.data.occluders import Occluders
 from comp_keras.data.resizing import resize_array
+from tools.thin_filter.wire import wire_sheet
 
-SHIPPED_WEIGHTS = Path(__file__).with_name("thin_filter.safetensors")
-
-# The threshold. These were set by hand.
-FEWEST_IMAGES = 40  # With fewer, they cannot show that it leaves 97% of them alone.
-FALSE_ALARMS = 0.03  # The fraction of the user's images that it may inpaint.
-_FALSE_ALARMS_PER_CLASS = 0.25  # The same for each class, since a rare one may be all stripes.
-_CHECKED_IMAGES, _CHECKED_PER_CLASS = 600, 8  # About this many are checked, to bound the time.
-# The threshold is never lower than the first of these. If the user's images need more than the
-# second, they look as much like fences as most fences do, and the filter is switched off.
-_LOWEST_THRESHOLD, _HIGHEST_THRESHOLD = -1.0, 3.0
-
-# The training. These were chosen on held-out vehicle crops from PASCAL VOC, with painted occluders.
-_MOST_IMAGES = 600  # The size of the pools that `adapt` draws batches from. It bounds the memory.
+# These were chosen on held-out vehicle crops from PASCAL VOC, with painted occluders.
 _CROP, _PAINTED_CROPS, _PLAIN_CROPS = 96, 11, 5  # A batch's crops: their side and their numbers.
 _WIRE_SHARE = 0.6  # The other occluders are slats, coarse meshes, leaves and twigs.
 _FULL_OPACITY = 0.5  # A pixel counts as wholly hidden from this opacity on, as blurred wire is.
 _RATE = 3e-3  # Adam's highest learning rate.
 _ALARM_WEIGHT = 0.2  # The weight of the decision's loss, against 1 for the loss per pixel.
 _UNNORMALIZED = ("alarm", "pixels", "lift8", "lift4", "lift2")  # They get no batch normalisation.
-
-
-def fit_thin_filter(
-    thin_filter: ThinFilter,
-    subset: TrainingSubset,
-    backgrounds: Sequence[Array],
-    image_format: ImageFormat,
-    steps: int,
-    rng: np.random.Generator,
-    progress: Progress,
-) -> None:
-    """Load or train the filter's weights and set its threshold, if there are enough images."""
-    examples, size = subset.with_pixels, (thin_filter.side, thin_filter.side)
-    if len(examples) < FEWEST_IMAGES:
-        return
-    rows, labels = np.arange(len(examples)), np.array([example.label for example in examples])
-    if thin_filter.channels == 3:
-        weights = safetensors.numpy.load_file(SHIPPED_WEIGHTS)
-        for weight in thin_filter.convolutions:
-            weight.assign(weights[weight.name].astype("float32"))
-    else:
-        held_out = np.array([example.held_out for example in examples])
-        painter, count = occluders_from(backgrounds, image_format), steps // 2 + _PAINTED_CROPS
-        chosen = at_most(min(_MOST_IMAGES, count), rows[~held_out].tolist() * 2)
-        images = plain_images((subset.pixels.read(row, 0) for row in chosen), painter, size, rng)
-        sheets = occluder_sheets(len(images), (*size, thin_filter.channels), painter, rng)
-        train(thin_filter, painted_batches(images, sheets, steps, rng), steps, rng, progress)
-        rows = rows[held_out] if held_out.any() else rows
-    black, white = image_format.value_range
-    thin_filter.scale.assign(2 / max(white - black, 1e-12))
-    thin_filter.offset.assign(-1 - black * thin_filter.scale)
-    thin_filter.flag.assign(1)
-    classes = np.unique(labels[rows])
-    count = max(_CHECKED_PER_CLASS, _CHECKED_IMAGES // len(classes))
-    checked = [row for c in classes for row in at_most(count, rows[labels[rows] == c].tolist())]
-    threshold = alarm_threshold(_alarms(thin_filter, subset, checked), labels[checked])
-    if threshold <= _HIGHEST_THRESHOLD:
-        thin_filter.biases["alarm"].assign_sub([threshold])
-    else:
-        progress.note("The thin filter is switched off, because many images resemble fences.")
-        thin_filter.switch_off()
-
-
-def alarm_threshold(alarms: Array, labels: Array) -> float:
-    """Return the lowest threshold that few alarm scores exceed, and few of any class."""
-    overall = np.quantile(alarms, 1 - FALSE_ALARMS, method="higher")
-    by_class = [
-        np.quantile(alarms[labels == label], 1 - _FALSE_ALARMS_PER_CLASS, method="lower")
-        for label in np.unique(labels)
-    ]
-    return float(max(overall, *by_class, _LOWEST_THRESHOLD)) + 1e-3
-
-
-def _alarms(thin_filter: ThinFilter, subset: TrainingSubset, rows: list[int]) -> Array:
-    @traced(input_signature=[subset.pixels.spec(0)])
-    def alarms(images: Tensor) -> Tensor:
-        return thin_filter.alarms(thin_filter.standardize(ops.cast(images, "float32")))
-
-    batches = subset.pixels.batches(rows, BATCH_SIZE)
-    found = np.concatenate([alarms(subset.pixels.stack(batch, 0)) for batch in batches])
-    by_row = dict(zip(np.concatenate(batches), found, strict=True))
-    return np.array([by_row[row] for row in rows])
 
 
 def plain_images(
@@ -214,7 +132,7 @@ class _Trainer:
             alarm_loss = ops.binary_crossentropy(is_painted, alarm, from_logits=True)
             loss += _ALARM_WEIGHT * ops.mean(alarm_loss)
         gradients = tape.gradient(loss, self.variables)
-        without_all_reduce(self.optimizer.apply, gradients, self.variables)
+        self.optimizer.apply(gradients, self.variables)
 
     def write_to(self, thin_filter: ThinFilter) -> None:
         """Fold each normalisation into the convolution before it."""

@@ -14,11 +14,12 @@ import safetensors.numpy
 from PIL import Image, ImageFilter
 
 import comp_keras as ck
-from comp_keras.compnet.auto import thin_training
 from comp_keras.compnet.auto.thin_filter import ThinFilter
+from comp_keras.compnet.auto.thin_fitting import SHIPPED_WEIGHTS
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress, Step
 from comp_keras.data.images import image_files
+from tools.thin_filter import training
 
 SIZE = (224, 224)
 # Each folder, and how many views are taken of each of its photos.
@@ -60,20 +61,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that docs/results.md describes")
     parser.add_argument("--steps", type=int, default=14_000)
-    parser.add_argument("--out", type=Path, default=thin_training.SHIPPED_WEIGHTS)
+    parser.add_argument("--out", type=Path, default=SHIPPED_WEIGHTS)
     args = parser.parse_args()
     rng, thin_filter = np.random.default_rng(0), ThinFilter(3, SIZE[0])
     things = ck.data.read_images(args.data / "textures/train", args.data / "occluders/train")
     painter = ck.data.Occluders(things)
-    images = thin_training.plain_images(views(args.data, rng), painter, SIZE, rng)
-    sheets = thin_training.occluder_sheets(SHEETS, (SHEET_SIDE, SHEET_SIDE, 3), painter, rng)
+    images = training.plain_images(views(args.data, rng), painter, SIZE, rng)
+    sheets = training.occluder_sheets(SHEETS, (SHEET_SIDE, SHEET_SIDE, 3), painter, rng)
     batches = (
         (np.stack([as_photographed(crop, rng) for crop in crops]), opacity)
-        for crops, opacity in thin_training.painted_batches(images, sheets, args.steps, rng)
+        for crops, opacity in training.painted_batches(images, sheets, args.steps, rng)
     )
     with Progress(verbose=True) as progress, progress.step("Training"):
         progress.plan([Step("Training", args.steps, "filter")])
-        thin_training.train(thin_filter, batches, args.steps, rng, progress)
+        training.train(thin_filter, batches, args.steps, rng, progress)
     weights = {weight.name: weight.numpy().astype("float16") for weight in thin_filter.convolutions}
     safetensors.numpy.save_file(weights, args.out)
 
