@@ -1,94 +1,65 @@
-"""Training runs that resume, and that pick their epoch on validation data."""
+"""What all benchmarks share: their folders, their backbones, and figures with intervals."""
 
+import dataclasses
 import json
-import os
-import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
+
+from comp_keras.backbones.dinov2 import DINOV2_SMALL
+from comp_keras.backbones.resnet import RESNET18
+from comp_keras.backbones.vgg import VGG16
+from comp_keras.core.aliases import Array
+from comp_keras.core.files import atomic_write
+
+BACKBONES = {"resnet18": RESNET18, "dinov2": DINOV2_SMALL, "vgg16": VGG16}
+OURS = "comp_keras"
+_RESAMPLES = 2000
+
+Tables = dict[str, dict[str, dict[str, Any]]]  # A test's figures, by table, row and column.
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    """Where a run finds its data, and where it keeps what a later run can go on from."""
+
+    data: Path
+    folder: Path  # For results and models, which depend on the code.
+    features: Path  # For the backbones' features, which do not.
+
+    def models(self, name: str, backbone: str) -> Path:
+        (path := self.folder / "models" / f"{name}-{backbone}").mkdir(parents=True, exist_ok=True)
+        return path
+
+    def feature_file(self, name: str, backbone: str) -> Path:
+        self.features.mkdir(parents=True, exist_ok=True)
+        return self.features / f"{name}-{backbone}.sqlite"
+
+
+def percent(values: Any) -> float:
+    return round(100 * float(np.mean(values)), 2)
+
+
+def with_interval(values: Array) -> list[float]:
+    """Return a mean over images and the ends of its 95% bootstrap interval, in percent."""
+    means = np.random.default_rng(0).choice(values, (_RESAMPLES, len(values))).mean(axis=1)
+    return [percent(x) for x in (values, *np.quantile(means, (0.025, 0.975)))]
 
 
 def write_json(path: Path, content: Any) -> None:
     """Write a file whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    partial.write_text(json.dumps(content, indent=1))
-    partial.replace(path)
+    with atomic_write(path) as draft:
+        draft.write_text(json.dumps(content, indent=1) + "\n")
 
 
 def limit_threads(count: int) -> None:
     """Let several runs share a machine; 0 leaves it to TensorFlow."""
     tf.config.threading.set_intra_op_parallelism_threads(count)
     tf.config.threading.set_inter_op_parallelism_threads(count)
-
-
-def start_run(bfloat16: bool) -> None:
-    """Forget the last run's models, and choose the precision of the next one's layers."""
-    keras.utils.clear_session()
-    keras.config.set_dtype_policy("mixed_bfloat16" if bfloat16 else "float32")
-
-
-def train_and_measure(
-    folder: Path,
-    model: keras.Model,
-    batches: tf.data.Dataset,
-    epochs: int,
-    validate: Callable[[], float],
-    measure: Callable[[bool], dict[str, Any]],
-) -> dict[str, Any]:
-    """Train, then call `measure(False)` after the last epoch and `measure(True)` at the best.
-
-    An interrupted run goes on from its last epoch. The result is kept in `result.json`, and the
-    best weights of the plain network in `best.weights.h5`.
-    """
-    network, progress = getattr(model, "base_model", model), folder / "progress"
-    progress.mkdir(parents=True, exist_ok=True)
-    curve_path = progress / "curve.json"
-    curve = json.loads(curve_path.read_text()) if curve_path.exists() else []
-    # A copy without an optimizer keeps the file the same for every method.
-    weights = keras.Model(network.inputs[0], network.outputs[0])
-
-    def record(epoch: int, logs: Any) -> None:
-        curve[epoch:] = [validate()]
-        if np.argmax(curve) == epoch:
-            weights.save_weights(progress / "best.weights.h5")
-            (progress / "best.weights.h5").replace(folder / "best.weights.h5")
-        write_json(curve_path, curve)
-
-    callbacks = [
-        keras.callbacks.LambdaCallback(on_epoch_end=record),
-        keras.callbacks.BackupAndRestore(progress, double_checkpoint=True, delete_checkpoint=False),
-    ]
-    model.optimizer.build(model.trainable_variables)  # So that its state is restored too.
-    model.fit(batches, epochs=epochs, callbacks=callbacks, shuffle=False, verbose=0)
-    result = {"curve": curve, "best_epoch": int(np.argmax(curve)) + 1, "last": measure(False)}
-    load_best(folder, network)
-    result["best"] = measure(True)
-    write_json(folder / "result.json", result)
-    shutil.rmtree(progress)
-    return result
-
-
-def load_best(folder: Path, network: keras.Model) -> keras.Model:
-    keras.Model(network.inputs[0], network.outputs[0]).load_weights(folder / "best.weights.h5")
-    return network
-
-
-def read_results(folder: Path) -> list[dict[str, Any]]:
-    """Return the finished runs in the subfolders of a folder."""
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("*/result.json"))]
-
-
-def spread(values: Sequence[float], factor: float = 100, digits: int = 1) -> str:
-    """Format a mean, with the standard deviation if there are several values."""
-    if not values:
-        return ""
-    text = f"{factor * np.mean(values):.{digits}f}"
-    return f"{text} ± {factor * np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else text
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

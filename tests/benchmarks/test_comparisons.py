@@ -4,33 +4,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from numpy.testing import assert_allclose, assert_array_equal
-from scipy.special import softmax
-from scipy.stats import bernoulli
+from numpy.testing import assert_array_equal
 
-from benchmarks import runs
-from benchmarks.dictionary_model import DictionaryModel, unless_unsure
 from benchmarks.linear_probe import best_choice
+from benchmarks.papers import training
 from tests.helpers import small_classifier, stripes
-
-
-def test_the_dictionary_model_follows_bernoulli_likelihoods():
-    rng, labels = np.random.default_rng(0), np.arange(40) % 2
-    codes = (
-        rng.random((40, 3, 3, 6))
-        < np.where(np.arange(6) % 3 == labels[:, None], 0.9, 0.05)[:, None, None]
-    )
-    clutter = rng.random((9, 3, 3, 6)) < np.where(np.arange(6) % 3 == 2, 0.9, 0.05)
-    model = DictionaryModel(codes, labels, clutter, 2, rng)
-    hidden = codes[:4].copy()
-    hidden[:, 0] = np.arange(6) % 3 == 2
-    probabilities, occlusion = model(hidden)
-    objects = bernoulli.logpmf(hidden[:, None, None], model.alpha).sum(axis=-1)
-    occluder = bernoulli.logpmf(hidden, model.beta).sum(axis=-1)[:, None, None]
-    scores = np.maximum(objects, occluder).mean(axis=(3, 4)).max(axis=2)
-    assert_allclose(probabilities, softmax(scores, axis=1), atol=1e-4)
-    assert_array_equal(probabilities.argmax(axis=1), labels[:4])
-    assert (occlusion[:, 0] > 0).all()
 
 
 def test_the_dense_head_decides_only_when_it_is_sure():
@@ -57,7 +35,7 @@ def test_an_interrupted_run_resumes_and_picks_its_epoch_on_validation(tmp_path):
         model = small_classifier()
         model.compile("adam", "sparse_categorical_crossentropy")
         batches = tf.data.Dataset.from_tensors(stripes(2))
-        return runs.train_and_measure(
+        return training.train_and_measure(
             folder,
             model,
             batches,

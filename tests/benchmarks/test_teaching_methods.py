@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import comp_keras as ck
-from benchmarks.teaching_methods import METHODS, prepare_method, with_objects_on_black
+from benchmarks.papers.teaching_methods import METHODS, prepare_method, with_objects_on_black
 from tests.helpers import NAMES, small_classifier, two_object_scenes
 
 SCENES = ck.data.Scenes(*two_object_scenes(12)[0].values(), NAMES)

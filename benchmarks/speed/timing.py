@@ -31,6 +31,18 @@ def verdict(met: bool, target: object) -> str:
     return f"{target}: {'met' if met else 'missed'}"
 
 
+def ratio_row(
+    own: float, baseline: float, titles: tuple[str, str], target: float
+) -> dict[str, Any]:
+    """Return two times under their titles, their ratio, and whether that meets its target."""
+    times = dict(zip(titles, (round(own), round(baseline)), strict=True))
+    return times | {"Ratio": own / baseline, "Target": verdict(own <= target * baseline, target)}
+
+
+def megabytes(path: Path) -> float:
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file()) / 1e6
+
+
 def _with_peak(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     result = function(*arguments)
     # Linux's own record, since `getrusage` counts the parent's memory from before the fork.

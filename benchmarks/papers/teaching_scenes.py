@@ -14,8 +14,9 @@ import keras
 import numpy as np
 
 from benchmarks import runs
+from benchmarks.papers import training
+from benchmarks.papers.teaching_methods import METHODS, prepare_method
 from benchmarks.pictures import npz_cutouts
-from benchmarks.teaching_methods import METHODS, prepare_method
 from comp_keras.backbones.paper_cnns import paper_cnn
 from comp_keras.data.images import read_images
 from comp_keras.data.scenes import (
@@ -123,7 +124,7 @@ class Experiment:
         folder = self.folder(set_name, method, regularized, count) / f"seed-{seed}"
         if (folder / "result.json").exists():
             return json.loads((folder / "result.json").read_bytes())
-        runs.start_run(self.bfloat16)
+        training.start_run(self.bfloat16)
         train, validation, test = self.scenes(set_name, seed)
         repeats = len(train) // (count or len(train))  # Every size gets the same number of steps.
         model, batches = prepare_method(
@@ -145,7 +146,7 @@ class Experiment:
                 result |= {"shift": float(shifts.mean()), "mass": localization_mass(model, some)}
             return result
 
-        result = runs.train_and_measure(
+        result = training.train_and_measure(
             folder, model, batches, self.scale.epochs, lambda: accuracy(validation), measure
         )
         print(f"{folder}: validation {max(result['curve']):.3f}", flush=True)
@@ -165,7 +166,7 @@ class Experiment:
                 self.run(SIZE_SET, method, 0, self.regularizes(method), count)
 
     def report(self, sets: list[str]) -> str:
-        results = {(s, m): runs.read_results(self.folder(s, m)) for s in sets for m in METHODS}
+        results = {(s, m): training.read_results(self.folder(s, m)) for s in sets for m in METHODS}
         measures = {
             "Top-k accuracy at the epoch chosen on validation": ("best", "accuracy"),
             "Top-k accuracy at the last epoch": ("last", "accuracy"),
@@ -178,7 +179,7 @@ class Experiment:
         text = f"Without dropout and L2: {', '.join(plain) or 'none'}\n\n"
         for title, (when, key) in measures.items():
             rows = [
-                [m, *(runs.spread([run[when][key] for run in results[s, m]]) for s in sets)]
+                [m, *(training.spread([run[when][key] for run in results[s, m]]) for s in sets)]
                 for m in METHODS
             ]
             text += f"## {title}\n\n{runs.markdown_table(['%', *sets], rows)}\n"
@@ -198,14 +199,14 @@ class Experiment:
         counts = [*self.smaller_counts(), self.scale.counts[0]]
         lines = {
             m: [
-                runs.read_results(self.folder(SIZE_SET, m, count=n))[0]["best"]["accuracy"]
+                training.read_results(self.folder(SIZE_SET, m, count=n))[0]["best"]["accuracy"]
                 for n in counts
             ]
             for m in MAIN_METHODS
         }
         panel = {SIZE_SET: {method: (counts, line) for method, line in lines.items()}}
         self._save(plot_curves(panel, "training scenes", "top-k accuracy"), "training_set_size")
-        rows = [[method, *(runs.spread([v]) for v in line)] for method, line in lines.items()]
+        rows = [[method, *(training.spread([v]) for v in line)] for method, line in lines.items()]
         table = runs.markdown_table(["%", *map(str, counts)], rows)
         return f"## Accuracy on {SIZE_SET} by training scenes, first seed\n\n{table}"
 
@@ -214,7 +215,7 @@ class Experiment:
         shifts, traces = {}, {}
         for method in MAIN_METHODS:
             folder = self.folder(set_name, method) / "seed-0"
-            network = runs.load_best(
+            network = training.load_best(
                 folder, self.network(set_name, shown, self.regularizes(method))
             )
             shift = activation_shift(network, shown.images, shown.masks == 1)

@@ -1,7 +1,6 @@
 """The data of the VGG16 benchmark: vehicles under the paper's protocol, and the real desk."""
 
 import functools
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 import comp_keras as ck
-from benchmarks.occlusion_scenarios import Scenario
-from benchmarks.vehicle_masks import with_masks
-from comp_keras.compnet.amodal.training_crops import background_patches
+from benchmarks.papers.vehicle_masks import with_masks
+from benchmarks.scenarios import Scenario
 from comp_keras.compnet.auto.painting import split_occluders
 from comp_keras.compnet.examples import HELD_OUT_EVERY, ImageFormat
 from comp_keras.core.aliases import Array
@@ -23,8 +21,6 @@ from comp_keras.evaluation.occlusion import CLEAN, occluded_batches
 
 SIZE = (224, 224)
 OF_OBJECT, OF_CROP = "object", "crop"  # What a protocol's levels are shares of.
-# The range of the hidden share at each level of the desk.
-DESK_LEVELS = {CLEAN: (0, 0.1), **LEVELS}
 
 
 class Picture(NamedTuple):
@@ -83,42 +79,10 @@ def painted_pictures(
                 yield Picture(next(seen[cell]), cell, sized(image, keep_aspect_ratio), mask, label)
 
 
-def desk(data: Path) -> Scenario:
-    """Train on the objects that are under 10% hidden. All are cut out by their whole boxes.
-
-    The backgrounds are patches of the training photos without a box, as `adapt` takes from photos.
-    """
-    train, test = (_desk_crops(data / "desk" / part) for part in ("train", "test"))
-    photos = ck.data.read_boxes(data / "desk/train/boxes.json")
-    patches = background_patches(photos, np.random.default_rng(0))
-    return Scenario(train[CLEAN], patches, test[CLEAN], (), unpainted=test)
-
-
 def desk_pictures(scenario: Scenario, keep_aspect_ratio: bool) -> Iterator[Picture]:
-    for level, crops in scenario.unpainted.items():
+    for level, crops in {CLEAN: scenario.test, **scenario.unpainted}.items():
         for row, label in enumerate(crops.labels):
             yield Picture(row, level, sized(crops.read(row), keep_aspect_ratio), None, label)
-
-
-def _desk_crops(folder: Path) -> dict[str, LabelledImages]:
-    """Return the objects that lie within their photo, by their level."""
-    labels = json.loads((folder / "boxes.json").read_text())
-    photos = {photo.image_id: photo for photo in ck.data.read_boxes(folder / "boxes.json")}
-    read = functools.lru_cache(1)(lambda number: photos[number].read())
-    names = {category["id"]: category["name"] for category in labels["categories"]}
-    crops: dict[str, list[tuple[Array, int]]] = {level: [] for level in DESK_LEVELS}
-    for entry in labels["annotations"]:
-        for level, (low, high) in DESK_LEVELS.items():
-            if entry["in_frame"] and low <= entry["hidden_share"] < high:
-                left, top, width, height = entry["whole_bbox"]
-                crop = read(entry["image_id"])[
-                    max(top, 0) : top + height, max(left, 0) : left + width
-                ]
-                crops[level].append((crop.copy(), list(names).index(entry["category_id"])))
-    return {
-        level: ck.data.ImageArrays(*zip(*pairs, strict=True), list(names.values()))
-        for level, pairs in crops.items()
-    }
 
 
 def _rows(data: LabelledImages, rows: Array) -> LabelledImages:

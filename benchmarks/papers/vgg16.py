@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 import comp_keras as ck
-from benchmarks import runs, vgg16_scenarios
-from benchmarks.occlusion_report import AUTO, Result, interval
-from benchmarks.occlusion_scenarios import Scenario
-from benchmarks.occlusion_systems import CUT_OUT, CUT_PASTE, System, Systems
-from benchmarks.vgg16_scenarios import DESK_LEVELS, OF_CROP, OF_OBJECT, Picture
+from benchmarks import runs, scenarios
+from benchmarks.papers import dense_head, vgg16_scenarios
+from benchmarks.papers.vgg16_scenarios import OF_CROP, OF_OBJECT, Picture
+from benchmarks.scenarios import Scenario
+from benchmarks.systems import CLEAN as CLEAN_IMAGES
+from benchmarks.systems import CUT_OUT, CUT_PASTE, System, Systems
 from comp_keras.backbones.vgg import VGG16
 from comp_keras.compnet.examples import batches_of_one_shape
 from comp_keras.core.aliases import Array
@@ -34,9 +35,28 @@ TITLES = {
 }
 # For each of a scenario's tests: maps whether a system keeps the aspect ratio to the pictures.
 Tests = dict[str, Callable[[bool], Iterable[Picture]]]
+Result = dict[str, Any]
 
 
-def plan(systems: Systems, epochs: dict[str, int]) -> dict[str, Callable[[], System]]:
+class PaperSystems(Systems):
+    """Adds the paper's baseline."""
+
+    def dense_head(self, name: str, augmentation: str = CLEAN_IMAGES) -> System:
+        """Give VGG16's dense head, and a regression that first scales each position as we do."""
+        data, validation = self.tuning_data(augmentation, dense_head.flatten)
+        heads = {
+            name: dense_head.tuned_dense_head(data, validation),
+            f"{name}, unit vectors": dense_head.tuned_regression(data, validation, dense_head.UNIT)[
+                0
+            ],
+        }
+        return lambda images: {
+            row: {"probabilities": head(dense_head.flatten(self.features(images)))}
+            for row, head in heads.items()
+        }
+
+
+def plan(systems: PaperSystems, epochs: dict[str, int]) -> dict[str, Callable[[], System]]:
     """Name all that a run trains. `epochs` are those of the two published recipes."""
 
     def published(recipe: str, count: int) -> System:
@@ -52,7 +72,7 @@ def plan(systems: Systems, epochs: dict[str, int]) -> dict[str, Callable[[], Sys
             for recipe, most in epochs.items()
             for count in (0, most)
         },
-        "auto": lambda: systems.compositional(AUTO, "auto"),
+        "auto": lambda: systems.compositional("auto", "auto"),
     }
 
 
@@ -109,7 +129,7 @@ def desk_table(results: dict[str, Result]) -> str:
         for name, own in results.items()
     ]
     counts = next(iter(results.values()))["correct"]
-    levels = [f"{level} ({len(counts[level])})" for level in DESK_LEVELS]
+    levels = [f"{level} ({len(counts[level])})" for level in (CLEAN, *LEVELS)]
     return runs.markdown_table(
         ["System", *levels, "L1 to L3", "Over the dense head", "Over CutPaste"], rows
     )
@@ -121,7 +141,9 @@ def _by_level(result: Result) -> list[str]:
 
 def _leads(name: str, results: dict[str, Result], scores: Callable[[Result], Array]) -> list[str]:
     return [
-        interval(scores(results[name]) - scores(results[other]), "+")
+        "{:+.1f} ({:.1f} to {:.1f})".format(
+            *runs.with_interval(scores(results[name]) - scores(results[other]))
+        )
         if other in results and other != name
         else ""
         for other in (DENSE, DENSE_CUT_PASTE)
@@ -131,7 +153,7 @@ def _leads(name: str, results: dict[str, Result], scores: Callable[[Result], Arr
 def run(scenario: Scenario, tests: Tests, folder: Path, args: argparse.Namespace) -> None:
     """Train the systems that have no result yet, and print a table for each test."""
     folder.mkdir(exist_ok=True)
-    systems = Systems(VGG16, scenario, folder, args.out / "features.sqlite", args.bfloat16)
+    systems = PaperSystems(VGG16, scenario, folder, args.out / "features.sqlite", args.bfloat16)
     epochs = {"paper": args.paper_epochs, "reference": args.reference_epochs}
     results: dict[str, dict[str, Result]] = {test: {} for test in tests}
     for key, train in plan(systems, epochs).items():
@@ -172,7 +194,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     for part in args.parts:
         if part == DESK:
-            scenario = vgg16_scenarios.desk(args.data)
+            scenario = scenarios.desk(args.data, LEVELS)
             tests: Tests = {DESK: functools.partial(vgg16_scenarios.desk_pictures, scenario)}
         else:
             scenario = vgg16_scenarios.vehicles(args.data, args.out, part)

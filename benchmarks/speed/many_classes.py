@@ -7,21 +7,23 @@ has half its cells from another photo. The models have no backbone.
 import functools
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import comp_keras as ck
-from benchmarks import pictures, runs, timing
-from benchmarks.runtimes import megabytes
+from benchmarks import pictures
+from benchmarks.runs import Bench, Tables, percent
+from benchmarks.speed import timing
 from comp_keras.compnet.packing import round_mixtures
 from comp_keras.core.aliases import Array
 from comp_keras.models.runtimes import SAVED_MODEL
 from comp_keras.serving.saved_model import save_signatures
 from comp_keras.serving.small_mixtures import small_mixtures
 
-CLASSES, VIEWS, TESTS, SIDE = (20, 200, 1000), 8, 200, 14
+CLASSES, VIEWS, TESTS, SIDE = (200, 1000), 8, 200, 14
 SETTINGS = {"num_kernels": 384, "centered": True, "spatial_smoothing": 0.7, "class_smoothing": 0.3}
 
 
@@ -39,21 +41,25 @@ def serving_time(folder: Path, features: Array) -> float:
     return timing.median_milliseconds({"": work}, 9)[""]
 
 
-def measure(model: ck.CompositionalNet, tests: Array) -> tuple[list[str], Array]:
+def measure(model: ck.CompositionalNet, tests: Array) -> tuple[dict[str, Any], Array]:
     with tempfile.TemporaryDirectory() as folder:
         model.save(saved := Path(folder, "m.keras"))
         with small_mixtures(model, SAVED_MODEL):
             serve = tf.function(lambda x: model.serve(x)).get_concrete_function(tests[:1])
             save_signatures({"serving_default": serve}, exported := Path(folder, "exported"))
         milliseconds, peak = timing.in_new_process(serving_time, exported, tests[:1])
-        figures = [f"{x:.0f}" for x in (megabytes(saved), megabytes(exported), milliseconds)]
-    return [*figures, f"{peak:.1f}"], model.explain(tests)["class_id"]
+        row = {
+            "File (MB)": round(timing.megabytes(saved)),
+            "One image (ms)": round(milliseconds),
+            "Peak (GB)": peak,
+        }
+    return row, model.explain(tests)["class_id"]
 
 
-def report(data: Path | None) -> str:
-    base, rng, rows = ck.pretrained_resnet(), np.random.default_rng(0), []
+def report(bench: Bench) -> Tables:
+    base, rng, rows = ck.pretrained_resnet(), np.random.default_rng(0), {}
     tap = keras.Model(base.input, base.get_layer("layer3_1_out").output)
-    maps = tap.predict(pictures.some_crops(data, max(CLASSES), 256), verbose=0)
+    maps = tap.predict(pictures.some_crops(bench.data, max(CLASSES), 256), verbose=0)
     for count in CLASSES:
         identity = keras.Sequential(
             [keras.Input((SIDE, SIDE, maps.shape[-1])), keras.layers.ReLU()]
@@ -74,7 +80,6 @@ def report(data: Path | None) -> str:
                 round_mixtures([head.mixture.mixtures for head in model.heads])
             figures, found = measure(model, tests)
             answers.append(found)
-            shares = np.mean(found == labels), np.mean(found == answers[0])
-            rows.append([str(count), form, *figures, *(f"{100 * share:.1f}" for share in shares)])
-    header = ["Classes", "Alpha", "File (MB)", "Export (MB)", "One image (ms)", "Peak (GB)"]
-    return runs.markdown_table([*header, "Right (%)", "As exact (%)"], rows)
+            same = {"Same class (%)": percent(found == answers[0])}
+            rows[f"{count:,} classes, {form}"] = figures | same
+    return {"many classes": rows}

@@ -12,7 +12,8 @@ import keras
 import numpy as np
 
 from benchmarks import runs
-from benchmarks.teaching_methods import prepare_method
+from benchmarks.papers import training
+from benchmarks.papers.teaching_methods import prepare_method
 from comp_keras.backbones.resnet import pretrained_resnet
 from comp_keras.data.coco import CocoInstances
 from comp_keras.evaluation.context import (
@@ -42,7 +43,7 @@ def run(data: Path, folder: Path, method: str, seed: int) -> None:
     train, test = (CocoInstances(data / f"{part}.json", data / part) for part in ("train", "test"))
     held_out = copy.copy(train)
     held_out.records = train.records[::5]
-    train.records = [record for row, record in enumerate(train.records) if row % 5]
+    train.records = train.records.replace(x for row, x in enumerate(train.records) if row % 5)
     validation, scenes = held_out.scenes(SIZE), test.scenes(SIZE)
     batches = train.dataset(SIZE, BATCH_SIZE, shuffle=True, flip=True, seed=seed)
     model, pairs = prepare_method(
@@ -69,7 +70,7 @@ def run(data: Path, folder: Path, method: str, seed: int) -> None:
             np.savez(folder / "traces.npz", images=shown.images, traces=traces)
         return result
 
-    result = runs.train_and_measure(
+    result = training.train_and_measure(
         folder, model, pairs, EPOCHS, lambda: mean_precision(validation), measure
     )
     print(f"{folder}: validation {np.round(result['curve'], 3)}", flush=True)
@@ -78,9 +79,9 @@ def run(data: Path, folder: Path, method: str, seed: int) -> None:
 def report(out: Path) -> str:
     rows = []
     for method in METHODS:
-        results = runs.read_results(out / method)
-        best = (runs.spread([r["best"][key] for r in results]) for key in COLUMNS.values())
-        rows.append([method, *best, runs.spread([r["last"]["map"] for r in results])])
+        results = training.read_results(out / method)
+        best = (training.spread([r["best"][key] for r in results]) for key in COLUMNS.values())
+        rows.append([method, *best, training.spread([r["last"]["map"] for r in results])])
     saved = {method: np.load(out / method / "seed-0" / "traces.npz") for method in METHODS}
     traces = {method: file["traces"] for method, file in saved.items()}
     plot_maps(saved[METHODS[0]]["images"], traces).savefig(out / "back_traces.png")
@@ -102,7 +103,7 @@ def main() -> None:
         for method in METHODS:
             folder = args.out / method / f"seed-{seed}"
             if not (folder / "result.json").exists():
-                runs.start_run(args.bfloat16)
+                training.start_run(args.bfloat16)
                 run(args.data, folder, method, seed)
     print(report(args.out))
 

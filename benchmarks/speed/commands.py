@@ -1,6 +1,5 @@
 """`comp-keras train` and `predict`, against the backbone's own time on the same images."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks import pictures, runs, timing
+from benchmarks import pictures
+from benchmarks.runs import BACKBONES, Bench, Tables
+from benchmarks.speed import timing
 from comp_keras.backbones.dinov2 import DINOV2_SMALL
 from comp_keras.backbones.resnet import RESNET18
 from comp_keras.cli.predict import predict_files
@@ -47,15 +48,12 @@ def backbone_pass(run: Callable[[np.ndarray], Any], images: np.ndarray) -> float
     return sum(seconds(lambda s=s: run(images[s : s + BATCH_SIZE])) for s in starts)
 
 
-def train(data: Path, arguments: list[Any]) -> tuple[float, str]:
-    """Return the command's seconds, and what it says of its steps and of the held-out images."""
+def train(data: Path, arguments: list[Any]) -> float:
+    """Return the command's seconds."""
     command = [sys.executable, "-m", "comp_keras_main", "train", *arguments]
     for folder in ("backgrounds", "textures", "occluders"):
         command += ["--backgrounds", data / folder / "train"]
-    start = time.perf_counter()
-    log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    lines = re.findall(r"(?:Adapting took|Took the features|  With ).*\n", log)
-    return time.perf_counter() - start, "".join(lines)
+    return seconds(lambda: subprocess.run(command, check=True, capture_output=True))
 
 
 def further_photos(data: Path, count: int, folder: Path) -> Path:
@@ -78,7 +76,7 @@ def predict(model: keras.Model, data: Path, paths: list[Path], images: np.ndarra
     return times
 
 
-def measure(data: Path, backbone: str, out: Path) -> str:
+def measure(data: Path, backbone: str, out: Path) -> Tables:
     """Run each `train` into the folder `out`.
 
     The backbone is timed on a sample after each run, and its mean is scaled to all vehicles.
@@ -89,11 +87,11 @@ def measure(data: Path, backbone: str, out: Path) -> str:
     jobs["grown"] = [vehicles, further_photos(data, count // 10, out / "more"), *jobs["auto"][1:]]
     if backbone == RESNET18:
         jobs["grocery"] = [data / "grocery" / "train"]
-    times, passes, notes, models = {}, [], "", {}
+    times, passes, models = {}, [], {}
     for name, arguments in jobs.items():
         path = out / f"{name}.keras"
-        times[name], log = train(data, [*arguments, "--backbone", backbone, "--out", path])
-        models[name], notes = keras.saving.load_model(path), f"{notes}{name}:\n{log}"
+        times[name] = train(data, [*arguments, "--backbone", backbone, "--out", path])
+        models[name] = keras.saving.load_model(path)
         passes.append(backbone_pass(traced_backbone(models[name]), images) * count / SAMPLE)
     works = [
         (f"train, {name}", "One pass", times[name], np.mean(passes), target)
@@ -108,17 +106,14 @@ def measure(data: Path, backbone: str, out: Path) -> str:
         paths = at_most(SAMPLE, ImageFolder(data / name / "train").paths)
         figures = *predict(model, data, paths, images), PREDICT_TARGETS[name]
         works.append((f"predict, {name}", "The backbone", *figures))
-    rows = []
-    for work, baseline, own, against, target in works:
-        figures = f"{own:.1f}", baseline, f"{against:.1f}", f"{own / against:.2f}"
-        rows.append([work, *figures, timing.verdict(own <= target * against, target)])
-    header = ["Work", "Seconds", "Baseline", "Its seconds", "Ratio", "Target"]
-    each_pass = ", ".join(f"{seconds:.0f}" for seconds in passes)
-    return f"{runs.markdown_table(header, rows)}\nThe passes took {each_pass} s.\n{notes}"
+    titles = "Seconds", "Baseline's seconds"
+    rows = {
+        work: {"Baseline": baseline} | timing.ratio_row(own, against, titles, target)
+        for work, baseline, own, against, target in works
+    }
+    return {"commands": rows}
 
 
-def report(data: Path | None, backbone: str) -> str:
-    if data is None:
-        return "This needs the real data.\n"
+def report(bench: Bench, backbone: str) -> Tables:
     with tempfile.TemporaryDirectory() as folder:
-        return measure(data, backbone, Path(folder))
+        return measure(bench.data, BACKBONES[backbone], Path(folder))

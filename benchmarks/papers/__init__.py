@@ -1,0 +1,1 @@
+"""The papers' own experiments. `docs/fidelity.md` has their commands and tables."""

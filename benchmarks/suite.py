@@ -1,0 +1,33 @@
+"""The tests of `python -m benchmarks`, by name. Those with real occlusion come first."""
+
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks import boxes, classes
+from benchmarks.runs import Bench, Tables
+from benchmarks.speed import commands, exports, head, many_classes, scaling, teaching_step
+
+Test = Callable[[Bench], Tables]
+
+
+def _on(backbone: str, **tests: Callable[..., Tables]) -> dict[str, Test]:
+    return {f"{name}/{backbone}": partial(test, backbone=backbone) for name, test in tests.items()}
+
+
+ACCURACY: dict[str, Test] = {
+    **_on("dinov2", desk=boxes.desk, chess=classes.chess),
+    **_on("resnet18", chess=classes.chess, desk_crops=classes.desk_crops),
+    **_on("resnet18", pedestrians=boxes.pedestrians),
+    **_on("dinov2", kitti=boxes.kitti, masks=boxes.masks, vehicles=classes.vehicles),
+    **_on("resnet18", masks=boxes.masks, vehicles=classes.vehicles),
+    **_on("resnet18", grocery=classes.grocery, eth80=classes.eth80),
+}
+SPEED: dict[str, Test] = {
+    **_on("resnet18", commands=commands.report),
+    **_on("dinov2", commands=commands.report),
+    "exports": exports.report,
+    "head": head.report,
+    "many_classes": many_classes.report,
+    "more_data": scaling.report,
+    "teaching_step": teaching_step.report,
+}
