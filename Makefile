@@ -1,4 +1,5 @@
 PYTHON ?= python3
+BACKEND ?= jax
 BIN := .venv/bin
 # Two workers with one thread each waste less time than two that compete for both cores.
 ONE_THREAD := OMP_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
@@ -7,7 +8,7 @@ WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Python must be allowed to keep them, or every start takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow lint legacy oldest installs
+.PHONY: install demo test test-slow test-layers lint docs legacy oldest installs
 
 install: .venv/installed
 
@@ -27,6 +28,14 @@ test: install
 # All other tests, such as the notebooks, the manual's samples and training on several devices.
 test-slow: install legacy
 	$(ONE_THREAD) $(BIN)/pytest $(WORKERS) -m slow
+
+# The layers' contract on another backend of Keras. `make test` runs it on TensorFlow.
+test-layers: install
+	KERAS_BACKEND=$(BACKEND) $(BIN)/pytest tests/test_layers.py
+
+# Builds the manual into site/. A broken link is an error.
+docs: install
+	$(BIN)/mkdocs build
 
 lint: install
 	$(BIN)/ruff check .

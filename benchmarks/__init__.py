@@ -1,1 +1,1 @@
-"""Experiments and benchmarks. Run each as `python -m benchmarks.<name>`."""
+"""The benchmark, `python -m benchmarks`, and the papers' experiments in `papers/`."""

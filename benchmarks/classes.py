@@ -56,19 +56,11 @@ def eth80(bench: Bench, backbone: str) -> Tables:
 
 
 def vehicles(bench: Bench, backbone: str) -> Tables:
-    """Only ResNet-18 gets the painted cells and the other recipes, which take most of the time."""
-    is_whole = backbone == "resnet18"
-    scenario = scenarios.vehicles(bench.data, (*CELLS, *DIFFUSE_CELLS) if is_whole else (CLEAN,))
+    scenario = scenarios.vehicles(bench.data)
     systems = _systems(bench, "vehicles", scenario, backbone)
     results = _main_results(systems)
-    tests = {
-        f"Vehicles, {name}": cells
-        for name, cells in _VEHICLE_TESTS.items()
-        if set(cells) <= set(results[OURS]["correct"])
-    }
+    tests = {f"Vehicles, {name}": cells for name, cells in _VEHICLE_TESTS.items()}
     tables = {"pasted occlusion": _accuracies(results, tests)}
-    if not is_whole:
-        return tables
     recipes = {
         "auto": results[OURS],
         "auto, without backgrounds": measure(

@@ -17,7 +17,7 @@ from comp_keras.data.folders import LabelledImages, PhotoCrops
 from comp_keras.data.occluders import KINDS
 from comp_keras.data.photos import keep_objects
 from comp_keras.data.resizing import resize_array
-from comp_keras.evaluation.occlusion import CELLS, CLEAN, occluded_batches
+from comp_keras.evaluation.occlusion import CELLS, CLEAN, DIFFUSE_CELLS, occluded_batches
 
 REAL_KINDS = ("people", "other_vehicles", "slats", "wire")
 HIDDEN, TRUNCATED, UNKNOWN = "hidden", "truncated", "unknown"
@@ -98,13 +98,13 @@ def _desk_crops(folder: Path, least: float, limit: float) -> LabelledImages:
     return ck.data.ImageArrays(crops, np.array(classes), list(names.values()))
 
 
-def vehicles(data: Path, cells: tuple[str, ...]) -> Scenario:
+def vehicles(data: Path) -> Scenario:
     train, test, truncated = (
         ck.data.ImageFolder(data / "vehicles" / part) for part in ("train", "test", TRUNCATED)
     )
     others = some(_unmarked_crops(data / "voc_photos/test"), 25, without=train.class_names)
     real = RealOccluders(data / "voc_instances/test.json", data / "fences", train.class_names)
-    unpainted = {TRUNCATED: truncated, UNKNOWN: others}
+    cells, unpainted = (*CELLS, *DIFFUSE_CELLS), {TRUNCATED: truncated, UNKNOWN: others}
     return Scenario(train, _backgrounds(data), test, cells, _test_occluders(data), real, unpainted)
 
 

@@ -18,7 +18,7 @@ ACCURACY: dict[str, Test] = {
     **_on("dinov2", desk=boxes.desk, chess=classes.chess),
     **_on("resnet18", chess=classes.chess, desk_crops=classes.desk_crops),
     **_on("resnet18", pedestrians=boxes.pedestrians),
-    **_on("dinov2", kitti=boxes.kitti, masks=boxes.masks, vehicles=classes.vehicles),
+    **_on("dinov2", kitti=boxes.kitti, masks=boxes.masks),
     **_on("resnet18", masks=boxes.masks, vehicles=classes.vehicles),
     **_on("resnet18", grocery=classes.grocery, eth80=classes.eth80),
 }

@@ -8,6 +8,7 @@ import filelock
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import comp_keras as ck
 from tests import helpers
@@ -32,6 +33,9 @@ def pytest_configure():
     # TensorFlow's import leaves a million objects, which Python's collector need not scan again.
     gc.freeze()
     gc.set_threshold(50_000)
+    # Shortening tracebacks wraps every operation, and takes an eighth of the time of tracing.
+    tf.debugging.disable_traceback_filtering()
+    keras.config.disable_traceback_filtering()
     # On busy cores, closing a dataset stalls for seconds unless woken threads wait their turn.
     with contextlib.suppress(AttributeError, OSError):  # Not every system offers this.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -1,7 +1,11 @@
 """The manual's samples run as written, and what it points to exists."""
 
+import doctest
 import functools
 import importlib
+import inspect
+import json
+import pkgutil
 import re
 import shlex
 import shutil
@@ -15,20 +19,27 @@ from keras import layers
 from PIL import Image
 
 import comp_keras as ck
+from benchmarks import tables
 from comp_keras.cli import loading
 from comp_keras.compnet.recipe import RECIPES
 from comp_keras_main import main
 from tests.helpers import (
     FIXTURES,
+    NAMES,
     ROOT,
     save_coco,
+    small_classifier,
     stripes,
+    two_object_scenes,
     write_coco,
     write_disc_photos,
     write_folder,
 )
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs" / "api.md"
+# Each entry of the reference, and the members that it shows.
+ENTRIES = re.findall(r"::: (\S+)\n(?:.*members: \[(.*?)\])?", REFERENCE.read_text("utf-8"))
 
 
 def samples(page):
@@ -101,14 +112,48 @@ def test_samples_run(page, readers_files):
 @pytest.mark.parametrize("module", ["", ".layers", ".data", ".evaluation"])
 def test_the_reference_lists_exactly_the_public_names(module):
     package = importlib.import_module(f"comp_keras{module}")
-    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    section = reference.split(f"## `comp_keras{module}`\n")[1].split("\n## ")[0]
-    listed = re.findall(r"(?m)^\| `(\w+)", section)
+    listed = [
+        name.rpartition(".")[2]
+        for name, _ in ENTRIES
+        if name.rpartition(".")[0] == package.__name__
+    ]
     assert set(listed) == set(package.__all__) - {"data", "evaluation", "layers"}
 
 
+@pytest.mark.parametrize(("name", "members"), ENTRIES, ids=[name for name, _ in ENTRIES])
+def test_a_public_docstring_has_the_arguments_the_result_and_an_example(name, members):
+    public = pkgutil.resolve_name(name)
+    assert "Examples:" in public.__doc__
+    made_by_a_function = (ck.CompositionalNet, ck.TaughtModel)
+    shown = [getattr(public, member) for member in filter(None, members.split(","))]
+    for value in filter(callable, [*shown, *[public] * (public not in made_by_a_function)]):
+        signature = inspect.signature(value)
+        arguments = {name for name in signature.parameters if name != "self" and name[0] != "_"}
+        assert arguments <= set(re.findall(r"(?m)^ +\**(\w+): ", value.__doc__)), value
+        if arguments and not inspect.isclass(value) and signature.return_annotation is not None:
+            assert "Returns:" in value.__doc__, value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [REFERENCE], ids=["api"])
+def test_the_docstrings_examples_run(page, readers_files):
+    photos, (images, labels) = ck.data.read_boxes("street/train"), stripes(2)
+    assumed = {
+        **{"ck": ck, "np": np, "keras": keras, "images": images, "labels": labels},
+        **{"photos": photos, "photo": photos[0], "classifier": small_classifier()},
+        "model": keras.saving.load_model(FIXTURES / "format_5" / "boxes.keras"),
+        "scenes": ck.data.Scenes(*two_object_scenes()[0].values(), NAMES),
+    }
+    modules = (
+        importlib.import_module(x.name) for x in pkgutil.walk_packages(ck.__path__, "comp_keras.")
+    )
+    results = [doctest.testmod(module, extraglobs=assumed) for module in modules]
+    assert sum(result.attempted for result in results) > len(ENTRIES)
+    assert not any(result.failed for result in results)
+
+
 def test_links_lead_to_files_and_headings():
-    for page in PAGES:
+    for page in [*PAGES, *ROOT.glob("notebooks/*.ipynb")]:
         for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8")):
             path = page.parent / target if target else page
             assert path.exists(), f"{page} links to {target}"
@@ -117,17 +162,11 @@ def test_links_lead_to_files_and_headings():
                 assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def table_rows(page):
-    """Returns the figures of each table row: the number that each cell starts with."""
-    rows = re.findall(r"(?m)^\|.*", page.read_text("utf-8"))
-    return [figures for row in rows if (figures := re.findall(r"\| (\d[\d.]*)(?= [|(])", row))]
-
-
-def test_each_row_of_the_readmes_table_stands_in_the_results():
-    headline, results = table_rows(ROOT / "README.md"), table_rows(ROOT / "docs" / "results.md")
-    assert headline
-    for figures in headline:
-        assert figures in [row[: len(figures)] for row in results]
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.stem)
+def test_the_tables_are_those_of_the_benchmarks_results(page):
+    text, results = page.read_text("utf-8"), json.loads(tables.RESULTS.read_text("utf-8"))
+    assert "<!-- table: " in text
+    assert text == tables.filled(text, results), "Run `python -m benchmarks`."
 
 
 @pytest.mark.parametrize("name", ["fidelity.md", "architecture.md"])

@@ -46,11 +46,17 @@ class FeatureLayer(NamedTuple):
 def feature_layers(model: keras.Model, *, token_grid: Any = None) -> list[FeatureLayer]:
     """List the layers that can be named in `layers=`, including nested ones, in running order.
 
-    `token_grid` is as for `compositional_net`.
+    Args:
+        model: A CNN or a vision transformer.
+        token_grid: As for `compositional_net`.
 
-    >>> model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(4, 2, 2, name="a")])
-    >>> feature_layers(model)
-    [FeatureLayer(name='a', stride=2, channels=4)]
+    Returns:
+        Each layer's name, stride and channels.
+
+    Examples:
+        >>> layer = keras.layers.Conv2D(4, 2, 2, name="a")
+        >>> feature_layers(keras.Sequential([keras.Input((8, 8, 3)), layer]))
+        [FeatureLayer(name='a', stride=2, channels=4)]
     """
     graph = Graph(model)
     grids = token_grids(graph, token_grid)

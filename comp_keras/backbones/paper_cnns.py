@@ -32,8 +32,12 @@ def paper_cnn(
         dropout: The dropout rate before the dense layer, for the paper's regularised baselines.
         l2: The L2 penalty on all kernels, for the same baselines.
 
-    >>> paper_cnn("mnist", 10, scale=0.25, image_size=48).output_shape
-    (None, 10)
+    Returns:
+        One of the three networks of Stone et al.
+
+    Examples:
+        >>> paper_cnn("mnist", 10, scale=0.25, image_size=48).output_shape
+        (None, 10)
     """
     if name not in _NETWORKS:
         raise ValueError(f"`name` must be one of {list(_NETWORKS)}, but got {name!r}.")

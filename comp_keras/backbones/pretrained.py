@@ -67,6 +67,12 @@ def pretrained(source: PathLike, *, image_size: int | Size | None = None) -> ker
             architectures, or a folder with its `config.json` and `model.safetensors`. Only
             safetensors are read, so no file can run code.
         image_size: A side, or (height, width). By default DINOv2 takes 224, and the others any.
+
+    Returns:
+        A plain Keras model without a head.
+
+    Examples:
+        >>> base = ck.pretrained("facebook/dinov2-small")
     """
     size = None if image_size is None else as_size(image_size)
     has_only_weights = (

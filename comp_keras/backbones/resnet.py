@@ -39,6 +39,12 @@ def pretrained_resnet(
             `preprocessor_config.json` or `config.json` states replace ImageNet's.
         image_size: A fixed side, or (height, width). By default the model takes any size.
         include_top: Whether to end in the 1,000 ImageNet logits instead of the last feature map.
+
+    Returns:
+        A plain Keras model.
+
+    Examples:
+        >>> base = ck.pretrained_resnet(image_size=160)
     """
     path = _weights_path(source)
     size = (image_size, image_size) if isinstance(image_size, int) else image_size

@@ -73,9 +73,11 @@ class VMFActivation(Float32Layer):
         concentration: Kappa, which sets how narrow a kernel is.
         centered: Whether to subtract the weight `center` from the unit features and normalise
             them again. That spreads out features which all point in nearly one direction.
+        **kwargs: As for any Keras layer.
 
-    >>> VMFActivation(8)(ops.ones((2, 5, 5, 16))).shape
-    TensorShape([2, 5, 5, 8])
+    Examples:
+        >>> VMFActivation(8)(ops.ones((2, 5, 5, 16))).shape
+        TensorShape([2, 5, 5, 8])
     """
 
     def __init__(
@@ -137,9 +139,11 @@ class MixtureLikelihood(Float32Layer):
         num_mixtures: Viewpoints per class.
         occlusion_prior: The prior probability that a position is occluded.
         grid_size: Height and width of alpha. Defaults to those of the first input.
+        **kwargs: As for any Keras layer.
 
-    >>> MixtureLikelihood(3, 2)(ops.zeros((1, 5, 5, 8))).shape
-    TensorShape([1, 5, 5, 3, 2])
+    Examples:
+        >>> MixtureLikelihood(3, 2)(ops.zeros((1, 5, 5, 8))).shape
+        TensorShape([1, 5, 5, 3, 2])
     """
 
     def __init__(
@@ -185,7 +189,11 @@ class MixtureLikelihood(Float32Layer):
         return tuple(self.mixtures.shape[:2])
 
     def set_mixtures(self, alpha: Array) -> None:
-        """Take alpha as (classes, mixtures, height, width, K)."""
+        """Set the coefficients.
+
+        Args:
+            alpha: (classes, mixtures, height, width, K) values from 0 to 1.
+        """
         self.mixtures.assign(np.clip(np.transpose(alpha, (2, 3, 0, 1, 4)), _BELOW_ZERO, 1))
 
     def _alpha(self) -> Tensor:
@@ -241,10 +249,12 @@ class OcclusionCompetition(Float32Layer):
         occlusion_prior: The prior probability that a position is occluded.
         occluder_choice: Whether the best occluder model is chosen `"per_position"` or
             `"per_image"`.
+        **kwargs: As for any Keras layer.
 
-    >>> outputs = OcclusionCompetition(2)(ops.zeros((1, 5, 5, 8)), ops.zeros((1, 5, 5, 3, 2)))
-    >>> outputs["scores"].shape, outputs["occlusion"].shape
-    (TensorShape([1, 3]), TensorShape([1, 5, 5]))
+    Examples:
+        >>> outputs = OcclusionCompetition(2)(ops.zeros((1, 5, 5, 8)), ops.zeros((1, 5, 5, 3, 2)))
+        >>> outputs["scores"].shape, outputs["occlusion"].shape
+        (TensorShape([1, 3]), TensorShape([1, 5, 5]))
     """
 
     def __init__(
@@ -325,12 +335,26 @@ class CompositionalHead(Float32Layer):
 
     Takes features (B, h, w, D), and optionally the `class_id` (B,) to explain. Returns `scores`
     and `probabilities` (B, classes), and the `occlusion` (B, h, w) and `mixture` (B,) of the
-    winning or given class. The probabilities are softmax(temperature x scores). The other
-    arguments go to the three layers, which are its attributes `vmf`, `mixture` and `competition`.
+    winning or given class. The probabilities are softmax(temperature x scores). The three
+    layers are its attributes `vmf`, `mixture` and `competition`.
 
-    >>> head = CompositionalHead(3, num_kernels=8)
-    >>> head(ops.ones((2, 5, 5, 16)))["probabilities"].shape
-    TensorShape([2, 3])
+    Args:
+        num_classes: Number of classes.
+        num_kernels: As in `VMFActivation`.
+        num_mixtures: As in `MixtureLikelihood`.
+        num_occluders: As in `OcclusionCompetition`.
+        concentration: As in `VMFActivation`.
+        occlusion_prior: The prior probability that a position is occluded.
+        temperature: Multiplies the scores before the softmax.
+        occluder_choice: As in `OcclusionCompetition`.
+        centered: As in `VMFActivation`.
+        grid_size: As in `MixtureLikelihood`.
+        **kwargs: As for any Keras layer.
+
+    Examples:
+        >>> head = CompositionalHead(3, num_kernels=8)
+        >>> head(ops.ones((2, 5, 5, 16)))["probabilities"].shape
+        TensorShape([2, 3])
     """
 
     def __init__(
@@ -368,9 +392,17 @@ class CompositionalHead(Float32Layer):
         recipe: str = "reference",
         **settings: Any,
     ) -> "CompositionalHead":
-        """Build a head from kernels (K, D), mixtures (C, M, H, W, K) and occluders (N, K).
+        """Build a head from its weights.
 
-        `recipe` names where the other settings come from, and `settings` replace some of them.
+        Args:
+            kernels: mu, as (K, D).
+            mixtures: alpha, as (classes, mixtures, H, W, K).
+            occluders: beta, as (N, K).
+            recipe: Names where the other settings come from.
+            **settings: Replace some of those.
+
+        Returns:
+            The built head.
         """
         shapes = [np.shape(array) for array in (kernels, mixtures, occluders)]
         if list(map(len, shapes)) != [2, 5, 2] or not shapes[0][0] == shapes[1][4] == shapes[2][1]:

@@ -98,12 +98,16 @@ def compositional_net(
             model. The patches are then its last tokens, in row order.
         **settings: Replace fields of the `Recipe`.
 
-    >>> base = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Conv2D(8, 3, 4)])
-    >>> model = compositional_net(base, 2, recipe="paper", num_kernels=4)
-    >>> images = keras.random.uniform((6, 16, 16, 3))
-    >>> model.adapt(images, [0, 1] * 3, verbose=0)
-    >>> model.explain(images)["occlusion"].shape
-    (6, 4, 4)
+    Returns:
+        A compiled `CompositionalNet`, which must be adapted before it can predict.
+
+    Examples:
+        >>> base = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Conv2D(8, 3, 4)])
+        >>> model = compositional_net(base, 2, recipe="paper", num_kernels=4)
+        >>> images = keras.random.uniform((6, 16, 16, 3))
+        >>> model.adapt(images, [0, 1] * 3, verbose=0)
+        >>> model.explain(images)["occlusion"].shape
+        (6, 4, 4)
     """
     check_base(base)
     layer = preprocessing_for(base, preprocess)
@@ -141,11 +145,22 @@ def compositional_net(
 
 @keras.saving.register_keras_serializable("comp_keras")
 class CompositionalNet(ReadsEarlierFiles, CompositionalNetwork):
-    """What `compositional_net` returns: a `backbone`, and one of the `heads` per feature layer.
+    """What `compositional_net` returns. The class is public for type checks and for loading.
 
     The probabilities are the softmax of the heads' summed scores, each times its own temperature.
     The default recipe also inpaints thin occluders before the backbone, and blends in a linear
     classifier.
+
+    Attributes:
+        backbone: The copy of the base's layers.
+        heads: One `CompositionalHead` per feature layer.
+        layer_names: The names of those layers.
+        recipe: The model's `Recipe`.
+        class_names: The name of each class.
+
+    Examples:
+        >>> model.class_names[model.explain(images)["class_id"][0]]
+        'blue'
     """
 
     def adapt(
@@ -217,6 +232,11 @@ class CompositionalNet(ReadsEarlierFiles, CompositionalNetwork):
             cache_features: Whether each image goes through the frozen backbone only once, however
                 many epochs follow. Random augmentation in the data then acts only once too. If it
                 is a path, the features are kept in that file, as in `adapt`.
+            *args: As in Keras.
+            **kwargs: As in Keras.
+
+        Returns:
+            Keras's `History`.
         """
         is_new, size = not self.adapted, self.recipe.batch_size
         call = FitCall(self, args, kwargs, batch_size=size, needs_all=is_new)

@@ -86,6 +86,9 @@ class Recipe:
             little is hidden. This needs `calibrated`.
         rounded: Whether an alpha of over 32 MB is rounded to 8 or 4 bits after `adapt` and `fit`.
             Files and exports then store it that small.
+
+    Examples:
+        >>> own = ck.compositional_net(classifier, recipe=ck.Recipe(num_kernels=8, num_mixtures=2))
     """
 
     num_kernels: int = 512

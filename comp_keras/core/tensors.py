@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import ops
 
@@ -92,17 +93,19 @@ def shrink_mask(mask: Tensor, features: Tensor, shrink: str = "area") -> Tensor:
     mask = ops.cast(mask, "float32")
     for axis in (2, 1):  # Each round shrinks the last axis, and swaps the two.
         fractions = _overlaps(ops.shape(mask)[2], ops.shape(features)[axis])
-        mask = ops.transpose(ops.matmul(mask, ops.transpose(fractions)), (0, 2, 1))
+        mask = ops.transpose(ops.matmul(mask, fractions), (0, 2, 1))
     shrunk = mask[..., None]
     return ops.cast(shrunk > 0, "float32") if shrink == "any" else shrunk
 
 
 def _overlaps(pixels: Any, cells: Any) -> Tensor:
-    """Return (cells, pixels): the fraction of each cell that each pixel fills, along one axis.
+    """Return (pixels, cells): the fraction of each cell that each pixel fills, along one axis.
 
     The edges are computed in whole numbers, so rounding never adds a neighbour's pixel to a cell.
     """
-    starts = ops.arange(cells, dtype="int32")[:, None] * pixels
-    edges = ops.arange(pixels, dtype="int32")[None, :] * cells
-    shared = ops.minimum(starts + pixels, edges + cells) - ops.maximum(starts, edges)
-    return ops.relu(ops.cast(shared, "float32")) / ops.cast(pixels, "float32")
+    # With known sizes the result is a constant, which makes a graph much quicker to trace.
+    library: Any = np if isinstance(pixels, int) and isinstance(cells, int) else ops
+    starts = library.arange(cells, dtype="int32")[None, :] * pixels
+    edges = library.arange(pixels, dtype="int32")[:, None] * cells
+    shared = library.minimum(starts + pixels, edges + cells) - library.maximum(starts, edges)
+    return ops.cast(library.maximum(shared, 0), "float32") / ops.cast(pixels, "float32")

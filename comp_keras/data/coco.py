@@ -50,6 +50,11 @@ class CocoInstances:
     can occlude other objects, but they are never cropped or shown alone.
 
     `records` has one `Photo` per image, and `skipped` counts by cause what was dropped.
+
+    Examples:
+        >>> coco = ck.data.CocoInstances("coco/annotations.json", "coco/images")
+        >>> coco.scenes(32).masks.shape
+        (6, 32, 32)
     """
 
     def __init__(
@@ -86,7 +91,15 @@ class CocoInstances:
 
     @classmethod
     def coco_sub(cls, annotations: PathLike, images: PathLike | None = None) -> "CocoInstances":
-        """Read MS-COCO as the paper's COCO-sub: 20 classes, and objects of at least 7,000 px."""
+        """Read MS-COCO as the paper's COCO-sub: 20 classes, and objects of at least 7,000 px.
+
+        Args:
+            annotations: The JSON file.
+            images: A folder that holds its images.
+
+        Returns:
+            The images that have such an object.
+        """
         return cls(
             annotations,
             images,
@@ -129,9 +142,17 @@ class CocoInstances:
         flip: bool = False,
         seed: int | None = None,
     ) -> tf.data.Dataset:
-        """Stream `({"images", "masks", "object_labels"}, multi-hot labels)` batches.
+        """Stream the images with their masks.
 
-        With `flip`, a random half of the images are mirrored together with their masks.
+        Args:
+            image_size: A side, or (height, width).
+            batch_size: The number of images in a batch.
+            shuffle: Whether each pass has a new random order.
+            flip: Whether to mirror a random half of the images, with their masks.
+            seed: Seeds both.
+
+        Returns:
+            Batches of `({"images", "masks", "object_labels"}, multi-hot labels)`.
         """
         size = as_size(image_size)
         read = functools.partial(self.read_scene, image_size=size)
@@ -141,7 +162,14 @@ class CocoInstances:
         return described(batches, self.class_names, ANTIALIASED)
 
     def scenes(self, image_size: int | Size) -> Scenes:
-        """Load all images and masks into memory, for the measures of context and localisation."""
+        """Load all images and masks into memory, for the measures of context and localisation.
+
+        Args:
+            image_size: A side, or (height, width).
+
+        Returns:
+            One scene per image.
+        """
         read = functools.partial(self.read_scene, image_size=as_size(image_size))
         return Scenes(*stacked_scenes(read, len(self)), self.class_names)
 
@@ -153,6 +181,11 @@ class CocoCrops(PhotoCrops):
         coco: The COCO file. Its `classes` and `min_area` choose the objects.
         all_classes: Whether to keep the names of classes that have no object. This keeps the
             labels equal to those of a model that was trained on all classes.
+
+    Examples:
+        >>> coco = ck.data.CocoInstances("coco/annotations.json", "coco/images")
+        >>> len(ck.data.CocoCrops(coco).levels())
+        12
     """
 
     def __init__(self, coco: CocoInstances, *, all_classes: bool = True) -> None:

@@ -25,10 +25,17 @@ _MAX_OCCLUDED = 0.4  # The greatest fraction of an object that later objects may
 def toy_scenes(count: int, *, seed: int = 0, **layout: Any) -> Scenes:
     """Draw bicycles, boats, buses and houses of random colours and proportions, on clutter.
 
-    Another `seed` gives other objects and backgrounds. `layout` is passed to `compose_scenes`.
+    Args:
+        count: Number of scenes.
+        seed: Another seed gives other objects and backgrounds.
+        **layout: Passed to `compose_scenes`.
 
-    >>> toy_scenes(2, image_size=32, objects=2).object_labels.shape
-    (2, 2)
+    Returns:
+        The scenes with their masks.
+
+    Examples:
+        >>> toy_scenes(2, image_size=32, objects=2).object_labels.shape
+        (2, 2)
     """
     object_rng, background_rng = np.random.default_rng(seed), np.random.default_rng(seed)
     labels = np.tile(np.arange(len(CLASS_NAMES)), 40)
@@ -40,10 +47,22 @@ def toy_scenes(count: int, *, seed: int = 0, **layout: Any) -> Scenes:
 
 
 def toy_photos(folder: PathLike, count: int, *, seed: int = 0, masks: bool = False) -> Path:
-    """Draw photos of three objects each into a folder, and return their COCO file.
+    """Draw photos of three objects each.
 
-    Each box spans the whole object, although other objects may occlude up to 40% of it. With
-    `masks`, the file also has each object's visible mask.
+    Each box spans the whole object, although other objects may occlude up to 40% of it.
+
+    Args:
+        folder: Where they are written.
+        count: Number of photos.
+        seed: The same seed gives the same photos.
+        masks: Whether the labels also have each object's visible mask.
+
+    Returns:
+        Their COCO file.
+
+    Examples:
+        >>> len(ck.data.read_boxes(ck.data.toy_photos("drawn", 2)))
+        2
     """
     folder, rng = Path(folder), np.random.default_rng(seed)
     folder.mkdir(parents=True, exist_ok=True)

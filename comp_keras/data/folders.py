@@ -80,6 +80,9 @@ class LabelledImages:
             resizing: `"antialiased"`, `"bilinear"` or `"nearest"`.
             masks: Whether to give `{"images": ..., "masks": ...}` for the images, as teaching
                 needs. By default, only an `ImageFolder` with `masks` does.
+
+        Returns:
+            A dataset that carries the class names.
         """
         size, resizing = as_size(image_size), check_choice("resizing", resizing, RESIZINGS)
         masks = self.has_masks and isinstance(self, ImageFolder) if masks is None else masks
@@ -128,7 +131,15 @@ class ImageSubset(LabelledImages):
 class ImageArrays(LabelledImages):
     """Images in memory, with the masks of their objects if those are known.
 
-    Pixels range from 0 to 255, or as floats from 0 to 1.
+    Args:
+        images: Of any sizes. Pixels range from 0 to 255, or as floats from 0 to 1.
+        labels: The class number of each.
+        class_names: The name of each class.
+        masks: For each image, where its object is.
+
+    Examples:
+        >>> len(ck.data.ImageArrays(images, labels, ["a", "b", "c"]))
+        6
     """
 
     def __init__(
@@ -177,6 +188,9 @@ class ImageFolder(LabelledImages):
 
     `skipped` lists the files that are not images, or that lie outside the class folders.
     `read_class_folders` sets `split` and `assumed`, which mean the same as in `Photos`.
+
+    Examples:
+        >>> batches = ck.data.ImageFolder("photos/train", masks="photos/masks").dataset(64)
     """
 
     def __init__(

@@ -63,6 +63,13 @@ def read_image(path: PathLike, *, keep_alpha: bool = False, upright: bool = True
         path: A file in any format that Pillow reads. The format is told from the content.
         keep_alpha: Whether an image with transparent parts comes back as RGBA.
         upright: Whether to apply the EXIF rotation.
+
+    Returns:
+        The pixels.
+
+    Examples:
+        >>> ck.data.read_image("photo.jpg").shape
+        (40, 48, 3)
     """
     with _opened(path) as image:
         image.load()
@@ -77,9 +84,17 @@ def read_image(path: PathLike, *, keep_alpha: bool = False, upright: bool = True
 
 
 def read_images(*folders: PathLike, max_side: int = 512) -> list[Array]:
-    """Read all images of the folders, such as backgrounds, shrunk to at most `max_side`.
+    """Read all images of some folders, such as backgrounds.
 
-    Files with transparent parts come back as RGBA cut-outs, and the others as RGB.
+    Args:
+        *folders: They are searched at any depth.
+        max_side: A larger image is shrunk to this.
+
+    Returns:
+        RGBA cut-outs for files with transparent parts, and RGB for the others.
+
+    Examples:
+        >>> backgrounds = ck.data.read_images("textures", "cutouts")
     """
     return [read_small(path, max_side) for path in image_files(folders)]
 

@@ -43,10 +43,11 @@ class Occluders:
         clutter_set: Which of the disjoint sets of generated textures to use. Training takes 0
             and 1, and `evaluate_occlusion` 2.
 
-    >>> rng = np.random.default_rng(0)
-    >>> image, mask = Occluders().paint(np.zeros((32, 32, 3), "uint8"), "white", "L2", rng)
-    >>> bool(0.4 <= mask.mean() <= 0.6 and (image[mask] == 255).all())
-    True
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> image, mask = Occluders().paint(np.zeros((32, 32, 3), "uint8"), "white", "L2", rng)
+        >>> bool(0.4 <= mask.mean() <= 0.6 and (image[mask] == 255).all())
+        True
     """
 
     def __init__(
@@ -77,6 +78,9 @@ class Occluders:
             rng: The source of all randomness.
             object_mask: The mask of the object, of which `level` is a fraction. Defaults to the
                 whole image.
+
+        Returns:
+            The image and the mask.
         """
         if kind not in (*KINDS, DIFFUSE):
             raise ValueError(f"`kind` must be one of {(*KINDS, DIFFUSE)}, but got {kind!r}.")
@@ -170,7 +174,20 @@ class Occluders:
 def with_cut_out(
     batches: tf.data.Dataset, side: int = 70, *, probability: float = 1.0, seed: int | None = None
 ) -> tf.data.Dataset:
-    """Blacken one random square of each image, anew in every epoch."""
+    """Blacken one random square of each image, anew in every epoch.
+
+    Args:
+        batches: A dataset of `(images, labels)`.
+        side: The square's side, in pixels.
+        probability: The chance that an image is changed.
+        seed: Seeds the draws.
+
+    Returns:
+        The augmented dataset.
+
+    Examples:
+        >>> batches = ck.data.with_cut_out(ck.data.ImageFolder("photos/train").dataset(64), 20)
+    """
     check_count("side", side)
 
     def erase(image: Array, rng: np.random.Generator) -> Array:
@@ -189,7 +206,17 @@ def with_cut_paste(
 ) -> tf.data.Dataset:
     """Hide 20% to 80% of each image behind white, noise, textures or objects, anew in every epoch.
 
-    `occluders` are RGB textures and RGBA cut-outs; if either kind is missing, it is generated.
+    Args:
+        batches: A dataset of `(images, labels)`.
+        occluders: RGB textures and RGBA cut-outs. If either kind is missing, it is generated.
+        probability: The chance that an image is changed.
+        seed: Seeds the draws.
+
+    Returns:
+        The augmented dataset.
+
+    Examples:
+        >>> batches = ck.data.with_cut_paste(ck.data.ImageFolder("photos/train").dataset(64))
     """
     painter = Occluders(occluders)
     return _augmented(

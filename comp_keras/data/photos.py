@@ -44,6 +44,10 @@ class Photo:
         image_id: The image's id exactly as a COCO file states it, if it comes from one.
         visibility: (N,) the fraction of each object that can be seen, or NaN where it is unknown.
         crowds: The masks of those `ignored` crowds that have one, in run-length encoding.
+
+    Examples:
+        >>> photo.read().shape, photo.boxes.shape
+        ((70, 130, 3), (3, 4))
     """
 
     path: Path
@@ -106,6 +110,16 @@ class Photos(Sequence[Photo]):
         label_files: The files that the labels were read from.
         format: The format of the labels, such as "coco", or None if they come from no file.
         split: The name of the split that was read, or None if the source was read whole.
+
+    Args:
+        photos: The `Photo` records.
+        class_names: The name of each label.
+        source: What messages call them.
+        category_ids: The COCO id of each class name.
+
+    Examples:
+        >>> len(photos[:1] + photos[1:]) == len(photos)
+        True
     """
 
     def __init__(
@@ -173,6 +187,12 @@ class Photos(Sequence[Photo]):
         """Renumber the labels to follow `class_names`, which are matched by name.
 
         Objects of all other classes become `ignored` regions.
+
+        Args:
+            class_names: The classes to keep, in their new order.
+
+        Returns:
+            New photos.
         """
         numbers = match_classes(self.class_names, class_names)
         renumbered = (dataclasses.replace(photo, labels=numbers[photo.labels]) for photo in self)

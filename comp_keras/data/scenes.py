@@ -41,6 +41,10 @@ class Cutouts:
         class_names: The name of each class.
         instances: For each image, the number of the physical object within its class. This is only
             needed if several images show the same object.
+
+    Examples:
+        >>> squares = np.full((10, 8, 8, 4), 255, "uint8")
+        >>> train, test = ck.data.Cutouts(squares, np.zeros(10, int), ["a"]).split(0.2)
     """
 
     images: Sequence[Array] | Array
@@ -69,10 +73,16 @@ class Cutouts:
     def split(
         self, test_share: float = 0.2, *, setting: str = "category", seed: int = 0
     ) -> tuple["Cutouts", "Cutouts"]:
-        """Split into training and test cut-outs.
+        """Hold some cut-outs out.
 
-        The setting `"category"` holds out whole objects of each class, and `"inst"` holds out some
-        views of each object. `test_share` is the fraction that is held out.
+        Args:
+            test_share: The fraction to hold out.
+            setting: `"category"` holds out whole objects of each class, and `"inst"` some views of
+                each object.
+            seed: Seeds the choice.
+
+        Returns:
+            The training and the test cut-outs.
         """
         if setting not in ("category", "inst"):
             raise ValueError(f'`setting` must be "category" or "inst", but got {setting!r}.')
@@ -98,11 +108,22 @@ class Cutouts:
 
 @dataclasses.dataclass(frozen=True)
 class Scenes:
-    """Images with their objects, in the form that `teach_compositionality` takes."""
+    """Images with their objects, in the form that `teach_compositionality` takes.
 
-    images: Array  # (N, H, W, 3) uint8
-    masks: Array  # (N, H, W). 0 is background, and i is the object in `object_labels[:, i - 1]`.
-    object_labels: Array  # (N, K), padded with -1
+    Attributes:
+        images: (N, H, W, 3) uint8.
+        masks: (N, H, W). 0 is background, and i is the object in `object_labels[:, i - 1]`.
+        object_labels: (N, K), padded with -1.
+        class_names: The name of each class.
+
+    Examples:
+        >>> sorted(scenes.inputs)
+        ['images', 'masks', 'object_labels']
+    """
+
+    images: Array
+    masks: Array
+    object_labels: Array
     class_names: Sequence[str]
 
     def __len__(self) -> int:
@@ -139,6 +160,16 @@ class Scenes:
     def dataset(
         self, batch_size: int = 32, *, shuffle: bool = False, seed: int | None = None
     ) -> tf.data.Dataset:
+        """Stream the scenes.
+
+        Args:
+            batch_size: The number of scenes in a batch.
+            shuffle: Whether each pass has a new random order.
+            seed: Seeds the order.
+
+        Returns:
+            Batches of `(inputs, labels)`.
+        """
         rows = tf.data.Dataset.from_tensor_slices((self.inputs, self.labels))
         rows = rows.shuffle(len(self), seed) if shuffle else rows
         return described(rows.batch(batch_size), self.class_names, ANTIALIASED)
@@ -164,6 +195,14 @@ def compose_scenes(
         objects: Objects per scene, or their least and greatest number. They may overlap.
         object_scale: Range of an object's longer side, as a fraction of the scene's side.
         seed: The same seed gives the same scenes.
+
+    Returns:
+        The scenes with their masks.
+
+    Examples:
+        >>> cutouts = ck.data.Cutouts(np.full((1, 8, 8, 4), 255, "uint8"), np.zeros(1, int), ["a"])
+        >>> ck.data.compose_scenes(cutouts, images, 5, image_size=32).images.shape
+        (5, 32, 32, 3)
     """
     fewest, most = (objects, objects) if isinstance(objects, int) else objects
     classes = np.unique(cutouts.labels)
@@ -242,9 +281,21 @@ def mnist_scenes(
     image_size: int = 120,
     seed: int = 0,
 ) -> tuple[Scenes, Scenes]:
-    """Compose MNIST-Single (`kind="single"`) or MNIST-Multi (`"multi"`): training and test scenes.
+    """Compose the MNIST scenes of Stone et al.
 
-    The test scenes use MNIST's test digits. A fifth of the backgrounds is reserved for them.
+    Args:
+        kind: `"single"` or `"multi"`, for one digit per scene or several.
+        backgrounds: RGB images. A fifth is reserved for the test scenes.
+        path: An `mnist.npz`. By default Keras downloads it.
+        counts: The numbers of training and test scenes.
+        image_size: The side of a scene.
+        seed: The same seed gives the same scenes.
+
+    Returns:
+        The training scenes, and test scenes of MNIST's test digits.
+
+    Examples:
+        >>> train, test = ck.data.mnist_scenes("multi", images)  # doctest: +SKIP
     """
     if kind not in OBJECTS_PER_SCENE:
         raise ValueError(f'`kind` must be "single" or "multi", but got {kind!r}.')

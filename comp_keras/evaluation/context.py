@@ -38,6 +38,19 @@ def context_precision(
 
     For the second, each scene's objects of a class are pasted, at the same position, onto a random
     scene without that class. The scenes without the class are the negatives of both figures.
+
+    Args:
+        model: A plain classifier, or one of our models.
+        scenes: Labelled images with masks, such as `Scenes` or photos.
+        seed: Seeds the choice of the other scenes.
+        preprocess: For a plain classifier, as in `export`.
+
+    Returns:
+        Both figures by name, from 0 to 1.
+
+    Examples:
+        >>> sorted(ck.evaluation.context_precision(classifier, scenes))
+        ['in_context', 'out_of_context']
     """
     measured = Measured(model, preprocess)
     scenes = measured.scenes(scenes)
@@ -87,6 +100,10 @@ def activation_shift(
         `"maps"` (N, h, w) holds, at each position on the object, the distance between two
         activations: that in the scene, and that of the object alone on black. `"shift"` (N,) is the
         sum of those distances, divided by the sum of the two activations' mean lengths.
+
+    Examples:
+        >>> ck.evaluation.activation_shift(classifier, scenes)["shift"].shape
+        (6,)
     """
     measured = Measured(model, preprocess)
     if masks is None:
@@ -130,9 +147,20 @@ def guided_backpropagation(
 ) -> Array:
     """Trace the logit of one class per image back to the pixels.
 
-    Only positive gradients pass back through each ReLU (Springenberg et al. 2015). The result is
-    (N, H, W): the absolute gradients, summed over the colour channels. Without `class_ids`,
-    `images` must be labelled data, and each image's first class is traced.
+    Only positive gradients pass back through each ReLU (Springenberg et al. 2015).
+
+    Args:
+        model: A plain classifier or a taught one.
+        images: (N, H, W, 3) images, or labelled data.
+        class_ids: The class to trace in each. The default is each labelled image's first class.
+        preprocess: For a plain classifier, as in `export`.
+
+    Returns:
+        (N, H, W) absolute gradients, summed over the colour channels.
+
+    Examples:
+        >>> ck.evaluation.guided_backpropagation(classifier, images, labels).shape
+        (6, 32, 32)
     """
     measured = Measured(model, preprocess)
     if class_ids is None:
@@ -173,7 +201,19 @@ def _back_traces(graph: Graph, images: Array, class_ids: Array) -> Array:
 
 
 def localization_mass(model: keras.Model, scenes: Any, *, preprocess: Any = None) -> float:
-    """Return the mean fraction of a class's guided back-trace that falls inside its mask."""
+    """Return the mean fraction of a class's guided back-trace that falls inside its mask.
+
+    Args:
+        model: A plain classifier or a taught one.
+        scenes: Labelled images with masks, such as `Scenes` or photos.
+        preprocess: For a plain classifier, as in `export`.
+
+    Returns:
+        A number from 0 to 1.
+
+    Examples:
+        >>> mass = ck.evaluation.localization_mass(classifier, scenes)
+    """
     measured = Measured(model, preprocess)
     scenes = measured.scenes(scenes)
     rows, labels = np.nonzero(scenes.labels)

@@ -61,6 +61,10 @@ class Explainer:
         preprocess: Needed unless the model was wrapped with it.
         resizing: As in `export`.
         verbose: Whether to show progress on standard error.
+
+    Examples:
+        >>> explainer = ck.Explainer(model, photos, verbose=False)
+        >>> explainer.plot_kernels([0, 1]).savefig("kernels.png")
     """
 
     def __init__(
@@ -101,13 +105,27 @@ class Explainer:
         self.kernels = _most_characteristic_first(self._uses)
 
     def plot_kernels(self, kernels: Sequence[int] | None = None) -> Figure:
-        """Draw the patches nearest to each of these kernels, or to the first 36 of `kernels`."""
+        """Draw the six patches nearest to each kernel, and name the class that uses it most.
+
+        Args:
+            kernels: Their numbers. The default is the first 36 of `kernels`.
+
+        Returns:
+            A Matplotlib figure.
+        """
         chosen = self.kernels[:KERNELS_PER_PICTURE] if kernels is None else kernels
         _check_numbers("kernels", chosen, len(self._nearest))
         return _plot_strips({self._kernel_title(k): self._patches(k) for k in chosen})
 
     def plot_viewpoints(self, class_ids: Sequence[int] | None = None) -> Figure:
-        """Draw the images that each mixture fits best, for these classes or for the first six."""
+        """Draw the images that each mixture fits best.
+
+        Args:
+            class_ids: The classes. The default is the first six.
+
+        Returns:
+            A Matplotlib figure.
+        """
         names = self._model.class_names
         chosen = range(len(names))[:CLASSES_PER_PICTURE] if class_ids is None else class_ids
         _check_numbers("class_ids", chosen, len(names))
@@ -123,6 +141,12 @@ class Explainer:
         """Draw one RGB image's occlusion map, and the parts that speak most for its class.
 
         Those are the kernels that add most to the predicted class's lead over the runner-up.
+
+        Args:
+            image: (H, W, 3) RGB from 0 to 255, of any size.
+
+        Returns:
+            A Matplotlib figure.
         """
         if np.ndim(image) != 3 or np.shape(image)[2] != 3:
             raise ValueError(

@@ -16,8 +16,12 @@ def top_k_accuracy(labels: Array, scores: Array) -> float:
         labels: (N, classes), 1 where the image shows the class. Images without any are left out.
         scores: (N, classes).
 
-    >>> top_k_accuracy(np.array([[1, 1, 0]]), np.array([[0.5, 0.1, 0.4]]))
-    0.5
+    Returns:
+        A number from 0 to 1.
+
+    Examples:
+        >>> top_k_accuracy(np.array([[1, 1, 0]]), np.array([[0.5, 0.1, 0.4]]))
+        0.5
     """
     _check_shapes(labels, scores)
     counts = labels.sum(axis=1)
@@ -27,7 +31,19 @@ def top_k_accuracy(labels: Array, scores: Array) -> float:
 
 
 def average_precisions(labels: Array, scores: Array) -> Array:
-    """Return each class's AP, or NaN for a class without positives. Their `nanmean` is the mAP."""
+    """Compute each class's average precision (AP). Their `nanmean` is the mAP.
+
+    Args:
+        labels: (N, classes), 1 where the image shows the class.
+        scores: (N, classes).
+
+    Returns:
+        One AP per class, or NaN for a class without positives.
+
+    Examples:
+        >>> ck.evaluation.average_precisions(np.eye(2), np.eye(2))
+        array([1., 1.])
+    """
     _check_shapes(labels, scores)
     return np.array(
         [
@@ -51,6 +67,13 @@ def average_precision_by_size(
         negatives_per_positive: How many images without the class are drawn for each one with it.
             The default is that of Stone et al.
         seed: Seeds the drawing of negatives.
+
+    Returns:
+        The mAP under `"small"`, `"medium"` and `"large"`.
+
+    Examples:
+        >>> ck.evaluation.average_precision_by_size(500 * np.eye(2), np.eye(2))["small"]
+        1.0
     """
     _check_shapes(areas, scores)
     rng, result = np.random.default_rng(seed), {}

@@ -61,6 +61,13 @@ def evaluate_occlusion(
         preprocess: As in `export`.
         image_size: As in `export`.
         resizing: As in `export`.
+
+    Returns:
+        An `OcclusionReport`.
+
+    Examples:
+        >>> data, options = (images, labels), {"preprocess": "raw", "verbose": False}
+        >>> report = ck.evaluation.evaluate_occlusion(classifier, data, **options)
     """
     runner = ImageRunner(model, preprocess=preprocess, image_size=image_size, resizing=resizing)
     return run_benchmark(runner, data, occluders, diffuse=diffuse, seed=seed, verbose=verbose)
@@ -142,6 +149,10 @@ class OcclusionReport:
         correct: For each cell, such as `"L0"` or `"L2/noise"`, whether each image was classified
             correctly.
         confidence: For each cell, the probability of each image's predicted class.
+
+    Examples:
+        >>> ck.evaluation.OcclusionReport({"L0": [True, False]}).accuracy
+        {'L0': 0.5}
     """
 
     correct: dict[str, list[bool]] = dataclasses.field(default_factory=dict)
@@ -195,10 +206,14 @@ class OcclusionReport:
         return calibration_error(confidence, correct)
 
     def roc(self, kind: str, *, correct_only: bool = True) -> tuple[Array, Array] | None:
-        """Return the ROC curve of the occlusion score as a detector of occluded pixels.
+        """Give the ROC curve of the occlusion score as a detector of occluded pixels.
 
-        It is the false and the true positive rates over L1 to L3 of one kind of occluder, or None
-        if no pixels were counted. `correct_only` leaves out the misclassified images.
+        Args:
+            kind: The kind of occluder.
+            correct_only: Whether to leave out the misclassified images.
+
+        Returns:
+            The false and the true positive rates over L1 to L3, or None if no pixels were counted.
         """
         counts = self._histograms[kind]
         counts = counts[1] if correct_only else counts.sum(axis=0)
@@ -213,6 +228,7 @@ class OcclusionReport:
         return {kind: float(auc(*curve)) if curve else None for kind, curve in curves.items()}
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the figures, as `evaluate --occlusion --json` prints them."""
         accuracy = self.accuracy
         return {
             "cells": {cell: accuracy[cell] for cell in CELLS},

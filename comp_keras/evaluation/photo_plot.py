@@ -45,6 +45,13 @@ def plot_photo(
         scene: What `explain_photo` returned.
         class_names: The names for the legend. The result of `explain_photo` carries the model's
             names, so they are needed only if `scene` was copied into a plain dict.
+
+    Returns:
+        A Matplotlib figure.
+
+    Examples:
+        >>> scene = ck.explain_photo(model, photo.read(), photo.boxes)
+        >>> ck.plot_photo(photo.read(), photo.boxes, scene).savefig("scene.png")
     """
     height, width = np.shape(image)[:2]
     boxes = read_detections(boxes, (height, width)).boxes

@@ -40,7 +40,16 @@ _MIN_TOP_SCORE = 4
 def plot_occlusion(image: Array, occlusion: Array, title: str = "") -> Figure:
     """Draw an image, and beside it the positive scores of its median-filtered occlusion map.
 
-    >>> figure = plot_occlusion(np.zeros((64, 64, 3)), np.ones((4, 4)), "bus")
+    Args:
+        image: (H, W, 3) pixels.
+        occlusion: Its (h, w) map, from `explain`.
+        title: The text above the picture.
+
+    Returns:
+        A Matplotlib figure.
+
+    Examples:
+        >>> figure = plot_occlusion(np.zeros((64, 64, 3)), np.ones((4, 4)), "bus")
     """
     if np.ndim(image) != 3 or np.ndim(occlusion) != 2:
         raise ValueError(
@@ -109,8 +118,16 @@ def plot_maps(
 ) -> Figure:
     """Draw a row of images, and below it one row of activation shifts or back-traces per model.
 
-    `maps` holds each model's maps under its name. With `shared_scale`, one colour means the same
-    value in all maps of an image.
+    Args:
+        images: N images.
+        maps: Each model's N maps, under its name.
+        shared_scale: Whether one colour means the same value in all maps of an image.
+
+    Returns:
+        A Matplotlib figure.
+
+    Examples:
+        >>> figure = ck.evaluation.plot_maps(images[:2], {"plain": np.ones((2, 8, 8))})
     """
     figure = Figure(figsize=(1.3 * len(images) + 0.4, 1.35 * (len(maps) + 1)), layout="constrained")
     grid = figure.subplots(len(maps) + 1, len(images), squeeze=False)

@@ -60,6 +60,13 @@ def export(
         image_size: The size that images are resized to, if the model has no fixed size.
         resizing: `"antialiased"`, `"bilinear"` or `"nearest"`. It defaults to how the model's
             training images were resized. A plain model gets `"bilinear"`, Keras's default.
+
+    Returns:
+        The version's folder for a SavedModel, and else the file.
+
+    Examples:
+        >>> ck.export(classifier, "served", preprocess="raw").name
+        '1'
     """
     if format is not None:
         check_choice("format", format, (SAVED_MODEL, *SUFFIXES))

@@ -108,11 +108,15 @@ def teach_compositionality(
         swap_share: The fraction of training images whose objects get the background of another
             image in their batch. 0 is the paper's method.
 
-    >>> base = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(4, 3)])
-    >>> taught = teach_compositionality(base, num_classes=2)
-    >>> x = {"images": np.ones((2, 8, 8, 3)), "masks": np.stack([np.tri(8)] * 2)}
-    >>> "compositional_loss" in taught.fit(x, np.array([0, 1]), verbose=0).history
-    True
+    Returns:
+        A compiled `TaughtModel`.
+
+    Examples:
+        >>> base = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(4, 3)])
+        >>> taught = teach_compositionality(base, num_classes=2)
+        >>> x = {"images": np.ones((2, 8, 8, 3)), "masks": np.stack([np.tri(8)] * 2)}
+        >>> "compositional_loss" in taught.fit(x, np.array([0, 1]), verbose=0).history
+        True
     """
     check_base(base)
     distribution.check_same_strategy(base)
@@ -142,7 +146,17 @@ def teach_compositionality(
 
 @keras.saving.register_keras_serializable("comp_keras")
 class TaughtModel(Wrapper):
-    """What `teach_compositionality` returns. On plain images it equals `base_model`."""
+    """What `teach_compositionality` returns. The class is public for type checks and for loading.
+
+    Attributes:
+        base_model: The classifier that is trained. On plain images, the two give the same outputs.
+        layer_names: The layers at which the mask is reapplied.
+        class_names: The name of each class.
+
+    Examples:
+        >>> ck.teach_compositionality(classifier).base_model is classifier
+        True
+    """
 
     def __init__(
         self,
@@ -219,7 +233,13 @@ class TaughtModel(Wrapper):
         self.build((None, *self.image_shape))  # Keras's exports trace the shape given here.
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
-        """As in Keras. What you leave out is as `teach_compositionality` chose it."""
+        """As in Keras. What you leave out is as `teach_compositionality` chose it.
+
+        Args:
+            optimizer: Replaces the optimizer.
+            loss: Replaces the loss, and resets the metrics to `accuracy`.
+            **kwargs: As in Keras.
+        """
         sigmoid = self.multi_label or self.num_outputs == 1
         form = {"from_logits": self.activation is None, "sigmoid": sigmoid}
         with self.distribute_strategy.scope():
@@ -239,6 +259,15 @@ class TaughtModel(Wrapper):
 
         `x` may also be an `ImageFolder` with masks, or photos from `read_boxes`. A box without a
         mask then gets one from `add_masks`, which uses this model's own network.
+
+        Args:
+            x: The images with their masks.
+            y: The images' labels, if `x` holds arrays.
+            *args: As in Keras.
+            **kwargs: As in Keras.
+
+        Returns:
+            Keras's `History`.
         """
         call = FitCall(self, (x, y, *args), kwargs, batch_size=_BATCH_SIZE)
         data = call.training

@@ -41,12 +41,14 @@ class MaskReapply(keras.layers.Layer):
 
     Args:
         shrink: `"area"` averages the mask over each cell. `"any"` is 1 wherever a cell touches it.
+        **kwargs: As for any Keras layer.
 
-    >>> mask = ops.convert_to_tensor([[[1.0, 1.0], [1.0, 0.0]]])
-    >>> float(MaskReapply()(ops.ones((1, 1, 1, 1)), mask)[0, 0, 0, 0])
-    0.75
-    >>> float(MaskReapply("any")(ops.ones((1, 1, 1, 1)), mask)[0, 0, 0, 0])
-    1.0
+    Examples:
+        >>> mask = ops.convert_to_tensor([[[1.0, 1.0], [1.0, 0.0]]])
+        >>> float(MaskReapply()(ops.ones((1, 1, 1, 1)), mask)[0, 0, 0, 0])
+        0.75
+        >>> float(MaskReapply("any")(ops.ones((1, 1, 1, 1)), mask)[0, 0, 0, 0])
+        1.0
     """
 
     def __init__(self, shrink: str = "area", **kwargs: Any) -> None:

@@ -4,16 +4,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from numpy.testing import assert_array_equal
 
 from benchmarks.linear_probe import best_choice
 from benchmarks.papers import training
 from tests.helpers import small_classifier, stripes
-
-
-def test_the_dense_head_decides_only_when_it_is_sure():
-    dense, fallback = np.array([[0.9, 0.1], [0.6, 0.4]]), np.array([[0, 1.0]] * 2)
-    assert_array_equal(unless_unsure(dense, fallback, 0.7), [[0.9, 0.1], [0, 1]])
 
 
 @pytest.mark.parametrize(("ideal", "weakest_tried"), [(0.03, 0.001), (0.001, 3e-4), (1e-4, 3e-5)])

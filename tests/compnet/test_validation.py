@@ -86,7 +86,9 @@ def test_adapt_ends_with_a_verdict_that_is_saved(tmp_path, capsys):
     found = model.validation
     assert found["clean"]["model"] == found["clean"]["linear_probe"] == 1
     assert found["clean"]["images"] + found["repeats"]["left_out"] == 6
-    assert list(found["classes"]) == list(NAMES) and 0 <= found["occluded"]["model"] <= 1
+    assert list(found["classes"]) == list(NAMES)
+    assert found["occluded"]["images"] == found["clean"]["images"]
+    assert found["occluded"]["model"] > 0.8
     assert "too few images" in verdict(model) and "100.0%" in verdict(model)
     assert "Painted occluders flatter" in verdict(model)
     model.save(tmp_path / "m.keras")

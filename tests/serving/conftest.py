@@ -11,14 +11,14 @@ from tests.helpers import FIXTURES
 
 @pytest.fixture(scope="session")
 def model():
-    """A calibrated CompositionalNet that was adapted on boxes. Tests must leave it as it is."""
-    return keras.saving.load_model(FIXTURES / "format_3" / "boxes.keras")
+    """A calibrated CompositionalNet of boxes, with probes. Tests must leave it as it is."""
+    return keras.saving.load_model(FIXTURES / "format_5" / "boxes.keras")
 
 
 @pytest.fixture(scope="session")
 def exported(shared_export):
     """The folder of `model`'s SavedModel."""
-    return shared_export("format_3/boxes")
+    return shared_export("format_5/boxes")
 
 
 @pytest.fixture(scope="session")

@@ -92,6 +92,7 @@ def test_a_reference_model_with_two_heads_serves_any_aspect_ratio(serve, tmp_pat
 
 
 def test_each_photo_of_a_batch_gets_the_answers_of_explain_photo(model, exported, serve):
+    assert model.sublayers.probes.fitted
     files = [encoded(PHOTO), encoded(PHOTO[:60, :80]), encoded(PHOTO)]
     boxes = [
         [*BOXES, [9, 9, 1, 1]],

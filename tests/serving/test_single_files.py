@@ -62,7 +62,7 @@ def assert_agrees_at_any_batch_size(path, format, model, images):
 @each_format
 def test_all_outputs_agree_with_the_model(model, shared_export, format):
     images = stripes(2, seed=3)[0].astype("float32")
-    assert_agrees_at_any_batch_size(shared_export("format_3/boxes", format), format, model, images)
+    assert_agrees_at_any_batch_size(shared_export("format_5/boxes", format), format, model, images)
 
 
 def wide_blobs(per_class, seed=0):
@@ -160,11 +160,11 @@ def test_a_model_of_any_aspect_ratio_is_exported_at_one_size(format, tmp_path):
 def test_the_sample_client_answers_as_predict(shared_export, format, tmp_path, capsys):
     photo = tmp_path / "photo.png"
     Image.fromarray(stripes(1, (50, 70))[0][1]).save(photo)
-    assert main(["predict", str(FIXTURES / "format_3" / "boxes.keras"), str(photo), "--json"]) == 0
+    assert main(["predict", str(FIXTURES / "format_5" / "boxes.keras"), str(photo), "--json"]) == 0
     expected = json.loads(capsys.readouterr().out)
     forbid = "import sys; sys.modules.update(tensorflow=None, keras=None, comp_keras=None)\n"
     client = (ROOT / "examples" / f"{format}_client.py").read_text("utf-8")
-    path = shared_export("format_3/boxes", format)
+    path = shared_export("format_5/boxes", format)
     answer = json.loads(helpers.run_python(forbid + client, path, photo))
     assert answer.pop("class_name") == expected["class_name"]
     assert answer == pytest.approx({key: expected[key] for key in answer}, abs=1e-3)
@@ -172,7 +172,7 @@ def test_the_sample_client_answers_as_predict(shared_export, format, tmp_path, c
     boxes = [[20.5, 10, 50, 38], [40, 0, 70, 30]]  # The second one's margin lies partly outside.
     arguments = [",".join(map(str, box)) for box in boxes]
     lines = helpers.run_python(forbid + client, path, photo, *arguments).splitlines()
-    model = keras.saving.load_model(FIXTURES / "format_3" / "boxes.keras")
+    model = keras.saving.load_model(FIXTURES / "format_5" / "boxes.keras")
     pixels = crops(ck.data.read_image(photo), np.float32(boxes), model.image_size)
     found = [json.loads(line)["probability"] for line in lines]
     assert_allclose(found, np.max(model(pixels), axis=1), atol=0.02)

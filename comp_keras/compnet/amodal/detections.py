@@ -65,6 +65,13 @@ def paste_masks(masks: Any, boxes: Any, size: Size) -> Array:
         masks: Its `visible` or its `shape`, as (N, S, S) probabilities.
         boxes: The boxes that it was given.
         size: The photo's height and width, as in `image.shape[:2]`.
+
+    Returns:
+        One mask per box, which is true where its probability exceeds a half.
+
+    Examples:
+        >>> ck.paste_masks(np.ones((1, 48, 48)), [[2, 2, 6, 8]], (10, 10)).sum()
+        np.int64(24)
     """
     size, masks = as_size(size), np.asarray(masks)
     inside = read_detections(boxes, size).boxes

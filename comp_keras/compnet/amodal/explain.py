@@ -142,6 +142,11 @@ def explain_photo(
         be seen, inside the box or beyond it. `in_front` (N, N) is the probability that object i is
         in front of object j. It is 0.5 where the two do not touch. `ignored` (N,) marks the
         detections that get answers of their own, but change no other's. Their `in_front` is 0.5.
+
+    Examples:
+        >>> scene = ck.explain_photo(model, photo.read(), photo.boxes)
+        >>> scene["visible"].shape
+        (3, 48, 48)
     """
     if not isinstance(model, CompositionalNet):
         raise TypeError(f"`model` must come from `compositional_net`, but is a {type(model)}.")
@@ -202,6 +207,13 @@ def add_masks(
         preprocess: For a backbone, as in `compositional_net`. It is needed unless the backbone
             scales its pixels itself.
         verbose: 0 hides the progress on standard error.
+
+    Returns:
+        New `Photos`, in the same order.
+
+    Examples:
+        >>> ck.add_masks(photos, model, verbose=0)[0].masks.shape
+        (3, 70, 130)
     """
     if not isinstance(photos, Photos):
         raise TypeError(f"`photos` must come from `read_boxes`, but is a {type(photos).__name__}.")

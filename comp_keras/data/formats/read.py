@@ -68,6 +68,13 @@ def read_boxes(
         split: `"train"`, `"val"` or `"test"`, in any usual spelling, or for VOC the name of any
             list in `ImageSets/Main`. A split that the path does not hold is refused. Defaults to
             the training split, or to everything if the path is not divided into splits.
+
+    Returns:
+        The photos, with their class names.
+
+    Examples:
+        >>> len(ck.data.read_boxes("street/train")[0].boxes)
+        3
     """
     check_choice("format", format and format.lower(), (None, *FORMATS))
     if isinstance(classes, str):
