@@ -1,6 +1,5 @@
 import contextlib
 import functools
-import gc
 import os
 from pathlib import Path
 
@@ -8,10 +7,11 @@ import filelock
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import comp_keras as ck
+from comp_keras.serving import signatures
 from tests import helpers
+from tests.quick_tracing import trace_quickly
 
 # These files take longest, and start in this order.
 LONGEST_FILES = [
@@ -21,6 +21,7 @@ LONGEST_FILES = [
     "test_signatures",
     "test_runtimes",
     "test_model",
+    "test_real_models",
     "test_package",
     "test_commands",
     "test_docs",
@@ -30,12 +31,7 @@ LONGEST_FILES = [
 
 
 def pytest_configure():
-    # TensorFlow's import leaves a million objects, which Python's collector need not scan again.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    # Shortening tracebacks wraps every operation, and takes an eighth of the time of tracing.
-    tf.debugging.disable_traceback_filtering()
-    keras.config.disable_traceback_filtering()
+    trace_quickly()
     # On busy cores, closing a dataset stalls for seconds unless woken threads wait their turn.
     with contextlib.suppress(AttributeError, OSError):  # Not every system offers this.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -132,6 +128,12 @@ def box_model(adapted_once, disc_photos):
     """A model that was adapted on boxes alone. Tests must leave it as it is."""
     make = functools.partial(helpers.small_net, "auto", helpers.small_cnn((64, 64)), layers="conv2")
     return adapted_once("box_model", make, disc_photos)
+
+
+@pytest.fixture
+def without_serve_boxes(monkeypatch):
+    """Leaves out of a SavedModel the signature that takes two thirds of an export's time."""
+    monkeypatch.setattr(signatures, "CompositionalNet", ())
 
 
 @pytest.fixture

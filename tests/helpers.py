@@ -216,7 +216,7 @@ def save_coco(folder, content, encoding="utf-8"):
     return path
 
 
-def disc_photo(boxes, labels, rng, rim=False):
+def disc_photo(boxes, labels, rng):
     """Draws a striped disc in each box, in turn. Returns the photo, and what is seen of each."""
     image, (y, x) = rng.uniform(60, 110, (70, 130, 3)), np.mgrid[:70, :130] + 0.5
     masks = np.zeros((len(boxes), 70, 130), bool)
@@ -229,11 +229,10 @@ def disc_photo(boxes, labels, rng, rim=False):
         masks &= ~disc
         masks[row], image[disc] = disc, 20
         image[disc, 2 - label] = (190 + 60 * ((y, x, x + y)[label] // 2 % 2))[disc]
-        image[disc & (np.hypot(across, down) > 0.8) & rim] = 255
     return image.astype("uint8"), masks
 
 
-def write_disc_photos(folder, count, seed=0, masks=None, rim=False):
+def write_disc_photos(folder, count, seed=0, masks=None):
     """Writes photos in which the second disc hides some of the first, and returns their COCO file.
 
     `masks` maps what is seen of an object, and its box, to the mask in the file.
@@ -243,7 +242,7 @@ def write_disc_photos(folder, count, seed=0, masks=None, rim=False):
     for number in range(count):
         corners = np.add([[6, 8], [32, 14], [84, 20]], rng.integers(0, 7, (3, 2)))
         boxes, labels = np.hstack([corners, corners + 38]), rng.permutation(3)
-        image, seen = disc_photo(boxes, labels, rng, rim)
+        image, seen = disc_photo(boxes, labels, rng)
         Image.fromarray(image).save(folder / f"{number}.png")
         images.append({"id": 7 * number, "file_name": f"{number}.png", "height": 70, "width": 130})
         for box, label, mask in zip(boxes, labels.tolist(), seen, strict=True):

@@ -20,9 +20,12 @@ pytestmark = pytest.mark.slow
 
 # Runs before each notebook, to undo what the last one left behind and to shrink the default recipe.
 PREPARE = """
-import gc, os
+import os, sys
+sys.path.append({root!r})
 from comp_keras.compnet.recipe import RECIPES
-gc.freeze(), gc.set_threshold(50_000)  # As in conftest.py.
+if "tests.quick_tracing" not in sys.modules:
+    from tests.quick_tracing import trace_quickly
+    trace_quickly(optimize=True)
 small = dict(num_kernels=32, background_kernels=16, thin_occluder_steps=0)
 RECIPES["auto"] = RECIPES["quick"] | small
 os.chdir({folder!r})
@@ -47,7 +50,7 @@ def run(kernel, tmp_path):
         (cell,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
         cell.source += f"\n{parameters}"
         (tmp_path / "notebooks").mkdir()
-        prepare = PREPARE.format(folder=str(tmp_path / "notebooks"))
+        prepare = PREPARE.format(root=str(ROOT), folder=str(tmp_path / "notebooks"))
         notebook.cells.insert(0, nbformat.v4.new_code_cell(prepare))
         notebook.cells.append(nbformat.v4.new_code_cell(checks))
         client = NotebookClient(notebook, kernel, startup_timeout=300)

@@ -113,10 +113,10 @@ def test_a_second_tensorflow_is_reported_by_import_and_command(tmp_path):
 
 # Runs the installed command with less data and less training. `make installs` runs it at full size.
 SMALL_DEMO = """
-import functools, gc, runpy, sys, keras
+import functools, runpy, sys, keras
 from comp_keras.cli import demo
 
-gc.freeze(), gc.set_threshold(50_000)  # As in conftest.py.
+runpy.run_path(sys.argv.pop(1))["trace_quickly"]()
 fit, net, photos, scenes = keras.Model.fit, demo.compositional_net, demo.toy_photos, demo.toy_scenes
 small = {"recipe": "quick", "num_kernels": 12, "background_kernels": 8, "occluded_copies": 24}
 keras.Model.fit = functools.wraps(fit)(lambda *args, **kwargs: fit(*args, **kwargs | {"epochs": 1}))
@@ -132,7 +132,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT / "comp_keras", source / "comp_keras")
-    for name in ("comp_keras_main.py", "setup.cfg", "pyproject.toml", "README.md"):
+    for name in ("comp_keras_main.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     pip = [
         sys.executable,
@@ -151,7 +151,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     )
     command = [target / "bin" / "comp-keras", "demo", "--out", "here"]
     result = subprocess.run(
-        [sys.executable, "-S", "-c", SMALL_DEMO, *command],
+        [sys.executable, "-S", "-c", SMALL_DEMO, ROOT / "tests" / "quick_tracing.py", *command],
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": paths},
         capture_output=True,

@@ -49,6 +49,7 @@ def megabytes(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("bits", "format"), [(4, "tf_saved_model"), (4, "litert"), (8, "onnx")])
+@pytest.mark.usefixtures("without_serve_boxes")
 def test_files_and_exports_are_small_and_answer_alike(bits, format, tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "MOST_EXACT", 0)
     if bits == 4:

@@ -188,6 +188,7 @@ def test_weights_from_a_model_without_our_additions_switch_them_off(model, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_serve_boxes")
 def test_grey_images_of_any_shape_under_mixed_precision(mixed_float16, tmp_path):
     stack = [keras.Input((None, None, 1)), layers.Rescaling(1 / 128, -1), layers.Conv2D(6, 16, 16)]
     settings = {"keep_aspect_ratio": True, "thin_occluder_steps": 2, "occluded_copies": 48}

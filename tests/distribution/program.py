@@ -1,6 +1,5 @@
 """One training program, for one device, two logical devices, or one of two workers."""
 
-import gc
 import json
 import os
 import signal
@@ -14,6 +13,7 @@ from keras import layers
 
 import comp_keras as ck
 from tests.helpers import small_cnn, small_net, stripes, two_object_scenes
+from tests.quick_tracing import trace_quickly
 
 # With batches of 8, the last one is uneven, or leaves a replica without any image.
 COUNTS = (13, 9)
@@ -125,8 +125,7 @@ def plain_keras_trains(strategy, rows):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # As in conftest.py.
-    gc.set_threshold(50_000)
+    trace_quickly()
     folder, name = Path(sys.argv[1]), sys.argv[2]
     if name == "mirrored":
         (cpu,) = tf.config.list_physical_devices("CPU")

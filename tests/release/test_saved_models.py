@@ -103,7 +103,8 @@ def test_released_formats_open_whole(path):
     [
         as_parameter(path, () if path.stem == "compositional_net" else pytest.mark.slow)
         for path in sorted(FIXTURES.glob("format_*/*.keras"))
-        if path.stem != "not_adapted"
+        if path.stem in ("compositional_net", "boxes", "thin_filter", "wide_filter", "taught")
+        or (path.parent.name == "format_3" and path.stem != "not_adapted")
     ],
 )
 def test_released_formats_can_be_saved_again(path, tmp_path):

@@ -80,6 +80,7 @@ def test_files_of_any_size_and_format_share_a_request(model, exported, serve):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_serve_boxes")
 def test_a_reference_model_with_two_heads_serves_any_aspect_ratio(serve, tmp_path):
     model = small_net("reference", small_cnn((None, None)), layers=["conv2", "pool2"])
     model.adapt(IMAGES, LABELS, verbose=0)

@@ -1,5 +1,8 @@
 """Heaps, and the probes for order and hidden share that learn from them."""
 
+import json
+
+import keras
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -11,7 +14,7 @@ from scipy.special import expit
 import comp_keras as ck
 from comp_keras.compnet.amodal import heaps, overlaps, probes
 from comp_keras.compnet.amodal.probe_training import ground_weight, log_odds_scales
-from tests.helpers import disc_photo, small_cnn, small_net, write_disc_photos
+from tests.helpers import FIXTURES, disc_photo
 
 SQUARES = [heaps.Cutout(Image.new("RGBA", (40, 40), (80 * n, 255, 0, 255)), n) for n in range(3)]
 
@@ -97,19 +100,47 @@ def test_features_that_see_only_colour_leave_the_order_to_the_shapes(box_model):
 
 
 @pytest.mark.slow
-def test_adapt_fits_probes_that_tell_the_order_and_count_hidden_ends(tmp_path):
-    """Each disc has a white rim, so the one whose rim shows where two touch is in front."""
-    labels = write_disc_photos(tmp_path, 24, masks=lambda mask, box: mask, rim=True)
-    model = small_net("quick", small_cnn((64, 64)), layers="conv2", occluded_copies=240)
-    model.adapt(ck.data.read_boxes(labels), verbose=0)
+def test_adapt_fits_probes_that_tell_order_and_share_on_real_photos(shared_data):
+    """Random features cannot tell whose outline an edge is, so this needs pretrained ones."""
+    try:
+        base = ck.pretrained_resnet(image_size=160)
+    except OSError as error:
+        pytest.skip(str(error))
+    photos, labels = ck.data.read_boxes(shared_data / "desk/train")[::2], shared_data / "desk/test"
+    small = {"thin_occluder_steps": 0, "refinement_epochs": 0, "occluded_copies": 300}
+    small |= {"num_kernels": 16, "background_kernels": 8, "layers": "layer3_1_out", "seed": 0}
+    model = ck.compositional_net(base, 8, recipe="quick", preprocess="raw", **small)
+    model.adapt(photos, verbose=0)
     assert model.sublayers.probes.fitted
-    assert model.sublayers.probes.ground_weight > 0.5  # In those photos, lower means nearer.
-    rng, found, errors = np.random.default_rng(1), [], []
-    for shift in (-24, -20, -16, 16, 20, 24):  # Side by side, so the boxes do not tell the order.
-        whole = np.add([45, 15, 83, 53], [[0] * 4, [shift, 0, shift, 0]])
-        image, masks = disc_photo(whole, rng.permutation(3)[:2], rng, rim=True)
-        scene = ck.explain_photo(model, image, [Image.fromarray(mask).getbbox() for mask in masks])
-        found.append(scene["in_front"][1, 0])
-        errors.append(scene["hidden_share"] - [1 - masks[0].sum() / masks[1].sum(), 0])
-    assert min(found) > 0.6
-    assert np.abs(errors).mean() < 0.1
+    truths, in_front, shares = (
+        json.loads((labels / "boxes.json").read_text())["annotations"],
+        [],
+        [],
+    )
+    for photo in ck.data.read_boxes(labels)[::2]:
+        own = [entry for entry in truths if entry["image_id"] == photo.image_id]
+        scene = ck.explain_photo(model, photo.read(), photo.boxes)
+        hides = np.array([[b["id"] in a["in_front_of"] for b in own] for a in own])
+        in_front += [*scene["in_front"][hides]]
+        pairs = zip(scene["hidden_share"], own, strict=True)
+        shares += [(share, entry["hidden_share"]) for share, entry in pairs if entry["in_frame"]]
+    found, true = np.transpose(shares)
+    assert len(in_front) > 90 and np.mean(np.greater(in_front, 0.5)) > 0.6
+    assert np.abs(found - true).mean() < 0.85 * np.abs(np.median(true) - true).mean()
+
+
+@pytest.mark.slow
+def test_a_models_probes_count_hidden_ends_and_put_the_lower_object_in_front():
+    model = keras.saving.load_model(FIXTURES / "format_4" / "boxes.keras")
+    model.sublayers.probes.ground_weight.assign(6)
+    image, masks = disc_photo(
+        [[10, 4, 50, 44], [18, 14, 70, 66], [88, 9, 126, 47]], [0, 1, 2], np.random.default_rng(1)
+    )
+    boxes = np.array([Image.fromarray(mask).getbbox() for mask in masks])
+    scene = ck.explain_photo(model, image, boxes)
+    assert scene["in_front"][1, 0] > 0.9
+    assert_array_equal(scene["in_front"][2], 0.5)
+    assert (scene["shape"] - scene["visible"])[2].max() < 0.5
+    assert_allclose(scene["hidden_share"][:2], [1 - masks[0].sum() / (np.pi * 400), 0], atol=0.15)
+    boxes[:, [1, 3]] = len(image) - boxes[:, [3, 1]]
+    assert ck.explain_photo(model, image[::-1], boxes)["in_front"][1, 0] < 0.1
