@@ -19,8 +19,10 @@ from typing import Any
 
 DEFAULT_BACKBONE = "timm/resnet18.a1_in1k"
 LABEL_FORMATS = ("coco", "voc", "yolo", "kitti", "csv", "labelme", "cvat", "mot")
-_PHOTOS_HELP = "photos with boxes (a label file or a folder, in any format that --format lists)"
-_DATA_HELP = f"{_PHOTOS_HELP}, or a folder with one subfolder per class"
+_DATA_HELP = (
+    "photos with boxes (a label file or a folder, in any format that --format lists), or a folder "
+    "with one subfolder per class"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -143,15 +145,39 @@ def _add_train(commands: Any) -> None:
 
 
 def _add_teach(commands: Any) -> None:
-    teach = _add_command(
-        commands, "teach", "train a multi-label classifier that leans less on backgrounds"
-    )
-    teach.add_argument("data", type=Path, metavar="DATA", help=_PHOTOS_HELP)
+    teach = _add_command(commands, "teach", "train a classifier that leans less on backgrounds")
+    teach.add_argument("data", type=Path, metavar="DATA", help=_DATA_HELP)
     _add_training_options(teach)
+    teach.add_argument(
+        "--single-label",
+        action="store_true",
+        help="one class per photo with boxes, as class folders always have; default: multi-label",
+    )
+    teach.add_argument(
+        "--keep-head",
+        action="store_true",
+        help="teach the .keras classifier of --backbone as it is",
+    )
+    teach.add_argument(
+        "--class-names",
+        nargs="+",
+        metavar="NAME",
+        help="for --keep-head, in the outputs' order; default: the data's",
+    )
+    teach.add_argument(
+        "--no-discount",
+        dest="discount_background",
+        action="store_false",
+        help="leave out the discount and the evidence term, as the paper does",
+    )
     teach.add_argument("--variant", choices=("full", "object_only", "no_mask"), default="full")
     teach.add_argument("--epochs", type=_at_least(1), default=6, help="default: 6")
     teach.add_argument("--batch-size", type=_at_least(1), default=16, help="default: 16")
-    teach.add_argument("--learning-rate", type=float, default=1e-4, help="default: 0.0001")
+    teach.add_argument(
+        "--learning-rate",
+        type=float,
+        help="default: 0.0001, or for --keep-head the classifier's own",
+    )
     teach.add_argument("--mask-shrink", choices=("any", "area"), default="any", help="default: any")
     teach.add_argument(
         "--swap-share",
@@ -171,9 +197,9 @@ def _add_teach(commands: Any) -> None:
     teach.add_argument(
         "--hold-out",
         type=_fraction_up_to(0.5),
-        default=0.1,
         metavar="SHARE",
-        help="the fraction of photos to measure on and not train on, up to 300; default: 0.1",
+        help="the fraction of images to measure on and not train on, up to 300; default: 0.2, or "
+        "0.1 for multi-label",
     )
     teach.add_argument(
         "--plain", action="store_true", help="write a plain Keras classifier, without the optimizer"
@@ -228,6 +254,9 @@ def _add_evaluate(commands: Any) -> None:
         help="write index.html and audit.csv there, with mistakes and doubtful labels",
     )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    evaluate.add_argument(
+        "--backgrounds", action="store_true", help="also measure how far it leans on backgrounds"
+    )
     evaluate.add_argument(
         "--occlusion", action="store_true", help="also measure under synthetic occluders"
     )
@@ -302,7 +331,7 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         "--backbone",
         default=DEFAULT_BACKBONE,
         metavar="NAME",
-        help=f"{DEFAULT_BACKBONE} (default), facebook/dinov2-small (for train: more accurate, and "
+        help=f"{DEFAULT_BACKBONE} (default), facebook/dinov2-small (more accurate, and "
         "slower), facebook/dinov2-base, timm/resnet50.a1_in1k, timm/vgg16.tv_in1k, a folder with "
         "the files of one of them, a keras.applications name such as MobileNet, or a .keras file",
     )

@@ -60,6 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs"), help="default: runs")
     args = parser.parse_args(arguments)
     tests = suite.SPEED if args.speed else suite.ACCURACY
+    if args.only and not args.speed:
+        tests = tests | suite.ON_REQUEST
     if unknown := set(args.only or ()) - set(tests):
         parser.error(f"there is no test {unknown.pop()}. The tests are {', '.join(tests)}.")
     if args.data is None and (args.speed or args.only):

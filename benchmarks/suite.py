@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import boxes, classes
+from benchmarks import backgrounds, boxes, classes
 from benchmarks.runs import Bench, Tables
 from benchmarks.speed import commands, exports, head, many_classes, scaling, teaching_step
 
@@ -21,7 +21,12 @@ ACCURACY: dict[str, Test] = {
     **_on("dinov2", kitti=boxes.kitti, masks=boxes.masks),
     **_on("resnet18", masks=boxes.masks, vehicles=classes.vehicles),
     **_on("resnet18", grocery=classes.grocery, eth80=classes.eth80),
+    **_on("resnet18", waterbirds=backgrounds.waterbirds, tools=backgrounds.tools),
+    **_on("dinov2", waterbirds=backgrounds.waterbirds, tools=backgrounds.tools),
+    **_on("resnet18", fine_tuned=backgrounds.fine_tuned, no_shortcut=backgrounds.no_shortcut),
 }
+# These take too long for the two hours of a whole run, and run only when they are named.
+ON_REQUEST: dict[str, Test] = _on("vgg16", fine_tuned=backgrounds.fine_tuned)
 SPEED: dict[str, Test] = {
     **_on("resnet18", commands=commands.report),
     **_on("dinov2", commands=commands.report),

@@ -70,7 +70,7 @@ _RECIPE_BEFORE = {
     "rounded": False,
     "kernels_by_class": False,
 }
-_TEACHING_BEFORE = {"mask_shrink": "area", "swap_share": 0.0}
+_TEACHING_BEFORE = {"mask_shrink": "area", "swap_share": 0.0, "discount_background": False}
 _RESIZING_BEFORE = "antialiased"
 _JUDGED_SIDE = 128  # Before format 4, the thin filter judged only a middle of this size.
 _FADE_WIDTH = 0.2  # Format 5 stored only where its linear term starts to fade.

@@ -147,11 +147,33 @@ def two_object_scenes(count=6, side=32, seed=0):
     return x, np.eye(3, dtype="float32")[labels].sum(axis=1)
 
 
-def write_folder(folder, per_class=8, seed=0):
-    for row, (image, label) in enumerate(zip(*stripes(per_class, (40, 48), seed), strict=True)):
-        (folder / NAMES[label]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(folder / NAMES[label] / f"{row}.png")
+def biased_squares(count, usual=0.9, classes=2, seed=0):
+    """Returns `x`, labels and the class of each background, which is mostly the image's own.
+
+    A background is plainly tinted. The square in its middle has a faint and noisy pattern.
+    """
+    rng, labels = np.random.default_rng(seed), np.arange(count) % classes
+    others = (labels + rng.integers(1, classes, count)) % classes
+    grounds = np.where(rng.random(count) < usual, labels, others)
+    images = rng.normal(100, 8, (count, 32, 32, 3)) + 60 * np.eye(3)[grounds, None, None]
+    masks = np.zeros((count, 32, 32), "int32")
+    masks[:, 8:24, 8:24] = 1
+    rows, columns = np.mgrid[:16, :16] // 2 % 2
+    patterns = np.stack([rows, columns, rows ^ columns])[..., None] - 0.5
+    strengths = 40 * np.eye(3)[labels] + rng.normal(0, 12, (count, 3))
+    images[:, 8:24, 8:24] = 120 + np.tensordot(strengths, patterns, 1)
+    return {"images": images.clip(0, 255).astype("uint8"), "masks": masks}, labels, grounds
+
+
+def write_images(folder, images, labels, names=NAMES):
+    for row, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder / names[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / names[label] / f"{row}.png")
     return folder
+
+
+def write_folder(folder, per_class=8, seed=0):
+    return write_images(folder, *stripes(per_class, (40, 48), seed))
 
 
 def write_dinov2(folder, width=24, depth=2, **changes):

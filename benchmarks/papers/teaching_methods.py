@@ -19,11 +19,12 @@ class Method(NamedTuple):
     swap_share: float = 0  # Of a baseline.
 
 
+_AS_PUBLISHED = {"swap_share": 0, "discount_background": False}
 METHODS = {
     "DEFAULT": Method({}),
-    "COMP-FULL": Method({"variant": "full", "swap_share": 0}),
-    "COMP-OBJ-ONLY": Method({"variant": "object_only", "swap_share": 0}),
-    "COMP-NO-MASK": Method({"variant": "no_mask", "swap_share": 0}),
+    "COMP-FULL": Method({"variant": "full", **_AS_PUBLISHED}),
+    "COMP-OBJ-ONLY": Method({"variant": "object_only", **_AS_PUBLISHED}),
+    "COMP-NO-MASK": Method({"variant": "no_mask", **_AS_PUBLISHED}),
     "BASELINE": Method(),
     "BASELINE-AUG": Method(augmented=True),
     "BASELINE-SWAP": Method(swap_share=0.5),

@@ -24,7 +24,7 @@ from comp_keras.evaluation.context import (
 from comp_keras.evaluation.metrics import average_precision_by_size, average_precisions
 from comp_keras.evaluation.plots import plot_maps
 from comp_keras.models.image_runner import class_scores
-from comp_keras.teaching.classifier import multi_label_classifier
+from comp_keras.teaching.classifier import fitted_classifier
 
 METHODS = ("DEFAULT", "BASELINE")
 SIZE, EPOCHS, BATCH_SIZE, LEARNING_RATE = (160, 160), 6, 16, 1e-4
@@ -48,8 +48,8 @@ def run(data: Path, folder: Path, method: str, seed: int) -> None:
     batches = train.dataset(SIZE, BATCH_SIZE, shuffle=True, flip=True, seed=seed)
     model, pairs = prepare_method(
         method,
-        lambda: multi_label_classifier(
-            pretrained_resnet(), len(train.class_names), SIZE, batches, "raw"
+        lambda: fitted_classifier(
+            pretrained_resnet(), len(train.class_names), SIZE, batches, "raw", multi_label=True
         ),
         batches,
         multi_label=True,

@@ -10,20 +10,25 @@ from typing import Any, NamedTuple
 
 import keras
 
-from comp_keras.backbones.graph import Graph, Slot, Step
+from comp_keras.backbones.graph import Graph, Slot, Step, image_shape
 from comp_keras.backbones.outputs import RECTIFIERS
 from comp_keras.backbones.tokens import (
     TokenGrid,
     is_transformer,
     last_tokens,
     token_grids,
+    token_steps,
     unknown_grid,
 )
+from comp_keras.core.aliases import Size
 
 # By default a CompositionalNet reads these strides, which are those of VGG16's pool4 and pool5.
 _DEFAULT_STRIDES = (16, 32)
 # The two default layers for teaching may differ in stride by this factor. It was set by hand.
 _MAX_STRIDE_RATIO = 8
+# An early map has at least this many cells along a side. In trials on tight crops, the border of a
+# coarser map told the class by the object that it saw.
+_EARLY_SIDE = 16
 
 _POOLS = (keras.layers.MaxPooling2D, keras.layers.AveragePooling2D)
 _ACTIVATIONS = (keras.layers.Activation, *RECTIFIERS)
@@ -145,6 +150,45 @@ def topmost_outputs(graph: Graph) -> list[str]:
     min_stride = (trunk[-1].outputs[0].stride or 0) / _MAX_STRIDE_RATIO
     second_last = [step for step in ends[-1:] if (step.outputs[0].stride or 0) >= min_stride]
     return [step.name for step in (*second_last, trunk[-1])]
+
+
+def last_map(graph: Graph) -> tuple[Slot, TokenGrid | None]:
+    """Return the map that a head pools, or a transformer's last tokens with their grid."""
+    if is_transformer(graph):
+        return _with_grid(graph, last_tokens(graph))
+    used = {id(step) for step in graph.steps_for(graph.outputs)}
+    maps = [step for step in _map_steps(graph) if id(step) in used]
+    steps = [step for step in maps if not isinstance(step.operation, _NOISE)] or maps
+    return _trunk(graph, steps)[-1].outputs[0], None
+
+
+def early_map(graph: Graph, start: Slot, size: Size) -> tuple[Slot, TokenGrid | None]:
+    """Return a layer after `start` whose cells each see only a small part of images of that size.
+
+    That is the deepest map with a fine grid, or the tokens after a quarter of the blocks.
+    """
+    later = graph.steps_for(graph.outputs, start)
+    if is_transformer(graph):
+        shape = last_tokens(graph).outputs[0].shape
+        steps = [step for step in token_steps(graph) if step.outputs[0].shape == shape]
+        steps = list(filter(_is_residual_sum, steps)) or steps
+        return _with_grid(graph, steps[max(len(steps) // 4 - 1, 0)])
+    unsuited = (*_NOISE, keras.layers.ZeroPadding2D)
+    maps = [x for x in later if x.outputs[0].stride and not isinstance(x.operation, unsuited)]
+    maps = _trunk(graph, [step for step in maps if step.outputs[0].learned] or maps)
+    is_traced_size = None not in image_shape(graph.model)[:2]
+    scale = 1 if is_traced_size else min(size) / min(graph.input.shape[1:3])
+    fine = [step for step in maps if scale * min(step.outputs[0].shape[1:3]) >= _EARLY_SIDE]
+    return (fine or maps[:1])[-1].outputs[0], None
+
+
+def _with_grid(graph: Graph, step: Step) -> tuple[Slot, TokenGrid]:
+    if (grid := token_grids(graph).get(step.outputs[0])) is None:
+        raise ValueError(
+            f"The grid of the tokens of layer {step.name!r} cannot be told, so neither can their "
+            "background. Make the patches with a convolution, and keep them in row order."
+        )
+    return step.outputs[0], grid
 
 
 def _map_steps(graph: Graph, grids: Mapping[Slot, TokenGrid] = {}) -> list[Step]:

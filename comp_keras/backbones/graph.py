@@ -390,3 +390,11 @@ def _restores_map(step: Step, source: Slot, shape: Shape) -> bool:
         or (slot.shape[1:] == (height * width * channels,) and not slot.learned)
         for slot in step.inputs
     )
+
+
+def refreeze(model: keras.Model) -> None:
+    """Freeze again the parts of a loaded model's frozen layers. Keras makes them trainable."""
+    for layer in all_layers(model):
+        if not (layer.trainable or isinstance(layer, keras.Model)):
+            layer.trainable = True  # TensorFlow skips an assignment that changes nothing.
+            layer.trainable = False

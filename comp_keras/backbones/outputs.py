@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.backbones.graph import GLOBAL_POOLS, Graph, Slot, Step, has_kernel
+from comp_keras.backbones.graph import GLOBAL_POOLS, Graph, Slot, Step, Values, has_kernel
 from comp_keras.core.aliases import Tensor
 
 # At inference, these layers leave the values as they are.
@@ -98,6 +98,33 @@ def activation_of(step: Step) -> str | None:
         return None
     sums_to_one = values.shape[-1] > 1 and np.allclose(values.sum(axis=-1), 1, atol=0.01)
     return "softmax" if sums_to_one else "sigmoid"
+
+
+def logits_in(graph: Graph, values: Values, activation: str | None) -> Tensor:
+    """Return float32 (B, classes) logits from the values of a run, given the `output_activation`.
+
+    A single output stands for the second of two classes.
+    """
+    last, outputs = last_step(graph), ops.cast(values[graph.outputs[0]], "float32")
+    layer = last.operation
+    if activation is None:
+        logits = outputs
+    elif isinstance(layer, keras.layers.Dense):
+        logits = ops.matmul(ops.cast(values[last.inputs[0]], "float32"), layer.kernel)
+        logits += layer.bias if layer.use_bias else 0
+    elif isinstance(layer, keras.layers.Activation | keras.layers.Softmax):
+        logits = values[last.inputs[0]]
+    else:  # The layer keeps its logits inside.
+        logits = ops.log(outputs + 1e-30)
+        logits -= ops.log(1 - outputs + 1e-7) if activation == "sigmoid" else 0
+    logits = ops.reshape(ops.cast(logits, "float32"), (-1, outputs.shape[-1]))
+    return ops.concatenate([-logits, logits], -1) / 2 if outputs.shape[-1] == 1 else logits
+
+
+def from_logits(logits: Tensor, activation: str | None, outputs: int) -> Tensor:
+    """Undo `logits_in`, for a model with that many outputs."""
+    logits = logits[:, 1:] - logits[:, :1] if outputs == 1 else logits
+    return keras.activations.get(activation)(logits)
 
 
 def to_probabilities(outputs: Tensor, activation: str | None, multi_label: bool) -> Tensor:

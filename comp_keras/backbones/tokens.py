@@ -28,6 +28,11 @@ class TokenGrid(NamedTuple):
     width: int
     first: int
 
+    def as_map(self, tokens: Tensor) -> Tensor:
+        """Lay the patches of (B, tokens, D) out as (B, height, width, D)."""
+        patches = tokens[:, self.first : self.first + self.height * self.width]
+        return ops.reshape(patches, (-1, self.height, self.width, tokens.shape[-1]))
+
 
 def token_steps(graph: Graph) -> list[Step]:
     """Return the steps whose output is (batch, tokens, width)."""
@@ -54,16 +59,6 @@ def is_transformer(graph: Graph) -> bool:
     strides = {step.outputs[0].stride for step in maps} - {1}
     is_deep_cnn = len(strides) > 1 and _count_weights(maps) > _count_weights(on_tokens)
     return _count_weights(on_tokens) > 0 and not is_deep_cnn
-
-
-def refuse_transformer(graph: Graph) -> None:
-    """Raise an error for a transformer, which has no feature maps that teaching could mask."""
-    if is_transformer(graph):
-        raise ValueError(
-            "The model is a vision transformer (ViT), and teaching needs a convolutional network: "
-            "it multiplies masks into feature maps. Use a CNN such as ResNet-18, or put "
-            "`compositional_net` (`comp-keras train`) on the transformer."
-        )
 
 
 def last_tokens(graph: Graph) -> Step:
@@ -183,8 +178,7 @@ class TokensToMap(keras.layers.Layer):
         self.height, self.width, self.first = height, width, first
 
     def call(self, tokens: Tensor) -> Tensor:
-        patches = tokens[:, self.first : self.first + self.height * self.width]
-        return ops.reshape(patches, (-1, self.height, self.width, tokens.shape[-1]))
+        return TokenGrid(self.height, self.width, self.first).as_map(tokens)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], self.height, self.width, input_shape[-1])

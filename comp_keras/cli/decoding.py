@@ -4,7 +4,6 @@
 midway, so `train`, `teach` and `explain` first decode all of them once, with `check`.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,7 +11,7 @@ from typing import Any, TypeVar, cast
 from comp_keras.cli.outputs import note
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import loop_bar
-from comp_keras.data.folders import ImageFolder
+from comp_keras.data.folders import ImageFolder, take_rows
 from comp_keras.data.images import read_image, read_small
 from comp_keras.data.photos import Photo, Photos
 
@@ -76,9 +75,7 @@ class ImageDecoder:
                 )
             return cast(Data, photos)
         rows = [row for row, path in enumerate(data.paths) if path not in self.damaged]
-        folder = copy.copy(data)
-        folder.paths, folder.labels = [data.paths[row] for row in rows], data.labels[rows]
-        return cast(Data, folder)
+        return cast(Data, take_rows(data, rows))
 
     def read_shrunk(self, files: Sequence[Path], flag: str) -> list[Array]:
         """Read the backgrounds, textures or cut-outs of a flag, and say how many there are."""

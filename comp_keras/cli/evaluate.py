@@ -1,8 +1,8 @@
 """`comp-keras evaluate`: measure a model on labelled images, and print the result.
 
 A single-label model gets its accuracy per object, and a multi-label one its mAP on whole photos.
-`--report` adds an HTML page and an audit, and `--occlusion` the benchmark with synthetic occluders.
-Neither changes those figures.
+`--report` adds an HTML page and an audit, `--occlusion` the benchmark with synthetic occluders, and
+`--backgrounds` the measure of backgrounds. None of them changes those figures.
 """
 
 import argparse
@@ -28,12 +28,14 @@ from comp_keras.cli.outputs import (
     save_table,
 )
 from comp_keras.compnet.amodal.explain import PhotoRunner
+from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array
-from comp_keras.data.folders import ImageFolder
+from comp_keras.data.folders import ImageFolder, PhotoCrops
 from comp_keras.data.formats.splits import HELD_OUT
 from comp_keras.data.images import image_files
 from comp_keras.data.photos import Photos
 from comp_keras.evaluation import audit
+from comp_keras.evaluation.inputs import as_object_images
 from comp_keras.evaluation.occlusion import check_single_label, run_benchmark
 from comp_keras.evaluation.outcomes import (
     MultiLabelOutcomes,
@@ -42,7 +44,13 @@ from comp_keras.evaluation.outcomes import (
     evaluate_files,
     evaluate_photos,
 )
-from comp_keras.evaluation.report import GROUP_HEADINGS, PRECISION_HEADINGS, report_page
+from comp_keras.evaluation.reliance import NOT_MULTI_LABEL, RelianceReport, runner_reliance
+from comp_keras.evaluation.report import (
+    GROUP_HEADINGS,
+    PRECISION_HEADINGS,
+    backgrounds_section,
+    report_page,
+)
 from comp_keras.models.base import Wrapper
 from comp_keras.models.fit_data import check_known_classes
 from comp_keras.models.image_runner import ImageRunner
@@ -54,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
     runner, decoder = load_runner(args), ImageDecoder()
     if args.occlusion:
         check_single_label(runner)
+    if args.backgrounds and runner.multi_label:
+        raise ValueError(f"{NOT_MULTI_LABEL} Leave --backgrounds out.")
     occluders, occluder_files = _read_occluders(args, decoder)
     data = _load_test_data(args, runner)
     inputs = InputFiles([args.model, *files_of(data), *occluder_files])
@@ -68,11 +78,12 @@ def run(args: argparse.Namespace) -> None:
     warning = _training_warning(args, runner, outcomes.files)
     if warning:
         note(f"comp-keras: warning: {warning}")
+    reliance, section = _backgrounds(args, runner, readable) if args.backgrounds else (None, "")
     if report_files:
         page, table = report_files
         notes = [data.summary(), *_damaged_lines(decoder)]
         title = f"{args.model.name} on {args.data}"
-        save_page(report_page(outcomes, title, "\n".join(notes), warning), page)
+        save_page(report_page(outcomes, title, "\n".join(notes), warning, section), page)
         save_table(audit.COLUMNS, outcomes.audit.rows(), table)
         note(f"Saved {page} and {table}.")
 
@@ -81,6 +92,9 @@ def run(args: argparse.Namespace) -> None:
         text = _accuracy_text(summary, "objects" if isinstance(data, Photos) else "images")
     else:
         text = _multi_label_text(summary)
+    if reliance is not None:
+        summary["backgrounds"] = reliance.to_dict()
+        text += f"\n\n{reliance}"
     if args.occlusion:
         benchmark = run_benchmark(runner, readable, occluders, seed=args.seed)
         summary["occlusion"] = benchmark.to_dict()
@@ -135,6 +149,30 @@ def _evaluate(
         return evaluate_photos(runner, data, decode)
     announce_boxes(args, runner)
     return evaluate_boxes(PhotoRunner(runner), data, decode)
+
+
+def _backgrounds(
+    args: argparse.Namespace, runner: ImageRunner, data: ImageFolder | Photos
+) -> tuple[RelianceReport, str]:
+    """Measure the reliance on backgrounds, and make its part of the report if there is one.
+
+    A CompositionalNet sees the crop of each box. Any other model sees whole photos.
+    """
+    note("Measuring the reliance on backgrounds.")
+    images: Any = data
+    if isinstance(data, Photos) and isinstance(runner.model, CompositionalNet):
+        images = as_object_images(runner, data)
+    elif isinstance(data, Photos):
+        images = data.replace(p for p in data.with_classes(runner.class_names) if len(p.boxes))
+
+    def read(row: int) -> tuple[Path, Array]:
+        if isinstance(images, Photos):
+            return images[row].path, images[row].read()
+        is_crops = isinstance(images, PhotoCrops)
+        return images.objects[row][0].path if is_crops else images.paths[row], images.read(row)
+
+    report = runner_reliance(runner, images)
+    return report, backgrounds_section(report, runner.class_names, read) if args.report else ""
 
 
 def _training_warning(args: argparse.Namespace, runner: ImageRunner, scored: list[Path]) -> str:

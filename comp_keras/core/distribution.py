@@ -42,9 +42,9 @@ def replica_mean(values: Tensor) -> Tensor:
     return ops.divide_no_nan(ops.sum(values), ops.cast(ops.size(values), values.dtype))
 
 
-def batch_mean(values: Tensor) -> Tensor:
-    """Return the mean of all replicas' values, without a gradient."""
-    sums = ops.stack([ops.sum(values), ops.cast(ops.size(values), values.dtype)])
+def batch_mean(values: Tensor, axis: int | None = None) -> Tensor:
+    """Return the mean of all replicas' values, or of their rows for axis 0. It has no gradient."""
+    sums = ops.stack([ops.sum(values, axis), ops.sum(ops.ones_like(values), axis)])
     sums = _sum_over_replicas(ops.stop_gradient(sums))
     return ops.divide_no_nan(sums[0], sums[1])
 

@@ -21,9 +21,10 @@ def traced(function: Any = None, **options: Any) -> Any:
     if function is None:
         return functools.partial(traced, **options)
     # This also keeps `tf.map_fn` and the like from converting the functions that they are given.
-    return tf.function(
-        tf.autograph.experimental.do_not_convert(function), autograph=False, **options
-    )
+    unconverted = tf.autograph.experimental.do_not_convert(function)
+    # Without `partial`, TensorFlow would count all these functions as one, and warn of retracing.
+    own = functools.update_wrapper(functools.partial(unconverted), unconverted)
+    return tf.function(own, autograph=False, **options)
 
 
 def computation_digest(

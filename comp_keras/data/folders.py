@@ -297,6 +297,15 @@ def join_folders(first: ImageFolder, second: ImageFolder) -> ImageFolder:
     return both
 
 
+def take_rows(data: ImageFolder | Photos, rows: Sequence[int] | Array) -> Any:
+    """Return some of the images of a folder, or some photos."""
+    if isinstance(data, Photos):
+        return data.replace(data[row] for row in rows)
+    folder = copy.copy(data)
+    folder.paths, folder.labels = [data.paths[row] for row in rows], data.labels[list(rows)]
+    return folder
+
+
 def _split_folders(folder: Path) -> dict[Path, str | None]:
     """Map each subfolder to its split, or return nothing if the subfolders are classes.
 

@@ -18,12 +18,14 @@ from comp_keras.evaluation.metrics import (
 )
 from comp_keras.evaluation.occlusion import OcclusionReport, evaluate_occlusion
 from comp_keras.evaluation.plots import plot_maps
+from comp_keras.evaluation.reliance import background_reliance
 
 __all__ = [
     "OcclusionReport",
     "activation_shift",
     "average_precision_by_size",
     "average_precisions",
+    "background_reliance",
     "context_precision",
     "evaluate_occlusion",
     "guided_backpropagation",

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from comp_keras.backbones.graph import Graph, image_shape
+from comp_keras.backbones.outputs import output_activation
 from comp_keras.backbones.preprocessing import network_size, preprocessing_for, scales_its_input
 from comp_keras.backbones.stem import image_graph
 from comp_keras.core.aliases import Array
@@ -79,7 +80,7 @@ class Measured:
                 raise ValueError("Leave `preprocess` out: it is for a plain Keras classifier.")
             self._preprocess, self._shape = None, model.image_shape
             self._range, self._names = model.pixel_range, model.class_names
-            self._takes_files = model.preprocess is not None
+            self._takes_files, self.multi_label = model.preprocess is not None, model.multi_label
             self._size, self._resizing = model.file_size, model.resizing
             return
         graph = Graph(model)
@@ -88,14 +89,21 @@ class Measured:
         self._takes_files = self._preprocess is not None or scales_its_input(graph)
         self._range = RAW_PIXELS if self._takes_files else None
         self._names = checked_class_names(None, max(graph.outputs[0].shape[-1], 2))
+        self.multi_label = output_activation(graph) == "sigmoid" and graph.outputs[0].shape[-1] > 1
         size = checked_size(None, self._shape) or network_size(model, self._preprocess)
         self._size, self._resizing = size or DEFAULT_SIZE, BILINEAR
+
+    @property
+    def num_classes(self) -> int:
+        return len(self._names)
 
     @functools.cached_property
     def graph(self) -> Graph:
         """The steps from the images to the outputs."""
         if isinstance(self._model, TaughtModel):
             return self._model.graph
+        if isinstance(self._model, Wrapper):
+            return image_graph(self._model.network, self._model.preprocess)
         return image_graph(self._model, self._preprocess)
 
     def scores(self, images: Array) -> Array:
@@ -137,6 +145,18 @@ class Measured:
         pixels = pixels.round().astype("uint8") if is_files else pixels
         return Scenes(pixels, np.concatenate(masks), np.concatenate(padded), names)
 
+    def batches(self, data: Any) -> Iterator[Batch]:
+        """Yield any data as batches with the model's class numbers. Files are read as needed."""
+        if not isinstance(data, Files):
+            scenes = self.scenes(data, needs_masks=False)
+            parts = (
+                scenes[start : start + BATCH_SIZE] for start in range(0, len(scenes), BATCH_SIZE)
+            )
+            return ((part.inputs, part.labels) for part in parts)
+        names = _names_for(self._model, self._names, data)
+        stream = under_stream_classes(self._stream(data, names), names)
+        return file_batches(stream, grey=self._shape[2] == 1)
+
     def _stream(self, data: Files, names: Sequence[str]) -> Any:
         if not self._takes_files:
             raise ValueError(
@@ -148,6 +168,15 @@ class Measured:
             photos = data.with_classes(names)
             return photo_batches(photos, self._size, BATCH_SIZE, resizing=self._resizing)
         return data.dataset(self._size, BATCH_SIZE, resizing=self._resizing, masks=data.has_masks)
+
+
+def file_batches(stream: Any, grey: bool = False) -> Iterator[Batch]:
+    """Yield the batches of one of our readers as arrays."""
+    for x, y in stream.as_numpy_iterator():
+        x = x if isinstance(x, dict) else {"images": x}
+        if grey:
+            x["images"] = np.asarray(keras.ops.image.rgb_to_grayscale(x["images"]))
+        yield x, y
 
 
 def _names_for(model: keras.Model, names: Sequence[str], data: Any) -> list[str]:

@@ -6,11 +6,16 @@ import html
 import io
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
+from comp_keras.core.aliases import Array
 from comp_keras.evaluation.audit import LEAST_FAMILIAR, MOST_HIDDEN, WRONG_LABEL, Audit, Draw, Entry
-from comp_keras.evaluation.outcomes import Mistake, MultiLabelOutcomes, Outcomes
+from comp_keras.evaluation.outcomes import MAX_MISTAKES, Mistake, MultiLabelOutcomes, Outcomes
+from comp_keras.evaluation.photo_plot import plot_crop, thumbnail
+from comp_keras.evaluation.reliance import GROUP_TITLES, RelianceReport
 
 GROUP_HEADINGS = {  # For the groups of `Outcomes.summary`.
     "classes": "By class",
@@ -53,9 +58,13 @@ figure { margin: 0 } img { width: 100% } small { display: block; font-size: 11px
 
 
 def report_page(
-    outcomes: Outcomes | MultiLabelOutcomes, title: str, notes: str = "", warning: str = ""
+    outcomes: Outcomes | MultiLabelOutcomes,
+    title: str,
+    notes: str = "",
+    warning: str = "",
+    sections: str = "",
 ) -> str:
-    """Return the page. Class names, file names and the three texts are escaped as plain text."""
+    """Return the page. All names and texts are escaped, except `sections`, which is HTML."""
     if isinstance(outcomes, Outcomes):
         headline, tables = _accuracy_figures(outcomes)
         matrix = _confusion_matrix(outcomes)
@@ -77,10 +86,43 @@ def report_page(
 <p>{"<br>".join(map(html.escape, notes.splitlines()))}</p>
 <div class="groups"><div>{tables[0]}</div><div>{"".join(tables[1:])}</div></div>
 {matrix}
+{sections}
 {_worst_mistakes(outcomes.mistakes, legend, picture)}
 {_audit(outcomes.audit, picture) if isinstance(outcomes, Outcomes) else ""}
 </body></html>
 """
+
+
+def backgrounds_section(
+    report: RelianceReport, class_names: Sequence[str], read: Callable[[int], tuple[Any, Array]]
+) -> str:
+    """Return the measure of backgrounds, with the images whose background points to another class.
+
+    `read` gives the name and the pixels of one of the measured data's rows.
+    """
+    found = report.to_dict()
+    groups = [(title, found[key]) for key, title in GROUP_TITLES.items() if found[key]["images"]]
+    rows = [(title, group["accuracy"], f"of {group['images']}") for title, group in groups]
+    unusual = np.flatnonzero(report.suggested != report.labels)
+    is_right = (report.predicted == report.labels)[unusual]
+    figures = []
+    for index in unusual[np.argsort(is_right, kind="stable")][:MAX_MISTAKES]:
+        where, pixels = read(report.rows[index])
+        label, suggested, predicted = (
+            class_names[x[index]] for x in (report.labels, report.suggested, report.predicted)
+        )
+        own, other, said = (f"<b>{html.escape(name)}</b>" for name in (label, suggested, predicted))
+        caption = f"{own} on a background of {other}: " + (
+            "right" if predicted == label else f"taken for {said}"
+        )
+        draw = functools.partial(plot_crop, thumbnail(pixels), None)
+        figures.append(_figure(_picture(draw), label, caption, str(where)))
+    table = _bar_table("Accuracy by where the background points", rows)
+    text = f"{len(figures)} of {len(unusual)}, the model's mistakes first."
+    return (
+        f'<div class="groups"><div>{table}</div></div><p>{report.headline} {report.verdict}</p>'
+        + _gallery("Backgrounds that point to another class", text, figures) * bool(figures)
+    )
 
 
 def _accuracy_figures(outcomes: Outcomes) -> tuple[str, list[str]]:

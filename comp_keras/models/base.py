@@ -98,6 +98,12 @@ class Wrapper(keras.Model):
     def resizing(self, value: str) -> None:
         self._resizing = check_choice("resizing", value, RESIZINGS)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "resizing":  # TensorFlow would skip the setter if the value is the default.
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
     @property
     def pixel_range(self) -> PixelRange | None:
         """The values that the model takes, if it has declared them or has been trained on some."""
@@ -371,8 +377,9 @@ class Wrapper(keras.Model):
         return distribution.replica_count() * ops.sum(loss)  # An empty batch gives no scalar.
 
     def track_losses(self, terms: dict[str, Tensor], batch_size: Tensor) -> None:
-        for tracker in self.loss_trackers:  # A term whose weight is zero has none.
-            tracker.update_state(terms[tracker.name], sample_weight=batch_size)
+        for tracker in self.loss_trackers:
+            if tracker.name in terms:
+                tracker.update_state(terms[tracker.name], sample_weight=batch_size)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -452,7 +459,7 @@ def policy_of(layers: Iterable[Any]) -> str:
     return "mixed_float16" if half else "float32"
 
 
-def load_model(path: Path) -> keras.Model:
+def load_model(path: Path, compile: bool = False) -> keras.Model:
     """Open a `.keras` file in safe mode."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file. Give the path of a .keras model.")
@@ -463,7 +470,7 @@ def load_model(path: Path) -> keras.Model:
             f"{path} is not a whole .keras file. Save it with `model.save('name.keras')`."
         )
     try:
-        return keras.saving.load_model(path, compile=False)
+        return keras.saving.load_model(path, compile=compile)
     except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
         # Keras's message holds the model's whole configuration; its last line names the cause.
         cause = re.sub(r"(?s)Full object config.*", "", str(error)).strip().splitlines()[-1][:300]

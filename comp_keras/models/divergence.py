@@ -60,7 +60,7 @@ class DivergenceGuard(keras.callbacks.Callback):
         for variable, values in zip(self._variables, self._copies, strict=True):
             variable.assign(values)
         is_first = self._epoch == self._first_epoch
-        kept = "it had before this run" if is_first else f"of epoch {self._epoch}"
+        kept = "it had before that epoch" if is_first else f"of epoch {self._epoch}"
         raise ValueError(
             f"Training diverged in epoch {self._epoch + 1}: {symptom}. The model has the weights "
             f"{kept}. Lower the learning rate, which was {rate:.3g}, and check the sample weights "

@@ -1,5 +1,6 @@
 """`teach_compositionality`, and the Keras model that it returns. `streams.py` has the equations."""
 
+import copy
 import functools
 import numbers
 from collections.abc import Mapping, Sequence
@@ -10,12 +11,13 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.backbones.features import find_slots, layer_list, topmost_outputs
-from comp_keras.backbones.graph import Graph, Slot, all_layers
+from comp_keras.backbones.features import find_slots, last_map, layer_list, topmost_outputs
+from comp_keras.backbones.graph import Graph, Slot, all_layers, refreeze
 from comp_keras.backbones.graph import image_shape as image_shape_of
 from comp_keras.backbones.outputs import output_activation, to_probabilities
 from comp_keras.backbones.preprocessing import network_size, preprocessing_for, scales_its_input
 from comp_keras.backbones.stem import Stem, image_graph
+from comp_keras.backbones.tokens import is_transformer
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, Shape, Size, Tensor
 from comp_keras.core.checks import check_between, check_choice, checked_size
@@ -25,6 +27,12 @@ from comp_keras.data.folders import LabelledImages
 from comp_keras.data.photos import Photos, count_without_mask
 from comp_keras.models.base import Wrapper, check_base, policy_of
 from comp_keras.models.fit_data import FitCall, LabelledData
+from comp_keras.teaching import passes, preparing
+from comp_keras.teaching.backgrounds import (
+    BackgroundReader,
+    Discount,
+    evidence,
+)
 from comp_keras.teaching.classifier import with_head
 from comp_keras.teaching.compiling import (
     SAFE_LEARNING_RATE,
@@ -34,11 +42,8 @@ from comp_keras.teaching.compiling import (
     needs_class_numbers,
 )
 from comp_keras.teaching.objects import (
-    Objects,
     check_masks,
-    choose_objects,
     padded_for_xla,
-    through_stem,
 )
 from comp_keras.teaching.photos import (
     check_one_class_each,
@@ -48,18 +53,19 @@ from comp_keras.teaching.photos import (
 )
 from comp_keras.teaching.streams import (
     AUTO,
-    AUTO_WEIGHTS,
     SHRINKS,
     MaskReapply,
     capped,
-    compositional_loss,
-    counted_cells,
-    run_masked,
 )
-from comp_keras.teaching.swapping import swap_backgrounds
 
 VARIANTS = ("full", "object_only", "no_mask")
-LOSS_NAMES = ("discriminative_loss", "compositional_loss", "masked_loss", "unmasked_loss")
+LOSS_NAMES = (
+    "discriminative_loss",
+    "compositional_loss",
+    "masked_loss",
+    "unmasked_loss",
+    "evidence_loss",
+)
 SWAP_SHARE = 0.25  # Chosen on validation scenes whose backgrounds give the class away.
 _BATCH_SIZE = 32  # Keras's default, which holds for photos too.
 Weight = float | str | Sequence[float] | Mapping[str, float]
@@ -80,8 +86,9 @@ def teach_compositionality(
     seed: int | None = None,
     mask_shrink: str = "any",
     swap_share: float = SWAP_SHARE,
+    discount_background: bool = True,
 ) -> "TaughtModel":
-    """Wrap a CNN so that `fit` uses object masks. The wrapper trains the weights of `base`.
+    """Wrap a classifier so that `fit` frees it from backgrounds. That trains the weights of `base`.
 
     If `base` is a compiled classifier, the wrapper takes its optimizer's settings, its loss and its
     metrics. Otherwise it gets Adam at a rate of 0.0001, cross-entropy and accuracy.
@@ -89,7 +96,7 @@ def teach_compositionality(
     Args:
         base: A classifier, or a backbone if `num_classes` is given.
         layers: The layers after which the mask is reapplied and the compositional loss Lc is taken.
-            Defaults to the topmost two convolution, block or pooling outputs.
+            Defaults to the topmost two convolution, block or pooling outputs, or none for a ViT.
         variant: `"full"` also asks for no activations on the background. `"object_only"` compares
             only the object's own cells. `"no_mask"` does not reapply the mask.
         gamma: The weight of the masked stream in the classification loss Ld.
@@ -106,7 +113,11 @@ def teach_compositionality(
         mask_shrink: How a mask is shrunk to a map: `"any"` is 1 wherever a cell touches the
             object, and `"area"` averages.
         swap_share: The fraction of training images whose objects get the background of another
-            image in their batch. 0 is the paper's method.
+            image in their batch. The paper has 0.
+        discount_background: Whether to add our two terms, which take from the backgrounds what
+            they say about the class, and need no masks. The first `fit` then also fits a dense
+            head on pooled features to convergence. The paper has none of this, nor has a
+            multi-label model.
 
     Returns:
         A compiled `TaughtModel`.
@@ -135,6 +146,7 @@ def teach_compositionality(
         seed=seed,
         mask_shrink=mask_shrink,
         swap_share=swap_share,
+        discount_background=discount_background,
     )
     if layer is None and scales_its_input(graph):
         model.record_range(RAW_PIXELS)
@@ -171,6 +183,8 @@ class TaughtModel(Wrapper):
         seed: int | None,
         mask_shrink: str,
         swap_share: float,
+        discount_background: bool,
+        has_trained: bool = False,
         image_shape: Shape | None = None,
         image_size: Size | None = None,
         layer_steps: Sequence[int] | None = None,
@@ -184,6 +198,8 @@ class TaughtModel(Wrapper):
             raise ValueError(f"`gamma` must be from 0 to 1, but got {gamma}.")
         if image_shape and not base_model.built:  # Loading would build it only after this call.
             _build(base_model, tuple(image_shape))
+        if image_shape:
+            refreeze(base_model)
         graph = image_graph(base_model, kwargs["preprocess"])
         activation, num_outputs = output_activation(graph), graph.outputs[0].shape[-1]
         if multi_label and activation == "softmax":
@@ -195,15 +211,19 @@ class TaughtModel(Wrapper):
         kwargs.setdefault("dtype", policy_of(step.operation for step in graph.steps))
         if layer_steps and not graph.stable_names:
             layers = [graph.numbered_steps[number].name for number in layer_steps]
-        if layers is None:
-            by_name = isinstance(compositional_weight, Mapping)
-            layers = list(compositional_weight) if by_name else topmost_outputs(graph)  # type: ignore[arg-type]
-        layers = layer_list(layers)
-        find_slots(graph, layers)
+        if not is_transformer(graph):
+            if layers is None:
+                by_name = isinstance(compositional_weight, Mapping)
+                layers = list(compositional_weight) if by_name else topmost_outputs(graph)  # type: ignore[arg-type]
+            find_slots(graph, layers := layer_list(layers))
+        elif layers or not (discount_background or swap_share):
+            raise ValueError(
+                "A vision transformer has no feature maps to mask, so the paper's method does not "
+                "apply. Leave `layers` out, and `discount_background` on."
+            )
+        layers = list(layers or ())
         layer_weights = _weight_per_layer(compositional_weight, layers)
-        weights = (1, any(layer_weights), gamma, 1 - gamma)
-        loss_names = [name for name, weight in zip(LOSS_NAMES, weights, strict=True) if weight]
-        super().__init__(num_classes, loss_names=loss_names, autocast=False, **kwargs)
+        super().__init__(num_classes, loss_names=LOSS_NAMES, autocast=False, **kwargs)
 
         self.base_model = base_model
         self.graph = graph
@@ -221,6 +241,13 @@ class TaughtModel(Wrapper):
         self.mask_shrink = check_choice("mask_shrink", mask_shrink, SHRINKS)
         self.reapply = MaskReapply(mask_shrink, dtype="float32", name="mask_reapply")
         self.reapply.build(None)
+        self.discount_background = check_choice(
+            "discount_background", discount_background, (False, True)
+        )
+        self.has_trained = has_trained
+        self._last_map = functools.cache(lambda: BackgroundReader(*last_map(graph)))
+        self.discount: Discount | None = None
+        self._cached_slot: Slot | None = None
 
     def build(self, input_shape: Shape | None = None) -> None:
         if self.preprocess is not None:
@@ -255,13 +282,16 @@ class TaughtModel(Wrapper):
         super().compile(**arguments | taken | given | kwargs)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras. `x` holds `images`, `masks` and, for several objects, `object_labels`.
+        """As in Keras. `x` is images, or a dict with `images`, `masks` and any `object_labels`.
 
-        `x` may also be an `ImageFolder` with masks, or photos from `read_boxes`. A box without a
-        mask then gets one from `add_masks`, which uses this model's own network.
+        It may also be an `ImageFolder`, or photos from `read_boxes`. For a CNN, a box without a
+        mask gets one from `add_masks`, which uses this model's own network.
+
+        `fit` first goes through the data once, to learn what the backgrounds say. If only the head
+        trains, nothing before it is random and `x` is no stream, the epochs reuse those features.
 
         Args:
-            x: The images with their masks.
+            x: The images, with their masks if there are any.
             y: The images' labels, if `x` holds arrays.
             *args: As in Keras.
             **kwargs: As in Keras.
@@ -273,10 +303,11 @@ class TaughtModel(Wrapper):
         data = call.training
         if isinstance(x, Photos):
             check_one_class_each(self, data.x)
-            if count_without_mask(data.x):
+            if self.layer_names and count_without_mask(data.x):
                 masked = with_masks(self, x, call.options.get("verbose", 1))
                 data.x = masked.with_classes(call.class_names)
         call.split_off_validation()
+        given = [copy.copy(call.training), copy.copy(call.validation)]
         with self.learning_from(call.training.x, call.class_names):
             call.replace(Photos, self.photo_data)
             call.replace(LabelledImages, self.folder_data)
@@ -284,15 +315,34 @@ class TaughtModel(Wrapper):
             self.record_range(gate.pixels.range)
         if len(gate.sizes) == 1 and None in self.image_shape[:2]:
             (self.image_size,) = gate.sizes
+        if gate.sizes:  # Otherwise there is no image, which Keras reports.
+            with call.reporting():
+                self._cached_slot = distribution.on_one_device(
+                    lambda: preparing.prepare(self, call, given, min(gate.sizes))
+                )
+        self.has_trained = True
         is_dataset = isinstance(call.training.x, tf.data.Dataset)
         if self.jit_compile is True and is_dataset and self.objects != "all":
             call.training.x = padded_for_xla(call.training.x)
         return self.run_fit(call)
 
+    @property
+    def taps(self) -> list[Slot]:
+        """The outputs of the `layer_names`."""
+        return find_slots(self.graph, self.layer_names) if self.layer_names else []
+
+    @property
+    def last_map(self) -> BackgroundReader:
+        return self._last_map()
+
+    @property
+    def adds_terms(self) -> bool:
+        return self.discount_background and not self.multi_label
+
     def stem(self, training: bool) -> Stem:
         """Return the steps that augment, resize or crop. The masked stream starts after them."""
         stem, graph = self._stems(training), self.graph
-        steps = graph.steps_for([graph.outputs[0], *self._taps], stem.end)
+        steps = graph.steps_for([graph.outputs[0], *self.taps], stem.end)
         if not stem.is_empty and any(graph.input in step.inputs for step in steps):
             last = next(step for step in graph.steps if stem.end in step.outputs)
             raise ValueError(
@@ -316,8 +366,13 @@ class TaughtModel(Wrapper):
     def check_masks(self, x: dict[str, Array]) -> bool:
         return "masks" in x and check_masks(x, self.num_classes)
 
+    @property
+    def feeding(self) -> dict[str, Any]:
+        return {**super().feeding, "has_trained": self.has_trained}
+
     def take_feeding(self, feeding: dict[str, Any]) -> None:
         super().take_feeding(feeding)
+        self.has_trained = feeding["has_trained"]
         if feeding["image_size"] and None in self.image_shape[:2]:
             self.image_size = checked_size(feeding["image_size"], self.image_shape)
 
@@ -326,7 +381,7 @@ class TaughtModel(Wrapper):
 
     def photo_data(self, data: LabelledData) -> LabelledData:
         check_one_class_each(self, data.x)
-        return data.served_as(labelled_batches(self, data))
+        return data.served_as(labelled_batches(self, data, takes_boxes=not self.layer_names))
 
     def photo_images(self, photos: Photos, batch_size: int) -> tf.data.Dataset:
         unlabelled = LabelledData(photos, batch_size=batch_size, shuffle=False)
@@ -340,36 +395,37 @@ class TaughtModel(Wrapper):
         if not isinstance(inputs, dict):
             outputs = self.base_model(self.prepare(inputs, training), training=training)
             return keras.tree.flatten(outputs)[0]
-        if "objects" not in inputs:
+        if "encoded" in inputs and self._cached_slot is not None:
+            return passes.run_encoded(self, inputs["encoded"], self._cached_slot, bool(training))
+        if "is_own" not in inputs:
             return self.forward(inputs["images"], training)
-        return self._run_streams(inputs["images"], Objects(*inputs["objects"]), bool(training))
+        return passes.run_images(self, inputs, bool(training))
 
     def serve(self, images: Tensor) -> dict[str, Tensor]:
         outputs = self(images, training=False)
         return {"probabilities": to_probabilities(outputs, self.activation, self.multi_label)}
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
-        return super().train_step(self._with_objects(data, self.objects, self.swap_share))
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        if not (isinstance(x, dict) and "encoded" in x):
+            x = passes.draw(self, x, y, self.objects, self.swap_share, self.seed_generator)
+        return super().train_step((x, y, sample_weight))
 
     def test_step(self, data: Any) -> dict[str, Tensor]:
-        x, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if isinstance(x, dict) and "masks" in x:
-            # A fixed choice keeps validation losses comparable between epochs.
-            how = "all" if self.objects == "all" else "largest"
-            return super().test_step(self._with_objects(data, how))
-        logs = super().test_step(data)
-        return {name: value for name, value in logs.items() if name not in LOSS_NAMES}
+            x = passes.draw(self, x, y, self._validated_objects, 0, None)
+        return super().test_step((x, y, sample_weight))
 
     def get_metrics_result(self) -> dict[str, Any]:
-        """Leave out the losses that plain images do not have, as `test_step` does.
+        """Leave out the terms that no step has computed, as `compute_metrics` does.
 
         If the two methods returned different names, Keras would report an unweighted mean of the
         replicas' logs.
         """
-        results = super().get_metrics_result()
-        if tf.executing_eagerly() and not float(self.loss_trackers[0].count.numpy()):
-            return {name: value for name, value in results.items() if name not in LOSS_NAMES}
-        return results
+        trackers = self.loss_trackers if tf.executing_eagerly() else ()
+        unused = {tracker.name for tracker in trackers if not float(tracker.count.numpy())}
+        return {key: x for key, x in super().get_metrics_result().items() if key not in unused}
 
     def compute_loss(
         self,
@@ -382,31 +438,45 @@ class TaughtModel(Wrapper):
         if not isinstance(y_pred, dict):
             loss = self.compiled_loss_mean(y, y_pred, sample_weight)
             return distribution.replica_loss(loss, ops.shape(y_pred)[0])
-        objects = Objects(*x["objects"])._replace(weights=y_pred["object_weights"])
-        batch_size, per_image = ops.shape(objects.weights)
-        weights = objects.weights * ops.cast(per_image, "float32")
+        batch_size = ops.shape(y_pred["unmasked"])[0]
+        per_image = ops.ones((batch_size,), "float32")
         if sample_weight is not None:
-            weights *= ops.reshape(ops.cast(sample_weight, "float32"), (-1, 1))
-        weights = ops.reshape(weights, (-1,))
-        targets = self._object_targets(ops.reshape(objects.labels, (-1,)), y)
+            per_image = ops.reshape(ops.cast(sample_weight, "float32"), (-1,))
 
         # Keras's loss includes the layers' regularisers, which must count only once.
         penalty = sum(ops.sum(ops.cast(loss, "float32")) for loss in self.losses)
-        masked = self.compiled_loss_mean(targets, y_pred["masked"], weights) - penalty
-        unmasked = self.compiled_loss_mean(y, y_pred["unmasked"], sample_weight) - penalty
-        discriminative = self.gamma * masked + (1 - self.gamma) * unmasked
-        per_object = weights * y_pred["compositional"]
-        if self.mask_shrink == "any" and set(self.layer_weights) == {AUTO}:
-            per_object = capped(per_object, discriminative)
-        compositional = distribution.replica_mean(per_object)
-        terms = (discriminative, compositional, masked, unmasked)
-        self.track_losses(dict(zip(LOSS_NAMES, terms, strict=True)), batch_size)
-        return distribution.replica_loss(discriminative + compositional + penalty, batch_size)
+        scenes = y_pred.get("discounted", y_pred["unmasked"])
+        discriminative = unmasked = self.compiled_loss_mean(y, scenes, sample_weight) - penalty
+        terms = {"unmasked_loss": unmasked}
+        if "masked" in y_pred:
+            weights = y_pred["object_weights"] * per_image[:, None]
+            weights = ops.reshape(weights * ops.cast(ops.shape(weights)[1], "float32"), (-1,))
+            targets = self._object_targets(ops.reshape(y_pred["object_labels"], (-1,)), y)
+            masked = self.compiled_loss_mean(targets, y_pred["masked"], weights) - penalty
+            discriminative = self.gamma * masked + (1 - self.gamma) * unmasked
+            terms["masked_loss"] = masked
+        terms["discriminative_loss"] = total = discriminative
+        if "compositional" in y_pred:
+            per_object = weights * y_pred["compositional"]
+            if self.mask_shrink == "any" and set(self.layer_weights) == {AUTO}:
+                per_object = capped(per_object, discriminative)
+            terms["compositional_loss"] = distribution.replica_mean(per_object)
+            total += terms["compositional_loss"]
+        if self.discount is not None and "background" in y_pred:
+            parts = evidence(y_pred["background"], per_image * y_pred["has_background"])
+            terms["evidence_loss"] = self.discount.evidence_weight * distribution.replica_mean(
+                parts
+            )
+            total += terms["evidence_loss"]
+        self.track_losses({name: terms[name] for name in self._logged(y_pred)}, batch_size)
+        return distribution.replica_loss(total + penalty, batch_size)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        unused = set(LOSS_NAMES) - set(self._logged(y_pred))
         y_pred = y_pred["unmasked"] if isinstance(y_pred, dict) else y_pred
         y = as_loss_reads(self.loss, y, self.num_outputs)
-        return super().compute_metrics(x, y, y_pred, sample_weight)
+        logs = super().compute_metrics(x, y, y_pred, sample_weight)
+        return {name: value for name, value in logs.items() if name not in unused}
 
     def compiled_loss_mean(self, y: Any, y_pred: Tensor, sample_weight: Any) -> Tensor:
         if not needs_class_numbers(self.loss, y, self.num_outputs):
@@ -427,7 +497,7 @@ class TaughtModel(Wrapper):
             **super().get_config(),
             "base_model": keras.saving.serialize_keras_object(self.base_model),
             "layers": list(self.layer_names),
-            "layer_steps": [step_of[slot] for slot in self._taps],
+            "layer_steps": [step_of[slot] for slot in self.taps],
             "variant": self.variant,
             "gamma": self.gamma,
             "compositional_weight": list(self.layer_weights),
@@ -436,57 +506,23 @@ class TaughtModel(Wrapper):
             "seed": self.seed,
             "mask_shrink": self.mask_shrink,
             "swap_share": self.swap_share,
+            "discount_background": self.discount_background,
             "image_shape": list(image_shape_of(self.base_model)),
         }
 
     @property
-    def _taps(self) -> list[Slot]:
-        return find_slots(self.graph, self.layer_names)
+    def _validated_objects(self) -> str:
+        """A fixed choice keeps validation losses comparable between epochs."""
+        return "all" if self.objects == "all" else "largest"
 
-    def _with_objects(self, data: Any, how: str, swap_share: float = 0) -> Any:
-        """Choose a batch's objects, and swap some of its backgrounds."""
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        if y is None:
-            raise ValueError("Teaching needs image labels: pass `y`, or yield `(x, y)` batches.")
-        objects = choose_objects(x, y, self.num_classes, how, self.seed_generator)
-        images = x["images"]
-        if swap_share:
-            images = swap_backgrounds(x, y, self.num_outputs, swap_share, self.seed_generator)
-        return {"images": images, "objects": list(objects)}, y, sample_weight
-
-    def _run_streams(self, images: Tensor, objects: Objects, training: bool) -> dict[str, Tensor]:
-        """Return the outputs of both streams, and Lc for each object."""
-        taps, output, stem = self._taps, self.graph.outputs[0], self.stem(training)
-        pixels = self.checked(images)
-        images, objects = through_stem(stem, pixels, objects)
-        scenes = self.graph.run(images, [output, *taps], start=stem.end)
-
-        def per_object(per_image: Tensor) -> Tensor:
-            count = ops.shape(objects.weights)[1]
-            return per_image if objects.weights.shape[1] == 1 else ops.repeat(per_image, count, 0)
-
-        masks, others = (
-            ops.reshape(planes, (-1, *ops.shape(planes)[2:]))
-            for planes in (objects.masks, objects.others)
-        )
-        on_black = ops.where(
-            masks[..., None] > 0, per_object(images), ops.cast(stem.black(pixels), images.dtype)
-        )
-        reapply = None if self.variant == "no_mask" else self.reapply
-        alone = run_masked(self.graph, taps, stem.end, on_black, masks, scenes, reapply, training)
-        # Keras averages sigmoid cross-entropy over the classes, which shrinks Ld by their number.
-        auto_weight = AUTO_WEIGHTS[self.mask_shrink] / (self.num_outputs if self.multi_label else 1)
-        compositional = 0.0
-        for tap, weight in zip(taps, self.layer_weights, strict=True):
-            keep = counted_cells(masks, others, alone[tap], self.variant, self.mask_shrink)
-            scene = per_object(scenes[tap])
-            compositional += compositional_loss(alone[tap], scene, keep, weight, auto_weight)
-        return {
-            "unmasked": scenes[output],
-            "masked": alone[output],
-            "compositional": compositional,
-            "object_weights": objects.weights,
-        }
+    def _logged(self, y_pred: Any) -> list[str]:
+        """Name the terms that a step has computed, and whose weight is not zero."""
+        if not isinstance(y_pred, dict):
+            return []
+        masked = "masked" in y_pred
+        has = (True, "compositional" in y_pred, masked and self.gamma, not masked or self.gamma < 1)
+        has_terms = zip(LOSS_NAMES, (*has, "background" in y_pred), strict=True)
+        return [name for name, is_there in has_terms if is_there]
 
     def _object_targets(self, labels: Tensor, y: Tensor) -> Tensor:
         """Write object labels the way that `y` is written, which is what the loss expects."""

@@ -148,12 +148,13 @@ def check_masks(x: dict[str, Array], num_classes: int) -> bool:
 
 
 def _check_shapes(x: Any) -> None:
-    keys = set(x) if isinstance(x, dict) else set()
+    keys = set(x) if isinstance(x, dict) and set(x) != {"images"} else set()
     if not set(KEYS[:2]) <= keys <= set(KEYS):
         raise ValueError(
             'Teaching needs `x={"images": ..., "masks": ..., "object_labels": ...}`, the last only '
             f"for images with several objects, but got {sorted(keys) or 'plain images'}. "
-            "Give an `ImageFolder` its `masks`. To train without masks, fit `base_model`."
+            "Give an `ImageFolder` its `masks`. Only `discount_background` works without masks, "
+            "and only for one class per image."
         )
     images, masks = tuple(x["images"].shape), tuple(x["masks"].shape)
     sides_differ = any(a and b and a != b for a, b in zip(images[1:3], masks[1:3], strict=False))

@@ -38,12 +38,16 @@ def image_batches(model: Wrapper, data: LabelledData) -> tf.data.Dataset:
     return model.with_own_channels(batches)
 
 
-def labelled_batches(model: Wrapper, data: LabelledData) -> tf.data.Dataset:
-    """As `image_batches`, with the model's labels, and with masks only if every object has one."""
+def labelled_batches(model: Wrapper, data: LabelledData, takes_boxes: bool) -> tf.data.Dataset:
+    """As `image_batches`, with the model's labels.
+
+    Unless the model `takes_boxes` for masks, it gets masks only if every object has one.
+    """
     batches = image_batches(model, data)
     if model.num_outputs < model.num_classes:  # One output stands for the second of two classes.
         batches = batches.map(lambda x, y: (x, y[:, 1:]))
-    return batches.map(lambda x, y: (x["images"], y)) if count_without_mask(data.x) else batches
+    has_masks = takes_boxes or not count_without_mask(data.x)
+    return batches if has_masks else batches.map(lambda x, y: (x["images"], y))
 
 
 def check_one_class_each(model: Wrapper, photos: Photos) -> None:

@@ -92,10 +92,13 @@ def run_masked(
     unmasked: Values,
     reapply: MaskReapply | None,
     training: bool,
+    end: Slot,
 ) -> Values:
     """Run the masked stream: objects on black, with their masks multiplied in at the `taps`.
 
-    The objects are the value of the slot `start`. No variable changes. BatchNormalization uses the
+    The objects are the value of the slot `start`, and the run stops at `end`.
+
+    No variable changes. BatchNormalization uses the
     statistics of the `unmasked` stream, so that both compute the same function, as at inference.
     """
 
@@ -111,7 +114,7 @@ def run_masked(
             return ops.cast(reapply(outputs, masks), outputs.dtype)
         return outputs
 
-    return graph.run(objects, [*graph.outputs, *taps], call, start)
+    return graph.run(objects, [end, *taps], call, start)
 
 
 def _batch_statistics(layer: keras.Layer, inputs: Tensor) -> list[tuple[Any, Tensor]]:

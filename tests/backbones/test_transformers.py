@@ -67,11 +67,6 @@ def test_a_cnn_with_attention_in_its_head_keeps_its_maps():
     assert small_net(base=base).layer_names == ["pool1", "pool2"]
 
 
-def test_teaching_refuses_a_transformer_by_name():
-    with pytest.raises(ValueError, match=r"vision transformer \(ViT\)"):
-        ck.teach_compositionality(small_vit())
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), TRANSFORMERS_TOKENS)
 def test_dinov2_gives_the_tokens_of_transformers(name, size):

@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.cli import explain, teach
+from comp_keras.cli import before_after, explain
 from comp_keras.data.formats.read import FORMATS
 from comp_keras_main import LABEL_FORMATS, build_parser, main
 from tests.cli.pages import Page
@@ -63,7 +63,7 @@ def test_help_does_not_load_tensorflow():
 def test_teach_has_the_defaults_of_the_library():
     args = build_parser().parse_args(["teach", "photos", "--out", "m.keras"])
     parameters = inspect.signature(ck.teach_compositionality).parameters
-    for name in ("layers", "variant", "mask_shrink", "swap_share"):
+    for name in ("layers", "variant", "mask_shrink", "swap_share", "discount_background"):
         assert getattr(args, name) == parameters[name].default
 
 
@@ -161,7 +161,7 @@ def test_a_killed_teach_resumes_and_gives_a_multi_label_model(work, tmp_path, ca
     out.write_text("older model")
     arguments = ["teach", coco, "--backbone", work / "cnn.keras", "--epochs", 12, "--out", out]
     log = kill_then_resume(arguments, lambda: any(tmp_path.glob("*/epoch-*.keras")), capsys)
-    assert " 0/12 " not in log and "12/12" in log and "Measuring" not in log.split("Teaching")[0]
+    assert " 0/12 " not in log and "12/12" in log and "Fitting the head" not in log
     assert int(keras.saving.load_model(out).optimizer.iterations) == 12
     assert run("evaluate", out, coco, "--json") == 0
     assert json.loads(capsys.readouterr().out)["mean_average_precision"] == 1
@@ -169,6 +169,7 @@ def test_a_killed_teach_resumes_and_gives_a_multi_label_model(work, tmp_path, ca
     assert set(NAMES[:2]) <= set(json.loads(capsys.readouterr().out)["classes"])
 
 
+@pytest.mark.slow
 def test_teach_takes_boxes_measures_before_and_after_and_writes_a_plain_model(
     work, tmp_path, capsys, monkeypatch
 ):
@@ -185,15 +186,15 @@ def test_teach_takes_boxes_measures_before_and_after_and_writes_a_plain_model(
     kernel = 0.1 * kernel + 0.9 * kernel.mean(axis=2, keepdims=True)
     backbone.weights[0].assign(kernel)
     backbone.save(tmp_path / "base.keras")
-    measured_kernels, results = [], []
+    measured_kernels, results, known = [], [], []
 
     def measure(model, scenes):
-        assert model.count_training_files(photos.rglob("*.jpg")) == 20
+        known.append(model.count_training_files(photos.rglob("*.jpg")))
         measured_kernels.append(model.base_model.get_weights()[0])
         results.append(ck.evaluation.context_precision(model, scenes))
         return results[-1]
 
-    monkeypatch.setattr(teach, "context_precision", measure)
+    monkeypatch.setattr(before_after, "context_precision", measure)
     options = ["--backbone", tmp_path / "base.keras", "--hold-out", 0.5, "--plain"]
     assert (
         run("teach", photos, *options, "--epochs", 1, "--learning-rate", 0.005, "--out", out) == 0
@@ -205,7 +206,7 @@ def test_teach_takes_boxes_measures_before_and_after_and_writes_a_plain_model(
     assert np.abs(taught_kernel - kernel).max() > 0.001
     assert_array_equal(measured_kernels, [kernel, taught_kernel])
     before, after = results
-    assert before != after
+    assert before != after and known[1] == 20
     title, _, *rows = output.out.splitlines()
     assert title == "mAP on 20 held-out photos"
     assert [row.split() for row in rows] == [

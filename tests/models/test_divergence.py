@@ -30,7 +30,7 @@ def test_a_compositional_net_stays_adapted():
     model = tiny_net()
     model.adapt(IMAGES, LABELS, verbose=0)
     before = model.get_weights()
-    with pytest.raises(ValueError, match=r"the loss became nan.*before this run"):
+    with pytest.raises(ValueError, match=r"the loss became nan.*before that epoch"):
         model.fit(IMAGES, LABELS, sample_weight=np.full(12, np.nan), verbose=0)
     keras.tree.map_structure(assert_array_equal, model.get_weights(), before)
     assert all(np.isfinite(variable).all() for variable in model.optimizer.variables)

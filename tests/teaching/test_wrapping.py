@@ -210,7 +210,6 @@ def test_what_cannot_be_taught_is_refused(make, arguments, message):
 @pytest.mark.parametrize(
     ("x", "message"),
     [
-        (X["images"], "plain images"),
         ({"images": X["images"], "masks": X["masks"]}, "`object_labels` is needed"),
         ({**X, "masks": X["masks"][:, :8]}, "like the images"),
         ({**X, "masks": X["masks"] * 100}, "2 columns"),
