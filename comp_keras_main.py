@@ -253,6 +253,11 @@ def _add_evaluate(commands: Any) -> None:
         metavar="DIR",
         help="write index.html and audit.csv there, with mistakes and doubtful labels",
     )
+    evaluate.add_argument(
+        "--with-training-images",
+        action="store_true",
+        help="count the images that the model was trained on too, which flatters it",
+    )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument(
         "--backgrounds", action="store_true", help="also measure how far it leans on backgrounds"
@@ -345,6 +350,9 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         "--image-size", type=_at_least(1), metavar="SIDE", help="default: the backbone's, else 224"
     )
     command.add_argument("--seed", type=_at_least(0), default=0)
+    command.add_argument(
+        "--restart", action="store_true", help="discard the progress of an unfinished run"
+    )
 
 
 def _add_data_options(command: argparse.ArgumentParser, default_split: str) -> None:

@@ -122,7 +122,7 @@ class ReadsEarlierFiles(keras.Model):
 
     def load_own_variables(self, store: Any) -> None:
         entries, load = {key: store[key] for key in list(store.keys())}, super().load_own_variables
-        if ADDITIONS in entries or self._version == FORMAT_VERSION:
+        if {ADDITIONS, FEEDING} & set(entries) or self._version == FORMAT_VERSION:
             load(entries)
             return
 

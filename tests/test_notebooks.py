@@ -103,6 +103,7 @@ def test_teaching_cures_a_model_that_its_backgrounds_fool(run):
     text, pictures = run("2_teaching", "", "print(*unusual_accuracy.values())")
     plain, taught = map(float, text.splitlines()[-1].split())
     assert plain < 0.6 and taught > plain + 0.25
+    assert text.count("Backgrounds alone give the class") == 2
     assert pictures == 3
 
 

@@ -1,7 +1,6 @@
 """What the pretrained networks share: their files at Hugging Face, and their input scaling."""
 
 import json
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -42,11 +41,10 @@ def download_preprocessor(name: PathLike) -> None:
         download(name, PREPROCESSOR_FILE)
     except OSError as error:
         if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
-            warnings.warn(
-                f"Could not download {PREPROCESSOR_FILE} of {name}, so the model gets ImageNet's "
-                "mean and deviation. If it has such a file, check the connection.",
-                stacklevel=4,
-            )
+            raise OSError(
+                f"Could not download {PREPROCESSOR_FILE} of {name}, which says how it scales "
+                "pixels. Check the connection, or pass the folder that has the model's files."
+            ) from error
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from comp_keras.cli.outputs import note
 from comp_keras.core.aliases import Array
+from comp_keras.data import repeats
 from comp_keras.data.folders import ImageFolder, take_rows
 from comp_keras.data.photos import Photos, largest_areas
 from comp_keras.evaluation import reliance
@@ -20,6 +21,7 @@ from comp_keras.teaching.model import TaughtModel
 # These were set by hand.
 MIN_HELD_OUT = 20  # Fewer say too little to be worth taking them out of training.
 MAX_HELD_OUT = 300  # The mAP holds them all in memory, and classifies them many times.
+_TOLERANCE = 0.3  # For `similar_pictures`. It is wide, since there are no features to go by.
 _SHARE, _MULTI_LABEL_SHARE = 0.2, 0.1  # The first is larger, since few backgrounds are unusual.
 
 
@@ -31,15 +33,24 @@ def first_labels(data: Files) -> Array:
 def hold_out(
     data: ImageFolder | Photos, share: float | None, multi_label: bool, seed: int
 ) -> tuple[Any, Any]:
-    """Return the images to train on, and those to measure on, or None if they would be too few."""
+    """Return the images to train on, and those to measure on, or None if they would be too few.
+
+    Near-duplicates stay on one side.
+    """
     share = (_MULTI_LABEL_SHARE if multi_label else _SHARE) if share is None else share
     count = min(round(share * len(data)), MAX_HELD_OUT)
     if count < MIN_HELD_OUT:
         return data, None
+    labels, rows = first_labels(data), range(len(data))
+    read = (lambda row: data[row].read()) if isinstance(data, Photos) else data.read
+    small = np.concatenate([repeats.thumbnails(read(row)[None]) for row in rows])
+    groups = repeats.groups_of(len(data), repeats.similar_pictures(small, labels, _TOLERANCE))
+    ends = np.round(np.cumsum(np.bincount(labels)) * count / len(data))
     order = np.random.default_rng(seed).permutation(len(data))
-    order = order[np.argsort(first_labels(data)[order], kind="stable")]
-    held_out = order[(np.arange(1, 2 * count, 2) * len(data)) // (2 * count)]  # Each class's share.
-    return take_rows(data, np.setdiff1d(order, held_out)), take_rows(data, np.sort(held_out))
+    chosen = repeats.hold_out_groups(groups, labels, np.diff(ends, prepend=0), order)
+    if chosen.sum() < min(count / 2, MIN_HELD_OUT):
+        return data, None
+    return take_rows(data, np.flatnonzero(~chosen)), take_rows(data, np.flatnonzero(chosen))
 
 
 def measure(model: TaughtModel, data: Files | None) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The file of `predict --coco`: one scored annotation per object, with its visible mask.
 
 `COCOeval` pairs results with labels by their image ids and category ids, and gives an AP of 0
-without a word if those differ. So the ids of a COCO source are kept, in their own JSON type.
+without a word if those differ. So the ids of a COCO source are kept, in their own JSON type, and
+its boxes and masks lie on the picture that it labels, whatever that one's rotation and size.
 """
 
 import itertools
@@ -22,8 +23,10 @@ from comp_keras.core.aliases import Array
 from comp_keras.core.class_names import match_classes
 from comp_keras.core.files import atomic_write
 from comp_keras.data.formats.annotations import as_number, read_json
+from comp_keras.data.images import Header
 from comp_keras.data.masks import encode_window
 from comp_keras.data.photos import Photo, Photos
+from comp_keras.data.reframing import Reframing
 
 
 class CocoOutput:
@@ -44,9 +47,10 @@ class CocoOutput:
     def add(self, photo: Photo, explanation: Mapping[str, Array]) -> None:
         """Add the objects of one photo, given what `explain_photo` returns for it."""
         first_id = len(self._annotations) + 1
-        for row, (left, top, right, bottom) in enumerate(photo.boxes.tolist()):
+        back = _to_source(photo)
+        for row, (left, top, right, bottom) in enumerate(map(back.box, photo.boxes.tolist())):
             window, visible = enlarge_mask(explanation["visible"][row], photo.boxes[row])
-            mask = encode_window(visible > 0.5, window, photo.size)
+            mask = back.mask(encode_window(visible > 0.5, window, photo.size))
             detector_score = 1.0 if photo.scores is None else float(photo.scores[row])
             probability = float(explanation["probabilities"][row].max())
             familiarity = float(explanation["familiarity"][row])
@@ -55,7 +59,7 @@ class CocoOutput:
                 "image_id": self._image_ids[photo],
                 "category_id": self._categories[explanation["class_id"][row]]["id"],
                 "bbox": [round(x, 2) for x in (left, top, right - left, bottom - top)],
-                "segmentation": {"size": list(photo.size), "counts": mask["counts"].decode()},
+                "segmentation": {"size": list(back.size), "counts": mask["counts"].decode()},
                 "area": int(mask_tools.area(mask)),
                 "iscrowd": 0,
                 "score": probability * (detector_score if math.isfinite(detector_score) else 1),
@@ -73,14 +77,20 @@ class CocoOutput:
             {
                 "id": image_id,
                 "file_name": files[photo].relative_to(folder).as_posix(),
-                "height": photo.size[0],
-                "width": photo.size[1],
+                "height": _to_source(photo).size[0],
+                "width": _to_source(photo).size[1],
             }
             for photo, image_id in self._image_ids.items()
         ]
         content = {"info": {}, "images": images, "categories": self._categories}
         with atomic_write(path) as draft, draft.open("w", encoding="ascii") as file:
             json.dump({**content, "annotations": self._annotations}, file)
+
+
+def _to_source(photo: Photo) -> Reframing:
+    if photo.image_id is None or photo.reframing is None:
+        return Reframing(Header(photo.size, 1), photo.size)
+    return photo.reframing.inverse
 
 
 def _image_ids(photos: Photos) -> dict[Photo, Any]:

@@ -18,6 +18,7 @@ from comp_keras.core.labels import Crossentropy
 from comp_keras.data.drawings import CLASS_NAMES, toy_photos, toy_scenes
 from comp_keras.data.folders import ImageArrays
 from comp_keras.data.formats.read import read_boxes
+from comp_keras.data.images import walk_files
 from comp_keras.data.occluders import KINDS, Occluders
 from comp_keras.data.scenes import Scenes
 from comp_keras.evaluation.context import guided_backpropagation, localization_mass
@@ -35,6 +36,9 @@ from comp_keras.teaching.model import teach_compositionality
 
 def run(args: argparse.Namespace) -> None:
     require_writable(args.out)
+    is_earlier_demo = (args.out / "drawings" / "train" / "drawing_001.png").is_file()
+    if any(walk_files(args.out)) and not is_earlier_demo:
+        raise FileExistsError(f"{args.out} holds other files than a demo's. Choose another --out.")
     train = _single_objects(320, seed=0)
     cnn = _train_small_cnn(train)
     _show_boxes(cnn, args.out)

@@ -6,8 +6,8 @@ A single-label model gets its accuracy per object, and a multi-label one its mAP
 """
 
 import argparse
-import functools
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from comp_keras.cli.decoding import ImageDecoder
 from comp_keras.cli.loading import (
     announce_boxes,
     files_of,
+    image_paths,
     load_data,
     load_runner,
 )
@@ -23,14 +24,16 @@ from comp_keras.cli.outputs import (
     PictureFolder,
     note,
     print_json,
+    require_own_file,
     require_writable_file,
     save_page,
     save_table,
 )
+from comp_keras.cli.verdict import not_measured
 from comp_keras.compnet.amodal.explain import PhotoRunner
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array
-from comp_keras.data.folders import ImageFolder, PhotoCrops
+from comp_keras.data.folders import ImageFolder, PhotoCrops, take_rows
 from comp_keras.data.formats.splits import HELD_OUT
 from comp_keras.data.images import image_files
 from comp_keras.data.photos import Photos
@@ -43,15 +46,19 @@ from comp_keras.evaluation.outcomes import (
     evaluate_boxes,
     evaluate_files,
     evaluate_photos,
+    share_text,
 )
 from comp_keras.evaluation.reliance import NOT_MULTI_LABEL, RelianceReport, runner_reliance
 from comp_keras.evaluation.report import (
     GROUP_HEADINGS,
+    NO_ACCURACY,
     PRECISION_HEADINGS,
+    SIGNATURE,
     backgrounds_section,
     report_page,
 )
 from comp_keras.models.base import Wrapper
+from comp_keras.models.fingerprint import TrainingImages
 from comp_keras.models.fit_data import check_known_classes
 from comp_keras.models.image_runner import ImageRunner
 
@@ -69,15 +76,25 @@ def run(args: argparse.Namespace) -> None:
     inputs = InputFiles([args.model, *files_of(data), *occluder_files])
     plots = PictureFolder(args.plots, inputs) if args.plots else None
     report_files = [args.report / name for name in ("index.html", "audit.csv") if args.report]
-    for path in report_files:
+    signatures = SIGNATURE, ",".join(audit.COLUMNS) + "\n"
+    for path, signature in zip(report_files, signatures, strict=False):
         inputs.refuse_as_output(path, "--report")
         require_writable_file(path, "--report")
+        require_own_file(path, signature, "--report")
 
-    outcomes = _evaluate(args, runner, data, decoder)
-    readable = decoder.without_damaged(data)
-    warning = _training_warning(args, runner, outcomes.files)
-    if warning:
-        note(f"comp-keras: warning: {warning}")
+    outcomes, trained = _evaluate(args, runner, data, decoder)
+    readable, warning = decoder.without_damaged(data), ""
+    rows = [row for row, path in enumerate(image_paths(readable)) if path not in trained]
+    if trained:
+        warning = f"{args.model} was trained on {len(trained):,} of these {len(readable):,} images"
+        if not rows and (args.occlusion or args.backgrounds or not args.report):
+            raise ValueError(
+                f"{warning}, so they cannot measure it. Give it new ones, or audit these with "
+                "--report alone. --with-training-images counts them anyway."
+            )
+        warning += ", which are left out of the figures."
+        note(f"comp-keras: {warning}")
+    readable = take_rows(readable, rows)
     reliance, section = _backgrounds(args, runner, readable) if args.backgrounds else (None, "")
     if report_files:
         page, table = report_files
@@ -87,7 +104,7 @@ def run(args: argparse.Namespace) -> None:
         save_table(audit.COLUMNS, outcomes.audit.rows(), table)
         note(f"Saved {page} and {table}.")
 
-    summary = outcomes.summary()
+    summary = outcomes.summary() | {"training_images": len(trained)}
     if isinstance(outcomes, Outcomes):
         text = _accuracy_text(summary, "objects" if isinstance(data, Photos) else "images")
     else:
@@ -140,15 +157,26 @@ def _load_test_data(args: argparse.Namespace, runner: ImageRunner) -> ImageFolde
 
 def _evaluate(
     args: argparse.Namespace, runner: ImageRunner, data: ImageFolder | Photos, decoder: ImageDecoder
-) -> Outcomes | MultiLabelOutcomes:
-    """Run the model on the data. Only the kinds of model and data decide what is measured."""
-    decode = functools.partial(decoder.decode_with_bar, title="Evaluating")
+) -> tuple[Outcomes | MultiLabelOutcomes, set[Path]]:
+    """Run the model on the data, and return the outcomes and the training images among it.
+
+    Only the kinds of model and data decide what is measured.
+    """
+    record = "" if args.with_training_images else getattr(runner.model, "training_files", "")
+    known, trained = TrainingImages(record), set()
+
+    def decode(sources: Sequence[Any]) -> Iterator[tuple[Any, Array]]:
+        for source, pixels in decoder.decode_with_bar(sources, "Evaluating"):
+            if known.knows(path := getattr(source, "path", source), pixels):
+                trained.add(path)
+            yield source, pixels
+
     if isinstance(data, ImageFolder):
-        return evaluate_files(runner, data, decode)
+        return evaluate_files(runner, data, decode, trained), trained
     if runner.multi_label:
-        return evaluate_photos(runner, data, decode)
+        return evaluate_photos(runner, data, decode, trained), trained
     announce_boxes(args, runner)
-    return evaluate_boxes(PhotoRunner(runner), data, decode)
+    return evaluate_boxes(PhotoRunner(runner), data, decode, trained), trained
 
 
 def _backgrounds(
@@ -175,23 +203,14 @@ def _backgrounds(
     return report, backgrounds_section(report, runner.class_names, read) if args.report else ""
 
 
-def _training_warning(args: argparse.Namespace, runner: ImageRunner, scored: list[Path]) -> str:
-    """Say how many of the scored files the model was trained on, or return "" for none."""
-    count = runner.model.count_training_files(scored) if isinstance(runner.model, Wrapper) else 0
-    if not count:
-        return ""
-    return (
-        f"{args.model} was trained on {count:,} of these {len(scored):,} images, so the figures "
-        "may be too good. Evaluate it on images that it has not seen."
-    )
-
-
 def _damaged_lines(decoder: ImageDecoder) -> list[str]:
     return [f"  skipped {path}, which cannot be read" for path in sorted(decoder.damaged)]
 
 
 def _accuracy_text(summary: dict[str, Any], unit: str) -> str:
     lines = [f"Accuracy: {summary['accuracy']:.1%} of {summary['images']} {unit}"]
+    if math.isnan(summary["accuracy"]):
+        lines = [NO_ACCURACY]
     if "difficult" in summary.get("marks", ()) and len(summary["marks"]) > 1:
         lines[0] += ", without those marked difficult"
     for key, heading in GROUP_HEADINGS.items():
@@ -201,10 +220,16 @@ def _accuracy_text(summary: dict[str, Any], unit: str) -> str:
                 f"  {name:<20}{group['accuracy']:>7.1%} of {group['images']}"
                 for name, group in summary[key].items()
             ]
+    if "not_measured" in summary:
+        lines.append(not_measured(summary["not_measured"], "missing"))
+    if "hidden_share" in summary:
+        lines.append(share_text(summary["hidden_share"]))
     return "\n".join(lines)
 
 
 def _multi_label_text(summary: dict[str, Any]) -> str:
+    if not summary["images"]:
+        return NO_ACCURACY
     lines = [
         f"mAP: {summary['mean_average_precision']:.1%} on {summary['images']} images",
         f"Top-k accuracy: {summary['top_k_accuracy']:.1%}",

@@ -29,6 +29,7 @@ from comp_keras.data.folders import (
 )
 from comp_keras.data.formats.read import LabelWarning, holds_boxes, read_boxes
 from comp_keras.data.formats.splits import TRAINING
+from comp_keras.data.images import check_one_white
 from comp_keras.data.photos import Photos, keep_objects
 from comp_keras.models.base import Wrapper, load_model
 from comp_keras.models.image_runner import ImageRunner
@@ -159,6 +160,7 @@ def load_joined_data(args: argparse.Namespace) -> ImageFolder | Photos:
     data = functools.reduce(operator.add if Photos in by_kind else join_folders, sources)
     _check_classes_have_boxes(args, data)
     if len(sources) > 1:
+        check_one_white(image_paths(data))
         note(f"In all: {len(data):,} images of {len(data.class_names):,} classes")
     return data
 
@@ -216,8 +218,10 @@ def read_boxes_quietly(path: Path, **options: Any) -> Photos:
         return read_boxes(path, **options)
 
 
+def image_paths(data: ImageFolder | Photos) -> list[Path]:
+    return data.paths if isinstance(data, ImageFolder) else [photo.path for photo in data]
+
+
 def files_of(data: ImageFolder | Photos) -> list[Path]:
     """List the images and the label files that the data is read from."""
-    if isinstance(data, ImageFolder):
-        return data.paths
-    return [*data.label_files, *(photo.path for photo in data)]
+    return [*getattr(data, "label_files", ()), *image_paths(data)]

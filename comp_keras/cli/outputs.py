@@ -30,6 +30,7 @@ from comp_keras.core.files import atomic_write, named_write_errors
 
 # Most file systems allow names of 255 bytes. This limit leaves room for a number and an ending.
 _MAX_STEM_BYTES = 200
+_SIGNED_CHARACTERS = 100_000  # A report's title comes before its signature, and holds two paths.
 _FORMULA_STARTS = ("=", "+", "-", "@")  # A spreadsheet runs a cell that starts with one of these.
 
 
@@ -86,6 +87,17 @@ def check_model_path(out: Path) -> None:
     if out.suffix != ".keras":
         raise ValueError(f"--out must be a file that ends in .keras, but is {out}.")
     require_writable_file(out, "--out")
+
+
+def require_own_file(path: Path, signature: str, flag: str) -> None:
+    """Raise an error if a file exists whose start lacks the text that ours of that kind have."""
+    if path.is_file():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            if signature not in file.read(_SIGNED_CHARACTERS):
+                raise FileExistsError(
+                    f"{flag} would write over {path}, which comp_keras did not write. Move it, or "
+                    "choose another folder."
+                )
 
 
 def save_figure(figure: Figure, path: Path) -> None:

@@ -39,7 +39,7 @@ from comp_keras.core.aliases import Array
 from comp_keras.core.sequences import batched, read_ahead
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.formats.finding import MISSING, ImageFinder
-from comp_keras.data.images import list_files, read_header
+from comp_keras.data.images import check_one_white, list_files, read_header
 from comp_keras.data.photos import Photo, Photos, describe_split
 from comp_keras.evaluation.outcomes import PRESENT
 from comp_keras.evaluation.photo_plot import plot_photo
@@ -137,6 +137,7 @@ def _list_images(given: Sequence[Path], decoder: ImageDecoder) -> Listing:
             decoder.skip(path, ValueError(f"{path} holds no images. Check the path."))
         listing.append((path, images))
         others += skipped
+    check_one_white(file for _, images in listing for file in images)
     source = given[0] if len(given) == 1 else f"{given[0]} and {len(given) - 1} more"
     count = sum(len(images) for _, images in listing)
     summary = f"{source}: {count} image files without labels {describe_split(None)}"

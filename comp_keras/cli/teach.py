@@ -17,6 +17,7 @@ import numpy as np
 
 from comp_keras.backbones.graph import Graph, refreeze
 from comp_keras.backbones.outputs import head_width, output_activation
+from comp_keras.backbones.preprocessing import scales_its_input
 from comp_keras.backbones.tokens import is_transformer
 from comp_keras.cli import before_after
 from comp_keras.cli.decoding import ImageDecoder
@@ -91,9 +92,14 @@ def _check_flags(args: argparse.Namespace) -> None:
 def _load_classifier(args: argparse.Namespace) -> Backbone:
     """Load the user's classifier, with its optimizer and loss unless those need their own code."""
     backbone = load_backbone(args)
-    if not head_width(Graph(backbone.model)):
+    if not head_width(graph := Graph(backbone.model)):
         raise ValueError(
             f"{args.backbone} ends in features, not in classes. Leave --keep-head out."
+        )
+    if args.preprocess is None and not scales_its_input(graph):
+        raise ValueError(
+            f"{args.backbone} does not scale its pixels itself. Pass --preprocess: its "
+            "keras.applications family, or raw if it was trained on pixels from 0 to 255."
         )
     with contextlib.suppress(ValueError):
         backbone = backbone._replace(model=load_model(Path(args.backbone), compile=True))
@@ -224,7 +230,6 @@ def _fit(
         counts = np.bincount(before_after.first_labels(x), minlength=model.num_classes).clip(1)
         options["class_weight"] = dict(enumerate(counts.mean() / counts))
     elif model.layer_names and not args.keep_head:  # A CNN that trains also gets flipped photos.
-        model.record_training_files(photo.path for photo in x)
         x, options = _batches(args, x, model.file_size, seed), {}
     steps_done = epochs_done * steps
     bar = loop_bar(None, "Teaching", unit="step", total=epochs * steps, initial=steps_done)

@@ -125,8 +125,6 @@ def _train(
     checkpoint, epochs_done = workspace.load_checkpoint()
     model = checkpoint or new_model
     x = data if isinstance(data, Photos) else model.folder_batches(LabelledData(data))
-    if isinstance(data, ImageFolder):  # Photos name their files to the model, but batches do not.
-        model.record_training_files(data.paths)
     features = args.cache / _CACHE_FEATURES if args.cache else workspace.folder / "features"
     verbose = 1 if sys.stderr.isatty() else 2  # A bar on a terminal, or a line per epoch in a log.
     epochs = model.recipe.epochs if args.epochs is None else args.epochs

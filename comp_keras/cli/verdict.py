@@ -8,25 +8,37 @@ from comp_keras.compnet.model import CompositionalNet
 _FEWEST_IMAGES = 30  # With fewer held-out images, no winner is named.
 _WIDEST_TIE = 0.05  # A lead that is less certain than this does not show that the two are equal.
 _WEAKEST_CLASSES = 3
-_TESTS = {"clean": "With nothing painted on", "occluded": "With painted occluders"}
+_MOST_NAMED = 10
 
 
 def verdict(model: CompositionalNet) -> str:
+    """Leave out the figure under painted occluders, which flatters a model that trained on some."""
     validation = model.validation
-    if validation is None:
-        return "No images were held out. `comp-keras evaluate` measures the accuracy on new ones."
     if model.num_classes == 1:
         return "With one class there is no accuracy to measure."
-    tests = {title: validation[key] for key, title in _TESTS.items() if validation[key]}
-    lines = [f"{'Accuracy on held-out images':<28}{'This model':>12}{'Linear probe':>14}  Images"]
-    lines += [
-        f"  {title:<26}{test['model']:>12.1%}{test['linear_probe']:>14.1%}{test['images']:>8,}"
-        for title, test in tests.items()
-    ]
-    lines += [f"{title}, {comparison(test)}." for title, test in tests.items()]
-    if validation["occluded"]:
-        lines.append("Painted occluders flatter this model, which trained on others like them.")
-    return "\n".join([*lines, *_weakest(validation["classes"]), *_repeats(**validation["repeats"])])
+    if validation is None:
+        return "No images were held out. `comp-keras evaluate` measures the accuracy on new ones."
+    lines, repeats = [], validation["repeats"]["found"]
+    if test := validation["clean"]:
+        lines += [
+            f"Accuracy on {test['images']:,} held-out images: {test['model']:.1%}, against "
+            f"{test['linear_probe']:.1%} for a linear probe.",
+            f"With nothing painted on, {comparison(test)}.",
+            _weakest(validation["classes"]),
+        ]
+    if repeats:
+        lines.append(f"Left out {repeats:,} held-out images that nearly repeat a training image.")
+    if unmeasured := [name for name, own in validation["classes"].items() if not own]:
+        lines.append(not_measured(unmeasured, "too few or too alike"))
+    lines.append(
+        "`comp-keras evaluate` measures on new photos, and under occluders with --occlusion."
+    )
+    return "\n".join(lines)
+
+
+def not_measured(names: list[str], cause: str) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    return f"Not measured, since their images are {cause}: {', '.join(names[:_MOST_NAMED])}{more}."
 
 
 def comparison(test: dict[str, float]) -> str:
@@ -40,19 +52,8 @@ def comparison(test: dict[str, float]) -> str:
     return f"{winner} is {100 * abs(lead):.1f} points better than {loser}"
 
 
-def _weakest(classes: dict[str, Any]) -> list[str]:
+def _weakest(classes: dict[str, Any]) -> str:
     with_errors = [(name, own) for name, own in classes.items() if own and own["model"] < 1]
     weakest = sorted(with_errors, key=lambda pair: pair[1]["model"])[:_WEAKEST_CLASSES]
     names = ", ".join(f"{name} ({own['model']:.0%} of {own['images']})" for name, own in weakest)
-    return [f"Weakest classes: {names or 'none has a mistake'}."]
-
-
-def _repeats(found: int, left_out: int) -> list[str]:
-    if found > left_out:
-        return [
-            "Most held-out images nearly repeat a training image, so both accuracies are too good. "
-            "Run `comp-keras evaluate` on other photos."
-        ]
-    return [f"Left out {found:,} held-out images that nearly repeat a training image."] * bool(
-        found
-    )
+    return f"Weakest of the measured classes: {names or 'none has a mistake'}."

@@ -22,6 +22,8 @@ from comp_keras.data.images import PROGRESS_SUFFIX, walk_files
 from comp_keras.models.base import Wrapper
 
 _FINGERPRINT_FILE, _LOCK_FILE = "fingerprint", "lock"
+# These arguments do not change what is trained.
+_WITHOUT_EFFECT = ("out", "restart", "show_settings", "plain", "cache")
 
 
 class Workspace:
@@ -70,6 +72,12 @@ class Workspace:
         self.finished = True
         note(f"Saved {self.out}.")
 
+    @property
+    def has_progress(self) -> bool:
+        """Whether the folder holds a checkpoint, features or masks."""
+        others = (self.folder / name for name in ("features", "masks.json"))
+        return bool(self._checkpoints()) or any(path.exists() for path in others)
+
     def clear(self) -> None:
         """Delete everything in the folder except the lock file."""
         for path in self.folder.iterdir():
@@ -86,8 +94,8 @@ class Workspace:
 def open_workspace(args: argparse.Namespace, input_files: Iterable[Path]) -> Iterator[Workspace]:
     """Lock the workspace of `args.out` during a block, so that no second run can use it.
 
-    An earlier run's progress is kept only if that run had the same arguments and the same files.
-    Those are `input_files` and the files of `args.backbone`.
+    An earlier run resumes if it had the same arguments and the same files, which are `input_files`
+    and those of `args.backbone`. Any other's progress stays until the user passes `--restart`.
     """
     backbone = Path(args.backbone)
     weights = walk_files(backbone) if backbone.is_dir() else [backbone]
@@ -99,16 +107,23 @@ def open_workspace(args: argparse.Namespace, input_files: Iterable[Path]) -> Ite
     _make_folder(workspace.folder)
     busy = f"Another run is training {args.out}. Wait for it, or choose another --out."
     with exclusive_lock(workspace.folder / _LOCK_FILE, busy):
-        _resume_or_clear(workspace, fingerprint)
+        _resume_or_clear(workspace, fingerprint, args.restart)
         yield workspace
     if workspace.finished:  # Windows cannot delete the lock file while it is held.
         shutil.rmtree(workspace.folder, ignore_errors=True)
 
 
 def _fingerprint(args: argparse.Namespace, files: Iterable[Path]) -> str:
-    """Hash the arguments, and each file's path, size and time of its last change."""
-    stats = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    run = (FORMAT_VERSION, sorted(vars(args).items()), stats)
+    """Hash the arguments, and each file's place, size and time of its last change."""
+
+    def resolved(value: Any) -> Any:
+        return str(value.resolve()) if isinstance(value, Path) else value
+
+    options = {name: value for name, value in vars(args).items() if name not in _WITHOUT_EFFECT}
+    if Path(args.backbone).exists():
+        options["backbone"] = Path(args.backbone)
+    stats = [(resolved(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    run = (FORMAT_VERSION, sorted(keras.tree.map_structure(resolved, options).items()), stats)
     return hashlib.sha256(ascii(run).encode()).hexdigest()
 
 
@@ -121,13 +136,17 @@ def _make_folder(folder: Path) -> None:
         folder.mkdir(exist_ok=True)
 
 
-def _resume_or_clear(workspace: Workspace, fingerprint: str) -> None:
+def _resume_or_clear(workspace: Workspace, fingerprint: str, restart: bool) -> None:
     folder, stored = workspace.folder, workspace.folder / _FINGERPRINT_FILE
     with named_write_errors(folder):
-        if stored.is_file() and stored.read_text() == fingerprint:
-            note(f"Resuming from {folder}.")
-            return
-        if stored.is_file():
-            note(f"Starting anew: the arguments or files differ from those of {folder}.")
+        if stored.is_file() and not restart:
+            if stored.read_text() == fingerprint:
+                note(f"Resuming from {folder}.")
+                return
+            if workspace.has_progress:
+                raise FileExistsError(
+                    f"{folder} holds the progress of a run with other arguments or files. Repeat "
+                    "that command to resume, pass --restart to discard it, or choose another --out."
+                )
         workspace.clear()
         stored.write_text(fingerprint)

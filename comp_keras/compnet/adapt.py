@@ -10,7 +10,7 @@ from comp_keras.compnet import steps
 from comp_keras.compnet.amodal.probe_training import ProbeTrainer, heap_count
 from comp_keras.compnet.amodal.segmentation_head import fit_box_classifier, fit_class_masks
 from comp_keras.compnet.auto.augment import TRUNCATED, add_augmented_images, augmented_images
-from comp_keras.compnet.auto.calibration import at_most_per_class, calibrate
+from comp_keras.compnet.auto.calibration import at_most_per_class, calibrate, run_heads
 from comp_keras.compnet.auto.linear_term import fit_linear_term, pool_examples, tuned_probe
 from comp_keras.compnet.auto.refine import refine
 from comp_keras.compnet.auto.search import (
@@ -188,10 +188,11 @@ class Adaptation:
                 hidden = np.asarray(calibrator.hidden_share(held_out.stats))
                 logits = fit_linear_term(linear_term, probe, images, *outputs, hidden)
                 held_out = held_out._replace(logits=logits)
-        if held_out is None or fits_boxes:
-            held_out = fit_box_classifier(segmentation_head, validation_heads, dataset, split)
-        pooled, training = pool_examples(store, held_out.examples), images.where(~images.held_out)
-        return validate(held_out, pooled, probe, training, self.sublayers.finest_first[-1])
+        if fits_boxes:
+            fit_box_classifier(segmentation_head, validation_heads, dataset, split)
+        if held_out is None:  # The heads alone then decide in `predict`.
+            held_out = run_heads(validation_heads, store, split.validation)
+        return validate(held_out, pool_examples(store, held_out.examples), probe)
 
     def _add_backgrounds(self, rng: np.random.Generator) -> FeatureDataset:
         with self.progress.step(steps.BACKGROUNDS):

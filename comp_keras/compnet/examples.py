@@ -5,10 +5,11 @@ The backbone runs once per image. Everything after that reads the features from 
 
 import bisect
 import dataclasses
+import heapq
 import itertools
 import math
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -16,18 +17,20 @@ import numpy as np
 
 from comp_keras.compnet.batches import Batch, BoxInfo
 from comp_keras.compnet.feature_store import FeatureStore, image_hash
+from comp_keras.compnet.holding_out import with_held_out_marks
 from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Array, Shape
 from comp_keras.core.labels import class_numbers, has_one_class
 from comp_keras.core.progress import Progress
-from comp_keras.core.sequences import batched, read_ahead, stable_key, stable_order
+from comp_keras.core.sequences import at_most, batched, read_ahead, stable_key
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.occluders import Occluders
+from comp_keras.data.repeats import thumbnails
 
 MAX_IMAGES_PER_CLASS = 1000  # This limit bounds the time and the disk space that `adapt` takes.
-HELD_OUT_EVERY = 5  # One image in five of each class is held out, to fit settings on.
 _FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
 MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
+_MOST_GIVEN, _FEWEST_GIVEN_PER_CLASS = 2000, 20  # For `with_augmented_share`. Set by hand.
 _NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
 # The authors' code learns white and noise from this many photos, with a box of about this side.
 _BOXED_IMAGES, _BOX_SIDE = 5, 2 / 3
@@ -54,6 +57,7 @@ class Example:
     original: int | None = None  # If augmented, the row of the image that it was made from.
     marked: bool = False  # Its label says that it may be hidden in part, but not where or how much.
     key: int = 0  # A `stable_key` of its pixels, which seeds all that is drawn for this image.
+    repeats: bool = False  # It is held out, but nearly repeats an image that is not.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,11 +106,11 @@ def select_training_subset(
     num_augmented: int,
     seed: int = 0,
 ) -> TrainingSubset:
-    """Take the first 1,000 images of each class, in one pass, and mark a fifth as held out.
+    """Draw up to 1,000 images from the whole of each class, in one pass, and hold a fifth out.
 
-    Images with a sample weight of 0 are skipped. Crops of photos bring their own held-out mark.
-    The images' keys decide which are held out and which keep their pixels. So the choice hardly
-    changes when images are added or shuffled, and a cache goes on serving.
+    Images with a sample weight of 0 are skipped. The images' keys decide which are drawn, which are
+    held out and which keep their pixels. So the choice hardly changes when images are added or
+    shuffled, and a cache goes on serving.
 
     Args:
         batches: The labelled training data.
@@ -116,46 +120,52 @@ def select_training_subset(
             their pixels, the same number of each class.
         seed: Goes into the keys.
     """
-    clean, difficult, num_classes = [], [], len(class_names)
+    num_classes, without_class = len(class_names), 0
     pixels = _PixelSample(math.ceil(num_augmented / num_classes))
-    taken: Counter[tuple[int, bool]] = Counter()
-    left_out: Counter[str] = Counter()
-    channels, darkest, brightest = 0, math.inf, -math.inf
+    # For each class and difficulty, a heap of the lowest keys so far, negated, with their numbers.
+    lowest: dict[tuple[int, bool], list[tuple[int, int]]] = defaultdict(list)
+    drawn: dict[int, tuple[Example, Array]] = {}  # With their thumbnails, by number.
+    channels, darkest, brightest, first = 0, math.inf, -math.inf, 0
     for batch in batches:
         labels = class_numbers(batch.labels, num_classes).tolist()
         usable = has_one_class(batch.labels, num_classes)
+        without_class += int(np.count_nonzero(~usable))
         boxes: Sequence[BoxInfo | None] = batch.boxes or [None] * len(labels)
-        chosen = []
-        for index, (weight, box) in enumerate(zip(batch.row_weights(), boxes, strict=True)):
-            group = (labels[index], bool(box and box.difficult))
-            if not usable[index]:
-                left_out["images whose label row names no class, or several"] += 1
-            elif weight and taken[group] >= MAX_IMAGES_PER_CLASS:
-                left_out[
-                    f"images past the first {MAX_IMAGES_PER_CLASS:,} of their class (shuffle "
-                    "sorted data; `fit` trains on all)"
-                ] += 1
-            elif weight:
-                chosen.append(index)
-                taken[group] += 1
+        keys = {}
+        for index in np.flatnonzero(usable * batch.row_weights()).tolist():
+            keys[index], box = stable_key(seed, image_hash(batch.images[index])), boxes[index]
+            heap = lowest[labels[index], bool(box and box.difficult)]
+            heapq.heappush(heap, (-keys[index], -first - index))
+            if len(heap) > MAX_IMAGES_PER_CLASS:
+                dropped = -heapq.heappop(heap)[1]
+                drawn.pop(dropped, None)
+                keys.pop(dropped - first, None)
         if batch.rows is None:
-            rows = store.extend(batch.images[chosen])
+            rows = store.extend(batch.images[list(keys)])
         else:
-            rows = [batch.rows[index] for index in chosen]
-        for row, index in zip(rows, chosen, strict=True):
-            box, key = boxes[index], stable_key(seed, image_hash(batch.images[index]))
+            rows = [batch.rows[index] for index in keys]
+        small = thumbnails(batch.images)
+        for row, (index, key) in zip(rows, keys.items(), strict=True):
+            box = boxes[index]
             held_out, marked = (box.held_out, box.marked) if box else (False, False)
-            example = Example(row, labels[index], held_out, box=box, marked=marked, key=key)
-            if box and box.difficult:
-                difficult.append(dataclasses.replace(example, kind=DIFFICULT))
-            else:
-                clean.append(example)
+            kind = DIFFICULT if box and box.difficult else CLEAN
+            example = Example(row, labels[index], held_out, kind, box=box, marked=marked, key=key)
+            drawn[first + index] = example, small[index].copy()
+            if kind == CLEAN:
                 pixels.offer(example, batch.images[index])
-        channels = batch.images.shape[-1]
+        channels, first = batch.images.shape[-1], first + len(labels)
         darkest = min(darkest, float(batch.images.min()))
         brightest = max(brightest, float(batch.images.max()))
-    _report_gaps(left_out, clean, class_names)
-    clean = clean if clean[0].box else _with_held_out_marks(clean)
+    clean = [example for example, _ in drawn.values() if example.kind == CLEAN]
+    _report_gaps(without_class, clean, class_names)
+    small = np.stack([thumbnail for example, thumbnail in drawn.values() if example.kind == CLEAN])
+    clean = with_held_out_marks(clean, small, store)
+    sides = {example.box.photo.path: example.held_out for example in clean if example.box}
+    difficult = [
+        dataclasses.replace(example, held_out=sides.get(example.box.photo.path, example.held_out))
+        for example, _ in drawn.values()
+        if example.box and example.kind == DIFFICULT
+    ]
     value_range = _usual_range(darkest, brightest)
     return TrainingSubset(store, clean, difficult, *pixels.finish(clean), channels, value_range)
 
@@ -181,18 +191,6 @@ class _PixelSample:
         chosen = [example for example in examples if example.row in pixel_rows]
         self._store.renumber([pixel_rows[example.row] for example in chosen])
         return chosen, self._store
-
-
-def _with_held_out_marks(examples: Sequence[Example]) -> list[Example]:
-    """Hold out the whole number nearest to a fifth of each class. A class of two trains on both."""
-    sizes = Counter(example.label for example in examples)
-    wanted = {label: round(size / HELD_OUT_EVERY) for label, size in sizes.items()}
-    marked = list(examples)
-    for index in stable_order([example.key for example in examples], np.random.default_rng(0)):
-        if wanted[label := examples[index].label]:
-            wanted[label] -= 1
-            marked[index] = dataclasses.replace(examples[index], held_out=True)
-    return marked
 
 
 def add_backgrounds(
@@ -230,14 +228,25 @@ def batches_of_one_shape(
     return read_ahead(batch for _, run in runs for batch in batched(run, BATCH_SIZE))
 
 
-def first_of_each_class(examples: Iterable[Example], count: int) -> list[Example]:
-    seen: Counter[int] = Counter()
-    first = []
-    for example in examples:
-        seen[example.label] += 1
-        if seen[example.label] <= count:
-            first.append(example)
-    return first
+def some_of_each_class(examples: Iterable[Example], count: int) -> list[Example]:
+    """Keep at most `count` of each class, evenly spread and in their order."""
+    examples, by_class = list(examples), defaultdict(list)
+    for index, example in enumerate(examples):
+        by_class[example.label].append(index)
+    kept = sorted(index for own in by_class.values() for index in at_most(count, own))
+    return [examples[index] for index in kept]
+
+
+def with_augmented_share(examples: Sequence[Example], rng: np.random.Generator) -> list[Example]:
+    """Draw so few of the images as given that they do not drown the augmented ones."""
+    given = [example for example in examples if example.original is None]
+    if len(given) == len(examples) or len(given) <= (
+        room := max(len(examples) - len(given), _MOST_GIVEN)
+    ):
+        return list(examples)
+    count = max(room // len({example.label for example in given}), _FEWEST_GIVEN_PER_CLASS)
+    drawn = some_of_each_class((given[index] for index in rng.permutation(len(given))), count)
+    return [*drawn, *(example for example in examples if example.original is not None)]
 
 
 class ExampleBatch(NamedTuple):
@@ -322,11 +331,14 @@ def _white_and_noise(
     return [[with_box(kind) for _ in range(_BOXED_IMAGES)] for kind in ("white", "noise")]
 
 
-def _report_gaps(left_out: Counter[str], clean: list[Example], class_names: Sequence[str]) -> None:
+def _report_gaps(without_class: int, clean: list[Example], class_names: Sequence[str]) -> None:
     """Warn of images that were left out, and refuse data in which a class has no image."""
-    if left_out:
-        causes = ", ".join(f"{count:,} {cause}" for cause, count in left_out.items())
-        warnings.warn(f"Adapting leaves out {causes}.", stacklevel=1)
+    if without_class:
+        warnings.warn(
+            f"Adapting leaves out {without_class:,} images whose label row names no class, or "
+            "several.",
+            stacklevel=1,
+        )
     found = {example.label for example in clean}
     if missing := [name for label, name in enumerate(class_names) if label not in found]:
         raise ValueError(

@@ -37,6 +37,7 @@ from comp_keras.compnet.packing import Packed, pack
 from comp_keras.compnet.recipe import OCCLUDER_CHOICES, head_defaults
 from comp_keras.core.aliases import Array, Shape, Tensor
 from comp_keras.core.checks import check_between, check_choice, check_count
+from comp_keras.core.memory import memory_limit
 from comp_keras.core.tensors import ON_TENSORFLOW, argmax, unit_length
 
 MAX_COEFFICIENTS = 2**30  # The limit on alpha: 4 GiB of float32. Training needs several times that.
@@ -478,15 +479,25 @@ def copy_head(head: CompositionalHead) -> CompositionalHead:
     return copy
 
 
-def check_head_size(shape: Shape) -> None:
-    """Refuse an alpha of (height, width, classes, mixtures, kernels) that would exhaust memory."""
-    if math.prod(shape) > MAX_COEFFICIENTS:
-        height, width, classes, mixtures, kernels = shape
-        raise ValueError(
-            f"The head would hold {classes} classes x {mixtures} mixtures x {height * width} "
-            f"positions x {kernels} kernels, over the limit of {MAX_COEFFICIENTS:,} coefficients. "
-            "Lower `num_mixtures`, `num_kernels` or `image_size`, or choose deeper `layers`."
+def check_head_size(shape: Shape, copies: int = 2) -> None:
+    """Refuse an alpha of (height, width, classes, mixtures, kernels) that would exhaust memory.
+
+    `copies` is how many times its size the work takes.
+    """
+    count, (height, width, classes, mixtures, kernels) = math.prod(shape), shape
+    if count > MAX_COEFFICIENTS:
+        excess = f"over the limit of {MAX_COEFFICIENTS:,} coefficients"
+    elif (needed := 4 * copies * count) > (limit := memory_limit()):
+        excess = (
+            f"which takes about {needed / 1e9:.1f} GB of memory where there are {limit / 1e9:.1f}"
         )
+    else:
+        return
+    raise ValueError(
+        f"The head would hold {classes} classes x {mixtures} mixtures x {height * width} "
+        f"positions x {kernels} kernels, {excess}. Lower `num_mixtures`, `num_kernels` or "
+        "`image_size`, or choose deeper `layers`."
+    )
 
 
 def _named_outputs(head_scores: HeadScores, class_id: Tensor) -> dict[str, Tensor]:

@@ -65,6 +65,8 @@ from comp_keras.models.fit_data import (
 )
 from comp_keras.models.gate import Gate
 
+_COPIES_TO_ADAPT = 10  # The most memory that adapting took, in sizes of the heads' coefficients.
+
 
 def compositional_net(
     base: keras.Model,
@@ -387,6 +389,8 @@ class CompositionalNet(ReadsEarlierFiles, CompositionalNetwork):
         with progress.step(READING):
             for number, batch in enumerate(progress.track(read_ahead(batches), count)):
                 self._check_batch(batch)
+                if adapts and not number:
+                    self.check_memory(_COPIES_TO_ADAPT)
                 if count and not number:
                     steps = self._planned_steps(count * len(batch.images), bool(batch.boxes))
                     progress.plan(steps if adapts else steps[:1])

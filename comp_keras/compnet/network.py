@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -75,12 +76,18 @@ class CompositionalNetwork(Wrapper):
         if grids or (image_size is not None and not self.keep_aspect_ratio):
             self.build_sublayers(grids)
         elif image_size is not None:
-            # The grids will be at least this large, so a head that is too large is refused now.
-            sizes = self.recipe.head_arguments()
-            for shape in self._map_shapes((*image_size, self.image_shape[2])):
-                check_head_size(
-                    (*shape[1:3], num_classes, sizes["num_mixtures"], sizes["num_kernels"])
-                )
+            self.check_memory(2)
+
+    def check_memory(self, copies: int) -> None:
+        """Refuse heads that would not fit that many times."""
+        assert self.image_size is not None
+        if self.heads[0].built:
+            grids = [head.mixture.grid for head in self.heads]
+        else:  # The grids will be at least this large.
+            grids = [x[1:3] for x in self._map_shapes((*self.image_size, self.image_shape[2]))]
+        sizes, positions = self.recipe.head_arguments(), [height * width for height, width in grids]
+        shape = (1, max(positions), self.num_classes, sizes["num_mixtures"], sizes["num_kernels"])
+        check_head_size(shape, math.ceil(copies * sum(positions) / max(positions)))
 
     @property
     def network(self) -> keras.Model:
@@ -131,7 +138,7 @@ class CompositionalNetwork(Wrapper):
         `"classes"` about each class's clean ones, by name. Each is None if it has no image. Else it
         holds the accuracies of the `"model"` and of a `"linear_probe"`, the 95% `"margin"` of their
         difference, and the number of `"images"`. `"repeats"` counts the held-out images that were
-        `"found"` to nearly repeat a training image, and those that were `"left_out"` for it.
+        `"found"` to nearly repeat a training image, and so were `"left_out"`.
         """
         found = json.loads(self._validation)
         return found and found | {
@@ -329,7 +336,7 @@ class CompositionalNetwork(Wrapper):
             self.take_image_size(size)
             self.build_sublayers(feeding.get("grids"))
         super().load_weights(filepath, *args, **kwargs)
-        self._validation = "null"  # It was measured with other weights.
+        self._validation, self._chosen = "null", []  # These were found with other weights.
 
     @contextlib.contextmanager
     def retracing_if_switched(self) -> Iterator[None]:

@@ -1,8 +1,8 @@
 """Class names: checking them, and matching those of some data to those of a model."""
 
 import unicodedata
-from collections import Counter
-from collections.abc import KeysView, Mapping, Sequence, Set
+from collections import Counter, defaultdict
+from collections.abc import Iterable, KeysView, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,23 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> Array:
     }
     numbers = [exact.get(canonical_name(name), loose.get(folded_name(name), -1)) for name in names]
     return np.array(numbers, "int32")
+
+
+def one_spelling(names: Iterable[str], kept_apart: Sequence[str] = ()) -> dict[str, str]:
+    """Give names that differ only in letter case their most frequent spelling.
+
+    Single letters stay apart, and so do names that are all in `kept_apart`.
+
+    >>> one_spelling(["CAR", "car", "car", "a", "A"])
+    {'CAR': 'car', 'car': 'car', 'a': 'a', 'A': 'A'}
+    """
+    counts, spellings = Counter(names), defaultdict(list)
+    for name, _ in counts.most_common():
+        spellings[name if len(name) == 1 else folded_name(name)].append(name)
+    apart, chosen = set(kept_apart), dict[str, str]()
+    for group in spellings.values():
+        chosen |= {name: name if apart.issuperset(group) else group[0] for name in group}
+    return {name: chosen[name] for name in counts}
 
 
 def join_classes(first: Sequence[str], second: Sequence[str]) -> tuple[list[str], Array]:

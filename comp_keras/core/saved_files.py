@@ -26,10 +26,12 @@ def decoded(entry: Any) -> Any:
 
 def read_feeding(path: PathLike) -> dict[str, Any]:
     """Return the `feeding` of a weights file or a `.keras` file, or nothing if it has none."""
-    if (path := Path(path)).suffix == ".keras":
+    if not (path := Path(path)).is_file():  # Keras says so, or reads a folder or a remote file.
+        return {}
+    if path.suffix == ".keras":
         with zipfile.ZipFile(path) as archive:
             return json.loads(archive.read("config.json"))["config"]
     if path.suffix == ".json":  # It lists the shards of a weights file. The first has the entry.
         path = path.with_name(json.loads(path.read_bytes())["weight_map"]["/vars"][0])
     with h5py.File(path) as file:
-        return decoded(file["vars"][FEEDING]) if FEEDING in file["vars"] else {}
+        return decoded(file["vars"][FEEDING]) if f"vars/{FEEDING}" in file else {}

@@ -125,10 +125,14 @@ class CocoInstances:
         """Say what was read and what was skipped."""
         return self.records.summary()
 
+    def read_pixels(self, record: Photo) -> Array:
+        """Decode the image of one of the `records`, which its masks fit."""
+        return record.read()
+
     def read_scene(self, row: int, image_size: Size) -> tuple[Array, Array, Array]:
         """Return one resized image, its instance map and its objects' labels, as in `Scenes`."""
         record = self.records[row]
-        image, instances, labels = photo_scene(record, record.read(), image_size)
+        image, instances, labels = photo_scene(record, self.read_pixels(record), image_size)
         # The last label is that of ignored regions, which records do not have. It stays only as
         # padding for an image without objects.
         return image, instances, labels[: max(1, len(record.labels))]
@@ -159,7 +163,7 @@ class CocoInstances:
         batches = scene_batches(
             read, self.labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed
         )
-        return described(batches, self.class_names, ANTIALIASED)
+        return described(batches, self.class_names, ANTIALIASED, [p.path for p in self.records])
 
     def scenes(self, image_size: int | Size) -> Scenes:
         """Load all images and masks into memory, for the measures of context and localisation.

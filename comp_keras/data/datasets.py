@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.core.aliases import Array, Tensor
+from comp_keras.core.aliases import Array, PathLike, Tensor
 from comp_keras.core.class_names import listed_names
 from comp_keras.data.resizing import ANTIALIASED, BILINEAR, NEAREST
 
@@ -123,13 +123,18 @@ def renumbered(stream: Any, numbers: Array, num_classes: int) -> Any:
 
 
 def described(
-    dataset: tf.data.Dataset, class_names: Sequence[str] | None, resizing: str | None = None
+    dataset: tf.data.Dataset,
+    class_names: Sequence[str] | None,
+    resizing: str | None = None,
+    files: Sequence[PathLike] = (),
 ) -> tf.data.Dataset:
-    """Set a dataset's `class_names`, as Keras's readers do, and how it has resized its images."""
+    """Set a dataset's `class_names` and `file_paths`, as Keras's readers do, and its resizing."""
     if class_names is not None:
         dataset.class_names = list(class_names)
     if resizing is not None:
         dataset.resizing = resizing
+    if files:
+        dataset.file_paths = tuple(map(str, files))
     return dataset
 
 
@@ -158,6 +163,11 @@ def resizing_of(stream: Any) -> str | None:
         return NEAREST if interpolation == "nearest" else ANTIALIASED
     is_from_keras = any(_lookup(stream, ("file_paths",)))  # `image_dataset_from_directory` has it.
     return BILINEAR if is_from_keras else None
+
+
+def files_in(stream: Any) -> list[PathLike]:
+    """List the image files that a stream says it reads."""
+    return [path for paths, _ in _lookup(stream, ("file_paths", "filepaths")) for path in paths]
 
 
 def _lookup(stream: Any, names: Sequence[str]) -> Iterator[tuple[Any, bool]]:

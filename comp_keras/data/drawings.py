@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, PngImagePlugin
 from pycocotools import mask as mask_tools
 
 from comp_keras.core.aliases import Array, PathLike
@@ -14,6 +14,7 @@ from comp_keras.data.clutter import clutter_image
 from comp_keras.data.scenes import Cutouts, Scenes, compose_scenes
 
 CLASS_NAMES = ("bicycle", "boat", "bus", "house")
+_SOFTWARE = "comp_keras toy_photos"  # Its files name it, so that it can tell them from others.
 _DRAWING_SIDE = 96  # The coordinates in `draw_shape` refer to a square of this many pixels.
 _DARK, _GLASS = (25, 25, 30), (190, 225, 250)  # The colours of outlines and of windows.
 # The layout of toy photos is set by hand.
@@ -52,7 +53,7 @@ def toy_photos(folder: PathLike, count: int, *, seed: int = 0, masks: bool = Fal
     Each box spans the whole object, although other objects may occlude up to 40% of it.
 
     Args:
-        folder: Where they are written.
+        folder: Where they are written. They replace only earlier toy photos.
         count: Number of photos.
         seed: The same seed gives the same photos.
         masks: Whether the labels also have each object's visible mask.
@@ -65,22 +66,33 @@ def toy_photos(folder: PathLike, count: int, *, seed: int = 0, masks: bool = Fal
         2
     """
     folder, rng = Path(folder), np.random.default_rng(seed)
+    names = [f"drawing_{number:03}.png" for number in range(1, check_count("count", count) + 1)]
+    for path in (folder / name for name in ("boxes.json", *names)):
+        if path.exists() and not _is_ours(path):
+            raise FileExistsError(f"{path} is no file of `toy_photos`. Choose another `folder`.")
     folder.mkdir(parents=True, exist_ok=True)
+    signature = PngImagePlugin.PngInfo()
+    signature.add_text("Software", _SOFTWARE)
     images, annotations = [], list[dict[str, Any]]()
-    for number in range(1, check_count("count", count) + 1):
+    for number, name in enumerate(names, start=1):
         background = Image.fromarray(clutter_image(rng) // 3 + 110).resize((_WIDTH, _HEIGHT))
         labels = rng.integers(len(CLASS_NAMES), size=3).tolist()
         shapes = _paste([draw_shape(CLASS_NAMES[label], rng) for label in labels], background, rng)
-        name = f"drawing_{number:03}.png"
-        background.save(folder / name)
+        background.save(folder / name, pnginfo=signature)
         images.append({"id": number, "file_name": name, "height": _HEIGHT, "width": _WIDTH})
         for label, shape, seen in zip(labels, shapes, _visible(shapes), strict=True):
             entry = {"id": len(annotations) + 1, "image_id": number, "category_id": label + 1}
             annotations.append(entry | _coco_fields(shape, seen, masks))
     categories = [{"id": key, "name": name} for key, name in enumerate(CLASS_NAMES, start=1)]
-    content = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    info = {"description": _SOFTWARE}
+    content = {"info": info, "images": images, "annotations": annotations, "categories": categories}
     (folder / "boxes.json").write_text(json.dumps(content), "ascii")
     return folder / "boxes.json"
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _SOFTWARE.encode() in file.read(100)
 
 
 def draw_shape(name: str, rng: np.random.Generator) -> Array:

@@ -17,12 +17,14 @@ from comp_keras.core.class_names import (
     join_classes,
     listed_names,
     match_classes,
+    one_spelling,
     renumbering,
 )
 from comp_keras.data.datasets import described
 from comp_keras.data.formats.splits import SplitResolver, split_in_folders, split_kind
 from comp_keras.data.images import (
     IMAGE_SUFFIXES,
+    check_one_white,
     list_files,
     read_image,
     subfolders,
@@ -54,7 +56,7 @@ class LabelledImages:
         return None
 
     def files(self) -> list[Path]:
-        """List the file of each image, if they are read from files of their own."""
+        """List the file that each image comes from, if they come from files."""
         return []
 
     def dataset(
@@ -107,7 +109,7 @@ class LabelledImages:
         rows = rows.shuffle(len(self), seed) if shuffle else rows
         images = rows.map(load, num_parallel_calls=tf.data.AUTOTUNE)
         batches = images.batch(1 if keep_aspect_ratio else batch_size).prefetch(2)
-        return described(batches, self.class_names, resizing)
+        return described(batches, self.class_names, resizing, self.files())
 
 
 class ImageSubset(LabelledImages):
@@ -224,10 +226,12 @@ class ImageFolder(LabelledImages):
             )
         self.split: str | None = None
         self.assumed = Tally()
-        self.class_names = listed_names(
-            list(dict(folders)) if class_names is None or not len(class_names) else class_names
-        )
-        folder_labels = match_classes([name for name, _ in folders], self.class_names)
+        given = [] if class_names is None else listed_names(class_names)
+        spelled = one_spelling([name for name, _ in folders], given)
+        self.class_names = listed_names(given or list(dict.fromkeys(spelled.values())))
+        distinct = list(dict.fromkeys(spelled.values()))
+        numbers = dict(zip(distinct, match_classes(distinct, self.class_names), strict=True))
+        folder_labels = [numbers[spelled[name]] for name, _ in folders]
         by_folder: dict[str, list[Path]] = {path.name: [] for _, path in folders}
         for image in images:
             by_folder.get(image.relative_to(self.folder).parts[0], self.skipped).append(image)
@@ -244,6 +248,7 @@ class ImageFolder(LabelledImages):
             self.paths += by_folder[path.name]
             labels += [label] * len(by_folder[path.name])
         self.labels = np.array(labels, "int32")
+        check_one_white(self.paths)
         self._masks = (
             None if masks is None else MaskPictures(masks, self.paths, self.folder, foreground)
         )
@@ -372,6 +377,9 @@ class PhotoCrops(LabelledImages):
         canvas[:] = False
         canvas[box_window(box - offset)] = True
         return self._crop(canvas, box - offset)[..., 0] >= 0.5
+
+    def files(self) -> list[Path]:
+        return [photo.path for photo, _ in self.objects]
 
     def _crop(self, image: Array, box: Array) -> Array:
         width, height = np.maximum(1, np.round((1 + 2 * self.margin) * (box[2:] - box[:2])))

@@ -4,7 +4,10 @@ Whatever its bit depth, transparency or EXIF orientation, an image comes out as 
 RGB that models take.
 """
 
+import base64
 import contextlib
+import io
+import json
 import os
 import struct
 import warnings
@@ -41,6 +44,7 @@ _DECODING_ERRORS = (
     EOFError,
     MemoryError,
 )
+_EIGHT_BIT_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".webp")
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
@@ -231,6 +235,22 @@ def white_of(darkest: float, brightest: float, is_float: bool) -> int:
     return fitting[0]
 
 
+def check_one_white(paths: Iterable[Path]) -> None:
+    """Refuse 16- or 32-bit grey images among which one value would give different greys."""
+    examples: dict[int, Path] = {}
+    for path in (path for path in paths if path.suffix.lower() not in _EIGHT_BIT_SUFFIXES):
+        with contextlib.suppress(ValueError, OSError), _opened(path) as image:  # Readers report it.
+            if image.mode.startswith(("I", "F")) and (values := np.asarray(image)).any():
+                white = white_of(values.min(), values.max(), values.dtype.kind == "f")
+                examples.setdefault(white, path)
+        if len(examples) > 1:
+            (low, dark), (high, bright) = sorted(examples.items())
+            raise ValueError(
+                f"{dark} has no value above {low}, while {bright} needs {high} for white. So one "
+                "value would give two greys. Save all images with 8 bits, on one scale."
+            )
+
+
 def to_eight_bits(pixels: Array, white: int) -> Array:
     if pixels.dtype.kind == "f":
         return np.clip(pixels * (255 / white), 0, 255).round().astype("uint8")
@@ -275,7 +295,7 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
     name the file.
     """
     try:
-        with Image.open(path) as image:
+        with Image.open(_embedded(path) if str(path).lower().endswith(".json") else path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -292,6 +312,13 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
         raise ValueError(
             f"{path} is not a readable image ({cause}). Save it again as JPEG or PNG, or remove it."
         ) from error
+
+
+def _embedded(path: PathLike) -> BinaryIO:
+    """Return the picture that one of labelme's files holds."""
+    content = json.loads(Path(path).read_bytes())
+    text = content.get("imageData") if isinstance(content, dict) else None
+    return io.BytesIO(base64.b64decode(text or ""))
 
 
 def _orientation(image: Image.Image) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -12,6 +12,7 @@ from pycocotools import mask as mask_tools
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.class_names import join_classes, match_classes
 from comp_keras.data.images import read_image
+from comp_keras.data.reframing import Reframing
 
 MAX_BOXES = 5000  # The limit on boxes per photo. It is set by hand, to bound time and memory.
 # The fields of `Photo` that have one entry per object.
@@ -44,6 +45,7 @@ class Photo:
         image_id: The image's id exactly as a COCO file states it, if it comes from one.
         visibility: (N,) the fraction of each object that can be seen, or NaN where it is unknown.
         crowds: The masks of those `ignored` crowds that have one, in run-length encoding.
+        reframing: How the file's labels were moved onto the upright image, if they had to be.
 
     Examples:
         >>> photo.read().shape, photo.boxes.shape
@@ -63,6 +65,7 @@ class Photo:
     image_id: int | str | None = None
     visibility: Array | None = None
     crowds: Sequence[Any] = ()
+    reframing: Reframing | None = None
 
     def read(self) -> Array:
         """Decode the image, as upright (height, width, 3) RGB uint8."""
@@ -226,6 +229,11 @@ class Tally(Counter[str]):
         """As `add`, for a cause of which `lines` names every case."""
         self.add(cause, where)
         self._all_cases.setdefault(cause, []).append(str(where))
+
+    def rewrite(self, change: Callable[[str], str]) -> None:
+        """Change the text of every location."""
+        self.examples = {cause: change(text) for cause, text in self.examples.items()}
+        self._all_cases = {cause: list(map(change, x)) for cause, x in self._all_cases.items()}
 
     def joined(self, other: "Tally") -> "Tally":
         both = Tally()

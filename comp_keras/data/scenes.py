@@ -358,7 +358,7 @@ def photo_batches(
     read = functools.partial(read_scene, photos, size, resizing=resizing)
     labels = (largest_areas(photos) > 0).astype("float32")
     batches = scene_batches(read, labels, size, batch_size, shuffle=shuffle, flip=flip, seed=seed)
-    return described(batches, None, resizing)
+    return described(batches, None, resizing, [photo.path for photo in photos])
 
 
 def read_scene(photos: Photos, size: Size, row: int, resizing: str = ANTIALIASED) -> SceneArrays:

@@ -17,8 +17,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from tqdm import tqdm
 
-from comp_keras.compnet.head import fit_to_grid, view_of_class
-from comp_keras.compnet.inference import OUT_OF_VIEW
+from comp_keras.compnet.auto.calibration import occlusion_stats
+from comp_keras.compnet.head import fit_to_grid, summed_logits, view_of_class
+from comp_keras.compnet.inference import OUT_OF_VIEW, Prediction, with_linear_term
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.checks import check_choice
@@ -140,7 +141,9 @@ class Explainer:
     def plot_prediction(self, image: Array) -> Figure:
         """Draw one RGB image's occlusion map, and the parts that speak most for its class.
 
-        Those are the kernels that add most to the predicted class's lead over the runner-up.
+        Those are the kernels that add most to the predicted class's lead over the runner-up. The
+        title says how much of that lead is this layer's. The rest is from other layers, and from
+        the linear term.
 
         Args:
             image: (H, W, 3) RGB from 0 to 255, of any size.
@@ -161,11 +164,12 @@ class Explainer:
         parts = []
         for kernel in np.argsort(-lead_by_kernel)[:count]:
             centre = self._centres(np.argmax(lead * (kernel_at == kernel)), lead.shape)
-            fraction = lead_by_kernel[kernel] / lead_by_kernel.sum()
+            fraction = outputs["share"] * lead_by_kernel[kernel] / lead_by_kernel.sum()
             title = f"{self._kernel_title(kernel)}; {fraction:.0%} of the lead"
             parts.append(_SupportingPart(title, patch_box(resized, centre), self._patches(kernel)))
         label = outputs["class_id"]
         title = f"{self._model.class_names[label]} {outputs['probabilities'][label]:.0%}"
+        title += f"; parts made {outputs['share']:.0%} of the lead"
         occlusion = self._model.view.place(outputs["occlusion"][None], OUT_OF_VIEW)[0]
         return _plot_supporting_parts(resized, np.asarray(occlusion), parts, title)
 
@@ -194,7 +198,8 @@ class Explainer:
             `probabilities`, `class_id`, `occlusion` and `mixture`, as `explain` does. For each
             position, `log_l` (B, h, w, K) is the log likelihood of every kernel, `lead` (B, h, w)
             is what it adds to the class's lead over the runner-up, and `kernel` (B, h, w) is the
-            kernel that explains it best under the class's mixture.
+            kernel that explains it best under the class's mixture. `share` (B,) is this head's part
+            of the model's lead.
         """
         features = self._model.features(self._runner.prepare(tf.cast(images, "float32")))
         prediction = self._model.classify(features)
@@ -220,9 +225,25 @@ class Explainer:
             "occlusion": own.occlusion,
             "mixture": own.mixture,
             "log_l": log_l,
+            "share": self._share_of_lead(features, prediction, class_id, runner_up_id),
             "lead": tf.nn.relu(lead),
             "kernel": tf.argmax(log_l + tf.math.log(tf.maximum(alpha, 1e-30)), -1),
         }
+
+    def _share_of_lead(
+        self, features: list[Tensor], prediction: Prediction, class_id: Tensor, rival: Tensor
+    ) -> Tensor:
+        """Return the (B,) fraction of a class's lead in the logits that this layer's head gives."""
+        sublayers, head_scores = self._model.sublayers, prediction.head_scores
+        whole = summed_logits(sublayers.heads, head_scores)
+        without = whole - self._head.temperature * head_scores[self._layer].scores
+        if sublayers.linear_term is not None:
+            stats = occlusion_stats(sublayers.heads, features, head_scores, tf.argmax(whole, -1))
+            whole, without = (with_linear_term(sublayers, x, stats) for x in (whole, without))
+        count = self._model.num_classes
+        signs = tf.one_hot(class_id, count) - tf.one_hot(rival, count) * (count > 1)
+        own, total = (tf.reduce_sum(signs * x, -1) for x in (whole - without, whole))
+        return tf.clip_by_value(tf.math.divide_no_nan(own, total), 0, 1)
 
     def _update_nearest(self, row: int, log_l: Array) -> None:
         """Let one image's best position replace each kernel's worst entry, where it is better."""

@@ -78,6 +78,10 @@ def check_single_label(runner: ImageRunner) -> None:
         raise ValueError(
             "The occlusion benchmark needs one class per image, but the model is multi-label."
         )
+    if len(runner.class_names) == 1:
+        raise ValueError(
+            "The occlusion benchmark measures accuracy, which one class does not have."
+        )
 
 
 def run_benchmark(

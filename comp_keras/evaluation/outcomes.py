@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ from comp_keras.models.image_runner import ImageRunner
 MAX_MISTAKES = 24  # How many mistakes a report shows. This limit keeps the page small.
 # A multi-label model finds a class from this probability up: it is likelier there than not.
 PRESENT = 0.5
+WHOLE = 0.05  # An object that is hidden by less counts as whole.
 # How a label file can mark an object. It is clean if the file has marks, but none on it.
 CLEAN, OCCLUDED, TRUNCATED, DIFFICULT = "clean", "occluded", "truncated", "difficult"
 UNKNOWN = "occlusion unknown"  # KITTI's occlusion level 3, or a visibility that is left open.
@@ -51,6 +52,7 @@ class Outcome(NamedTuple):
     hidden_share: float  # The model's estimate of how much of the object is hidden.
     mark: str  # `CLEAN`, `OCCLUDED`, `UNKNOWN`, `TRUNCATED` or `DIFFICULT`.
     level: str  # "L0" to "L3": how much of it the label file's other masks hide.
+    true_share: float = math.nan  # The hidden share, by the label file's visibility.
 
 
 class Mistake(NamedTuple):
@@ -66,15 +68,15 @@ class Mistake(NamedTuple):
 
 @dataclasses.dataclass
 class Outcomes:
-    """The outcomes of all objects, and the image files that they are in.
+    """The outcomes of all objects, but those in the image files of `left_out`.
 
     As in PASCAL VOC, objects that are marked difficult do not count towards the accuracy. They
-    appear only in the accuracy by mark.
+    appear only in the accuracy by mark. The mistakes and the audit have all objects.
     """
 
     class_names: list[str]
+    left_out: Container[Path] = ()
     rows: list[Outcome] = dataclasses.field(default_factory=list)
-    files: list[Path] = dataclasses.field(default_factory=list)
     mistakes: Highest[Mistake] = dataclasses.field(default_factory=lambda: Highest(MAX_MISTAKES))
     audit: Audit = dataclasses.field(default_factory=Audit)
 
@@ -86,11 +88,13 @@ class Outcomes:
         draw: Draw,
         mark: str = "",
         level: str = "",
+        true_share: float = math.nan,
     ) -> None:
         """Record an object, given the model's outputs for it."""
         predicted = int(outputs["probabilities"].argmax())
         hidden_share = float(outputs.get("hidden_share", math.nan))
-        self.rows.append(Outcome(label, predicted, hidden_share, mark, level))
+        if place.file not in self.left_out:
+            self.rows.append(Outcome(label, predicted, hidden_share, mark, level, true_share))
         self.audit.add(object_entry(place, label, outputs, self.class_names), draw)
         if predicted != label and mark != DIFFICULT:
             names = self.class_names[label], self.class_names[predicted]
@@ -105,15 +109,21 @@ class Outcomes:
         return [row for row in self.rows if row.mark != DIFFICULT] or self.rows
 
     def summary(self) -> dict[str, Any]:
-        """Return the overall accuracy, and that by class, mark, level and hidden share if known."""
-        rows = self.counted
-        groups = {
+        """Return the overall accuracy, and that by class, mark, level and hidden share if known.
+
+        Without any object, or for a model of one class, the accuracy is NaN.
+        """
+        rows, shares = self.counted, _share_errors(self.rows)
+        if not rows or len(self.class_names) == 1:
+            return {"images": len(rows), "accuracy": math.nan} | shares
+        groups: dict[str, Any] = {
             "classes": _accuracy_by(rows, lambda row: self.class_names[row.label]),
             "marks": _accuracy_by(self.rows, lambda row: row.mark),
             "levels": _accuracy_by(rows, lambda row: row.level),
             "hidden": _accuracy_by(rows, lambda row: _hidden_range(row.hidden_share)),
         }
-        return _accuracy(rows) | {key: group for key, group in groups.items() if group}
+        groups["not_measured"] = [x for x in self.class_names if x not in groups["classes"]]
+        return _accuracy(rows) | {key: group for key, group in groups.items() if group} | shares
 
 
 @dataclasses.dataclass
@@ -121,7 +131,7 @@ class MultiLabelOutcomes:
     """What a multi-label model finds in whole photos. The lists have one entry per photo."""
 
     class_names: list[str]
-    files: list[Path] = dataclasses.field(default_factory=list)
+    left_out: Container[Path] = ()  # These files count only in the mistakes and the audit.
     areas: list[Array] = dataclasses.field(default_factory=list)  # As from `largest_areas`.
     probabilities: list[Array] = dataclasses.field(default_factory=list)
     mistakes: Highest[Mistake] = dataclasses.field(default_factory=lambda: Highest(MAX_MISTAKES))
@@ -129,9 +139,9 @@ class MultiLabelOutcomes:
 
     def add(self, path: Path, areas: Array, probabilities: Array, draw: Draw) -> None:
         """Record a photo. Only the class that it is most wrong about counts as its mistake."""
-        self.files.append(path)
-        self.areas.append(areas)
-        self.probabilities.append(probabilities)
+        if path not in self.left_out:
+            self.areas.append(areas)
+            self.probabilities.append(probabilities)
         worst = int(np.abs((areas > 0) - probabilities).argmax())
         name, probability = self.class_names[worst], float(probabilities[worst])
         self.audit.add(photo_entry(path, name, areas[worst] > 0, probability), draw)
@@ -142,11 +152,13 @@ class MultiLabelOutcomes:
 
     def summary(self) -> dict[str, Any]:
         """Return the mAP, the top-k accuracy, the AP per class, and the mAP by object size."""
+        if not self.areas:
+            return {"images": 0, "mean_average_precision": math.nan}
         areas, scores = np.array(self.areas), np.array(self.probabilities)
         labels = (areas > 0).astype("float32")
         precisions = average_precisions(labels, scores)
         return {
-            "images": len(self.files),
+            "images": len(self.areas),
             "mean_average_precision": float(np.nanmean(precisions)),
             "top_k_accuracy": top_k_accuracy(labels, scores),
             "average_precision": dict(zip(self.class_names, precisions.tolist(), strict=True)),
@@ -154,26 +166,28 @@ class MultiLabelOutcomes:
         }
 
 
-def evaluate_files(runner: ImageRunner, folder: ImageFolder, decode: Decode) -> Outcomes:
+def evaluate_files(
+    runner: ImageRunner, folder: ImageFolder, decode: Decode, left_out: Container[Path] = ()
+) -> Outcomes:
     """Classify each image of class folders, and compare the prediction with its label."""
-    outcomes = Outcomes(runner.class_names)
+    outcomes = Outcomes(runner.class_names, left_out)
     labels = dict(zip(folder.paths, folder.labels.tolist(), strict=True))
     for path, pixels, outputs in _classify_whole(runner, decode(folder.paths)):
-        outcomes.files.append(path)
         draw = functools.partial(plot_crop, pixels, outputs.get("occlusion"))
         outcomes.add(Place(path), labels[path], outputs, draw)
     return outcomes
 
 
-def evaluate_boxes(runner: PhotoRunner, photos: Photos, decode: Decode) -> Outcomes:
+def evaluate_boxes(
+    runner: PhotoRunner, photos: Photos, decode: Decode, left_out: Container[Path] = ()
+) -> Outcomes:
     """Classify each box of the model's classes, and compare the prediction with its label.
 
     The boxes of other classes are not counted, but the model still sees them as neighbours.
     """
-    outcomes = Outcomes(runner.image_runner.class_names)
+    outcomes = Outcomes(runner.image_runner.class_names, left_out)
     model_labels = match_classes(photos.class_names, outcomes.class_names)
     for photo, image in decode([p for p in photos if (model_labels[p.labels] >= 0).any()]):
-        outcomes.files.append(photo.path)
         explanation, labels = runner(image, photo.boxes), model_labels[photo.labels]
         for row in np.flatnonzero(labels >= 0).tolist():
             # These are copies, or a mistake that is kept would hold all masks of its photo.
@@ -186,13 +200,16 @@ def evaluate_boxes(runner: PhotoRunner, photos: Photos, decode: Decode) -> Outco
                 functools.partial(plot_box, *box_thumbnail(image, photo.boxes[row]), *masks),
                 mark_of(photo, row),
                 _occlusion_level(photo, row),
+                math.nan if photo.visibility is None else 1 - float(photo.visibility[row]),
             )
     return outcomes
 
 
-def evaluate_photos(runner: ImageRunner, photos: Photos, decode: Decode) -> MultiLabelOutcomes:
+def evaluate_photos(
+    runner: ImageRunner, photos: Photos, decode: Decode, left_out: Container[Path] = ()
+) -> MultiLabelOutcomes:
     """Classify whole photos with a multi-label model. A photo's labels are its boxes' classes."""
-    outcomes = MultiLabelOutcomes(runner.class_names)
+    outcomes = MultiLabelOutcomes(runner.class_names, left_out)
     areas = dict(zip(photos, largest_areas(photos.with_classes(runner.class_names)), strict=True))
     for photo, pixels, outputs in _classify_whole(runner, decode(photos)):
         draw = functools.partial(plot_crop, pixels, None)
@@ -247,6 +264,17 @@ def _hidden_range(hidden_share: float) -> str:
     return "" if math.isnan(hidden_share) else ranges[np.digitize(hidden_share, edges[1:-1])]
 
 
+def _share_errors(rows: list[Outcome]) -> dict[str, Any]:
+    """Score the hidden shares of the objects that have a visibility, if there are any."""
+    pairs = np.array([(row.hidden_share, row.true_share) for row in rows]).reshape(-1, 2)
+    found, true = pairs[np.isfinite(pairs).all(axis=1)].T
+    if not len(true):
+        return {}
+    whole = found[true < WHOLE]
+    scores = {"objects": len(true), "mean_error": float(np.abs(found - true).mean())}
+    return {"hidden_share": scores | {"of_whole": float(whole.mean()) if len(whole) else math.nan}}
+
+
 def _accuracy_by(rows: list[Outcome], group_of: Callable[[Outcome], str]) -> dict[str, Any]:
     """Return the accuracy of each group. Objects whose group is "" are left out."""
     groups = itertools.groupby(sorted(rows, key=group_of), group_of)
@@ -256,3 +284,9 @@ def _accuracy_by(rows: list[Outcome], group_of: Callable[[Outcome], str]) -> dic
 def _accuracy(rows: list[Outcome]) -> dict[str, Any]:
     correct = sum(row.predicted == row.label for row in rows)
     return {"images": len(rows), "accuracy": correct / len(rows)}
+
+
+def share_text(scores: dict[str, float]) -> str:
+    """Describe the `hidden_share` of a summary."""
+    text = f"The hidden share is off by {scores['mean_error']:.2f} on {scores['objects']} objects"
+    return text + ("." if math.isnan(x := scores["of_whole"]) else f", and {x:.2f} on whole ones.")

@@ -13,7 +13,13 @@ import numpy as np
 
 from comp_keras.core.aliases import Array
 from comp_keras.evaluation.audit import LEAST_FAMILIAR, MOST_HIDDEN, WRONG_LABEL, Audit, Draw, Entry
-from comp_keras.evaluation.outcomes import MAX_MISTAKES, Mistake, MultiLabelOutcomes, Outcomes
+from comp_keras.evaluation.outcomes import (
+    MAX_MISTAKES,
+    Mistake,
+    MultiLabelOutcomes,
+    Outcomes,
+    share_text,
+)
 from comp_keras.evaluation.photo_plot import plot_crop, thumbnail
 from comp_keras.evaluation.reliance import GROUP_TITLES, RelianceReport
 
@@ -36,6 +42,8 @@ _AUDIT_TEXTS = {
         "These resemble the training images least, and may show none of the classes.",
     ),
 }
+NO_ACCURACY = "There is no accuracy, which takes two classes and images that are new to the model."
+SIGNATURE = '<link rel="icon" href="data:,"><style>\nbody { font: 15px/1.45'  # Every report has it.
 _MAX_CLASSES = 40  # A limit on the confusion matrix, which keeps it readable.
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 72rem;
@@ -128,7 +136,12 @@ def backgrounds_section(
 def _accuracy_figures(outcomes: Outcomes) -> tuple[str, list[str]]:
     """Return the headline and the tables of a single-label model."""
     summary = outcomes.summary()
-    headline = f"<b>Accuracy: {summary['accuracy']:.1%}</b> of {summary['images']} objects."
+    shares = f" {share_text(summary['hidden_share'])}" if "hidden_share" in summary else ""
+    if math.isnan(summary["accuracy"]):
+        return NO_ACCURACY + shares, [""]
+    headline = f"<b>Accuracy: {summary['accuracy']:.1%}</b> of {summary['images']} objects.{shares}"
+    if names := summary.get("not_measured"):
+        headline += f" These classes have none: {html.escape(', '.join(names))}."
     if difficult := len(outcomes.rows) - summary["images"]:
         headline += f" The {difficult} that are marked difficult count only under their mark."
     tables = [
@@ -144,6 +157,8 @@ def _accuracy_figures(outcomes: Outcomes) -> tuple[str, list[str]]:
 
 def _precision_figures(summary: dict[str, Any]) -> tuple[str, list[str]]:
     """Return the headline and the tables of a multi-label model."""
+    if not summary["images"]:
+        return NO_ACCURACY, [""]
     headline = (
         f"<b>mAP: {summary['mean_average_precision']:.1%}</b> on {summary['images']} images. "
         f"Top-k accuracy: {summary['top_k_accuracy']:.1%}."
@@ -168,6 +183,8 @@ def _bar_table(heading: str, rows: list[tuple[str, float, str]]) -> str:
 
 def _confusion_matrix(outcomes: Outcomes) -> str:
     """Return the matrix of all classes, or of those that are in the most mistakes."""
+    if not outcomes.rows or len(outcomes.class_names) == 1:
+        return ""
     pairs = Counter((row.label, row.predicted) for row in outcomes.counted)
     totals = Counter(row.label for row in outcomes.counted)
     errors = Counter(dict.fromkeys((number for pair in pairs for number in pair), 0))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import ops
 
@@ -19,13 +20,13 @@ from comp_keras.backbones.preprocessing import network_size
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Array, PathLike, Shape, Size, Tensor
 from comp_keras.core.checks import check_choice, check_tensorflow
-from comp_keras.core.class_names import are_numbers, checked_class_names
+from comp_keras.core.class_names import are_numbers, checked_class_names, match_classes
 from comp_keras.core.distribution import patched_strategy
 from comp_keras.core.files import atomic_write
 from comp_keras.core.pixels import RAW_PIXELS, PixelRange
-from comp_keras.core.saved_files import FEEDING, FORMAT_VERSION, decoded, encoded
+from comp_keras.core.saved_files import FEEDING, FORMAT_VERSION, decoded, encoded, read_feeding
 from comp_keras.core.tensors import BATCH_SIZE
-from comp_keras.data.datasets import is_stream, resizing_of
+from comp_keras.data.datasets import files_in, is_stream, resizing_of
 from comp_keras.data.folders import LabelledImages
 from comp_keras.data.photos import Photos
 from comp_keras.data.resizing import ANTIALIASED, BILINEAR, RESIZINGS
@@ -245,7 +246,7 @@ class Wrapper(keras.Model):
         raise NotImplementedError
 
     def record_training_files(self, paths: Iterable[PathLike]) -> None:
-        """Remember that the model was trained on these files. They are saved as hashes."""
+        """Remember that the model was trained on these files. Their pixels are saved as hashes."""
         self.training_files = fingerprint.with_files(self.training_files, paths)
 
     @contextlib.contextmanager
@@ -264,6 +265,8 @@ class Wrapper(keras.Model):
         self.numbers_are_names = True
         if isinstance(x, Files):
             self.record_training_files([p.path for p in x] if isinstance(x, Photos) else x.files())
+        elif is_foreign:
+            self.record_training_files(files_in(x))
 
     def record_range(self, pixels: PixelRange) -> None:
         """Remember the range of the model's images, unless it has one or they are all black."""
@@ -272,7 +275,7 @@ class Wrapper(keras.Model):
 
     def count_training_files(self, paths: Iterable[PathLike]) -> int:
         """Count the files that the model is known to have been trained on."""
-        return fingerprint.count_known(self.training_files, paths)
+        return sum(map(fingerprint.TrainingImages(self.training_files).knows, paths))
 
     @property
     def label_columns(self) -> int:
@@ -385,9 +388,7 @@ class Wrapper(keras.Model):
         return {
             "name": self.name,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
-            "format_version": FORMAT_VERSION,
             "preprocess": keras.saving.serialize_keras_object(self.preprocess),
-            "training_files": self.training_files,
             **self.feeding,
         }
 
@@ -395,6 +396,8 @@ class Wrapper(keras.Model):
     def feeding(self) -> dict[str, Any]:
         """What the model has learned about its data besides its weights. Both files hold it."""
         return {
+            "format_version": FORMAT_VERSION,
+            "training_files": self.training_files,
             "class_names": list(self.class_names),
             "numbers_are_names": self.numbers_are_names,
             "resizing": self._resizing,
@@ -405,9 +408,29 @@ class Wrapper(keras.Model):
     def take_feeding(self, feeding: dict[str, Any]) -> None:
         """Take over the `feeding` of a file. A model that has class names keeps its own."""
         self._resizing, self._own_range = feeding["resizing"], feeding["pixel_range"]
+        self.training_files = feeding["training_files"]
         if are_numbers(self.class_names) and len(feeding["class_names"]) == self.num_classes:
             self.class_names = feeding["class_names"]
         self.numbers_are_names |= feeding["numbers_are_names"]
+
+    def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
+        """As in Keras. A file with other class names is refused, unless you `skip_mismatch`."""
+        feeding = read_feeding(filepath)
+        _check_version(feeding.get("format_version", 0))
+        theirs, own = feeding.get("class_names") or [], self.class_names
+        both_have_names = not (are_numbers(own) or are_numbers(theirs))
+        is_same = np.array_equal(match_classes(theirs, own), range(len(own)))
+        if both_have_names and not (is_same or skip_mismatch):
+            raise ValueError(
+                f"{filepath} has the classes {theirs}, but this model has {own}. Make it with the "
+                "file's `class_names`, or without any."
+            )
+        before, self.training_files = self.training_files, ""  # Earlier files bring no record.
+        try:
+            super().load_weights(filepath, skip_mismatch, **kwargs)
+        except BaseException:
+            self.training_files = before
+            raise
 
     def save_own_variables(self, store: Any) -> None:
         store[FEEDING] = encoded(self.feeding)
@@ -423,11 +446,7 @@ class Wrapper(keras.Model):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Wrapper":
         check_tensorflow(f"A {cls.__name__}")
         config = migrations.upgraded_config(config)
-        if (version := config.pop("format_version")) > FORMAT_VERSION:
-            raise ValueError(
-                f"The model has format version {version}, but this comp_keras reads up to version "
-                f"{FORMAT_VERSION}. Upgrade comp_keras."
-            )
+        _check_version(config.pop("format_version"))
         return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
 
     def get_compile_config(self) -> dict[str, Any] | None:
@@ -440,6 +459,14 @@ class Wrapper(keras.Model):
         self.compile(**arguments)
         if has_state:
             self.optimizer.build(self.trainable_variables)
+
+
+def _check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"The model has format version {version}, but this comp_keras reads up to version "
+            f"{FORMAT_VERSION}. Upgrade comp_keras."
+        )
 
 
 def check_base(base: Any) -> None:

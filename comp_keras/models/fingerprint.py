@@ -1,41 +1,71 @@
-"""A record of the files that a model was trained on, so that they are recognised in a test set.
+"""A record of the images that a model was trained on, so that they are recognised in a test set.
 
-A file is known by its content, so it may be renamed or moved. The record holds neither names nor
-pixels. It is a text of 8 bytes of SHA-256 per file, sorted and in Base64, and is part of the saved
-format.
+An image is known by its decoded pixels, so it may be renamed, or saved again without loss. The
+record holds neither names nor pixels. It is a text of 8 bytes of SHA-256 per image, sorted and in
+Base64, and is part of the saved format. Models of formats 4 and 5 hold hashes of the files' bytes.
 """
 
 import base64
 import contextlib
+import functools
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from comp_keras.core.aliases import PathLike
+import numpy as np
+
+from comp_keras.core.aliases import Array, PathLike
+from comp_keras.core.sequences import batched
+from comp_keras.data.images import read_image
 
 _HASH_BYTES = 8
 MAX_FILES = 200_000  # This limit keeps the record near 2 MB. Beyond it, a random sample is kept.
 
 
-def with_files(fingerprint: str, paths: Iterable[PathLike]) -> str:
-    """Return a fingerprint that also knows these files."""
-    hashes = sorted(_decoded(fingerprint) | set(_hashes(paths)))[:MAX_FILES]
-    return base64.b64encode(b"".join(hashes)).decode()
+class TrainingImages:
+    """Tells which images a fingerprint knows."""
 
+    def __init__(self, fingerprint: str) -> None:
+        joined = base64.b64decode(fingerprint)
+        starts = range(0, len(joined), _HASH_BYTES)
+        self.hashes = {joined[start : start + _HASH_BYTES] for start in starts}
 
-def count_known(fingerprint: str, paths: Iterable[PathLike]) -> int:
-    """Count the files that a fingerprint knows."""
-    known = _decoded(fingerprint)
-    return sum(file_hash in known for file_hash in _hashes(paths)) if known else 0
-
-
-def _decoded(fingerprint: str) -> set[bytes]:
-    joined = base64.b64decode(fingerprint)
-    return {joined[start : start + _HASH_BYTES] for start in range(0, len(joined), _HASH_BYTES)}
-
-
-def _hashes(paths: Iterable[PathLike]) -> Iterator[bytes]:
-    for path in paths:
-        # A file that cannot be read is not trained on either. Whoever decodes it reports that.
+    def knows(self, path: PathLike, pixels: Array | None = None) -> bool:
+        """Pass the file's `pixels` if they are decoded already."""
+        if not self.hashes:
+            return False
+        if (_image_hash(path) if pixels is None else _pixel_hash(pixels)) in self.hashes:
+            return True
         with contextlib.suppress(OSError), Path(path).open("rb") as file:
-            yield hashlib.file_digest(file, "sha256").digest()[:_HASH_BYTES]
+            return hashlib.file_digest(file, "sha256").digest()[:_HASH_BYTES] in self.hashes
+        return False
+
+
+def with_files(fingerprint: str, paths: Iterable[PathLike]) -> str:
+    """Return a fingerprint that also knows the images of these files."""
+    hashes = TrainingImages(fingerprint).hashes
+    with ThreadPoolExecutor(2) as pool:
+        for batch in batched(dict.fromkeys(paths), 256):
+            hashes.update(filter(None, pool.map(_image_hash, batch)))
+    return base64.b64encode(b"".join(sorted(hashes)[:MAX_FILES])).decode()
+
+
+def _image_hash(path: PathLike) -> bytes | None:
+    try:
+        status = (path := Path(path).absolute()).stat()
+        return _decoded_hash(path, status.st_size, status.st_mtime_ns)
+    except (OSError, ValueError):  # It is not trained on either. Whoever needs it reports that.
+        return None
+
+
+@functools.lru_cache(MAX_FILES)
+def _decoded_hash(path: Path, *version: int) -> bytes:
+    """Decode each `version` of a file once, however often `fit` is called."""
+    return _pixel_hash(read_image(path))
+
+
+def _pixel_hash(pixels: Array) -> bytes:
+    digest = hashlib.sha256(b"%d %d " % pixels.shape[:2])
+    digest.update(np.ascontiguousarray(pixels).data)
+    return digest.digest()[:_HASH_BYTES]

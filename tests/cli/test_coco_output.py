@@ -44,6 +44,18 @@ def written(photos, path):
     return json.loads(path.read_text())
 
 
+def test_the_output_lies_on_the_picture_that_the_source_labels(tmp_path):
+    source = write_source(tmp_path, [1, 2], [category(1, "car"), category(2, "bus")], [1, 2])
+    (exif := Image.Exif())[274] = 6
+    Image.new("RGB", (40, 20)).save(tmp_path / "0.png", exif=exif)
+    Image.new("RGB", (80, 40)).save(tmp_path / "1.png")
+    found, true = written(ck.data.read_boxes(source), tmp_path / "out.json"), COCO(source)
+    assert [(image["width"], image["height"]) for image in found["images"]] == [(40, 20)] * 2
+    for ours, theirs in zip(found["annotations"], true.dataset["annotations"], strict=True):
+        assert ours["bbox"] == theirs["bbox"]
+        assert np.array_equal(mask_tools.decode(ours["segmentation"]), true.annToMask(theirs))
+
+
 def category(key, name, parent=None):
     return {"id": key, "name": name, "supercategory": parent}
 

@@ -81,13 +81,35 @@ def test_evaluate_gives_the_accuracy_and_the_occlusion_benchmark(work, tmp_path,
     assert (tmp_path / "localization.png").is_file()
 
 
-def test_evaluate_warns_of_training_images_under_any_name(work, tmp_path, capsys):
+def test_evaluate_leaves_out_training_images_however_they_are_saved(work, tmp_path, capsys):
     mixed = shutil.copytree(work / "test", tmp_path / "mixed")
-    for number in (0, 3):
-        shutil.copy(work / "train" / "blue" / f"{number}.png", mixed / "blue" / f"new{number}.png")
-    assert run("evaluate", work / "m.keras", mixed, "--report", tmp_path) == 0
-    for text in (capsys.readouterr().err, Page(tmp_path / "index.html").text):
-        assert "was trained on 2 of these 8 images" in text
+    shutil.copy(work / "train" / "blue" / "0.png", mixed / "blue" / "copy.png")
+    Image.open(work / "train" / "blue" / "3.png").save(mixed / "blue" / "resaved.bmp")
+    shutil.rmtree(mixed / "grün")
+    assert run("evaluate", work / "m.keras", mixed, "--json", "--report", tmp_path) == 0
+    output = capsys.readouterr()
+    found = json.loads(output.out)
+    assert (found["images"], found["training_images"], found["not_measured"]) == (4, 2, ["grün"])
+    for text in (output.err, Page(tmp_path / "index.html").text):
+        assert "was trained on 2 of these 6 images" in text
+
+
+def test_the_training_set_gets_an_audit_but_no_accuracy(work, tmp_path, capsys):
+    command = ("evaluate", work / "m.keras", work / "train")
+    assert run(*command) == 1
+    assert run(*command, "--report", tmp_path) == 0
+    assert (
+        "%" not in capsys.readouterr().out and "wrong_label" in (tmp_path / "audit.csv").read_text()
+    )
+    assert run(*command, "--with-training-images", "--report", tmp_path) == 0
+    assert "of 9 images" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["index.html", "audit.csv"])
+def test_a_report_replaces_no_file_of_the_users(work, tmp_path, capsys, name):
+    (tmp_path / name).write_text("mine")
+    assert run("evaluate", work / "m.keras", work / "test", "--report", tmp_path) == 1
+    assert "did not write" in capsys.readouterr().err and (tmp_path / name).read_text() == "mine"
 
 
 def test_export_prints_the_version_that_it_wrote(work, tmp_path, capsys):
@@ -137,7 +159,7 @@ def test_train_and_evaluate_on_coco_crops(work, tmp_path, capsys):
     coco, out = work / "coco" / "coco.json", tmp_path / "m.keras"
     options = ["--backbone", work / "cnn.keras", "--recipe", "reference", "--epochs", 1]
     assert run("train", coco, *options, "--backgrounds", work / "coco", "--out", out) == 0
-    assert run("evaluate", out, coco, "--json") == 0
+    assert run("evaluate", out, coco, "--json", "--with-training-images") == 0
     assert json.loads(capsys.readouterr().out)["levels"] == {"L0": {"images": 12, "accuracy": 1}}
 
 
@@ -163,7 +185,7 @@ def test_a_killed_teach_resumes_and_gives_a_multi_label_model(work, tmp_path, ca
     log = kill_then_resume(arguments, lambda: any(tmp_path.glob("*/epoch-*.keras")), capsys)
     assert " 0/12 " not in log and "12/12" in log and "Fitting the head" not in log
     assert int(keras.saving.load_model(out).optimizer.iterations) == 12
-    assert run("evaluate", out, coco, "--json") == 0
+    assert run("evaluate", out, coco, "--json", "--with-training-images") == 0
     assert json.loads(capsys.readouterr().out)["mean_average_precision"] == 1
     assert run("predict", out, work / "coco" / "0.png", "--json") == 0
     assert set(NAMES[:2]) <= set(json.loads(capsys.readouterr().out)["classes"])

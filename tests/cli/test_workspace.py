@@ -1,6 +1,7 @@
 """Resuming, locks, the feature cache, and the names of written files."""
 
 import argparse
+from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
@@ -13,21 +14,31 @@ from comp_keras_main import main
 from tests.helpers import small_cnn, write_folder
 
 
-def arguments(out, seed=0):
-    return argparse.Namespace(out=out, data=out.parent, backbone="VGG16", seed=seed)
+def arguments(out, **changes):
+    usual = {"out": out, "data": out.parent, "backbone": "VGG16", "seed": 0, "restart": False}
+    return argparse.Namespace(**usual | changes)
 
 
-def test_progress_is_kept_only_for_the_same_arguments_and_files(tmp_path):
-    photo, kept = tmp_path / "photo.png", []
-    photo.write_text("a")
-    for seed, change in ((0, False), (0, False), (1, False), (1, True), (1, False)):
-        if change:
-            photo.write_text("ab")
-        with open_workspace(arguments(tmp_path / "m.keras", seed), [photo]) as workspace:
-            mark = workspace.folder / "mark"
-        kept.append(mark.exists())
-        mark.touch()
-    assert kept == [False, True, False, False, True]
+def test_progress_is_resumed_or_kept_until_the_user_discards_it(tmp_path, monkeypatch):
+    def resumes(photo, **changes):
+        with open_workspace(arguments(tmp_path / "m.keras", **changes), [photo]) as workspace:
+            had_progress = workspace.has_progress
+            (workspace.folder / "epoch-1.keras").touch()
+        return had_progress
+
+    monkeypatch.chdir(tmp_path)
+    (photo := tmp_path / "photo.png").write_text("a")
+    with open_workspace(arguments(tmp_path / "m.keras", seed=5), [photo]):
+        pass  # A run that got nowhere is in no other's way.
+    assert not resumes(photo)
+    assert resumes(Path("photo.png"), data=Path(), show_settings=True)
+    with pytest.raises(FileExistsError, match="--restart"):
+        resumes(photo, seed=1)
+    assert resumes(photo)
+    photo.write_text("ab")
+    with pytest.raises(FileExistsError, match="--restart"):
+        resumes(photo)
+    assert not resumes(photo, restart=True)
 
 
 def test_a_second_run_and_an_output_that_is_an_input_are_refused(tmp_path):

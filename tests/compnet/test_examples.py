@@ -1,5 +1,8 @@
 """The data that `adapt` learns from. A whole run on easy images would forgive most slips in it."""
 
+import math
+from collections import Counter
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -9,6 +12,7 @@ from comp_keras.compnet.auto import augment
 from comp_keras.compnet.auto.search import split_examples
 from comp_keras.compnet.batches import read_backgrounds, read_batches
 from comp_keras.compnet.examples import (
+    Example,
     FeatureDataset,
     ImageFormat,
     example_batches,
@@ -125,10 +129,32 @@ def test_copies_keep_their_masks_and_their_side_of_the_split():
     assert split.held_out_images == 4
 
 
-def test_images_per_class_are_counted_when_left_out(monkeypatch):
-    monkeypatch.setattr(examples, "MAX_IMAGES_PER_CLASS", 3)
-    with pytest.warns(UserWarning, match="leaves out 6 images past the first"):
-        small_net().adapt(*stripes(5), verbose=0)
+def test_a_large_class_is_sampled_alike_in_any_order(monkeypatch):
+    monkeypatch.setattr(examples, "MAX_IMAGES_PER_CLASS", 4)
+    first, turned = selected(), selected(IMAGES[::-1], labels=LABELS[::-1])
+    drawn = sorted(numbers(first, first.clean))
+    assert drawn == sorted(numbers(turned, turned.clean)) and len(drawn) == 8 < drawn[-1]
+    assert sorted(first.pixels.stack(range(8), 0).max(axis=(1, 2, 3))) == drawn
+
+
+def test_augmented_images_keep_their_share_among_many_others():
+    rng, clean = np.random.default_rng(0), [Example(n, n // 300, n % 5 == 0) for n in range(30_000)]
+    copies = [Example(-n, n % 100, n % 5 == 0, augment.PASTED, original=n) for n in range(2000)]
+    split = split_examples(FeatureDataset(None, clean, [], [], copies), make_recipe("auto"), rng)
+    assert Counter(e.kind for e in split.validation) == {"clean": 600, augment.PASTED: 400}
+    drawn = examples.with_augmented_share(clean + copies, rng)
+    assert Counter(e.kind for e in drawn) == {"clean": 2000, augment.PASTED: 2000}
+    assert np.ptp(np.bincount([e.label for e in drawn])) == 0
+    assert max(e.row % 300 for e in drawn) > 250
+
+
+def test_a_head_that_cannot_be_adapted_in_memory_is_refused_at_once(monkeypatch):
+    model = small_net()
+    size = 4 * sum(math.prod(head.mixture.mixtures.shape) for head in model.heads)
+    monkeypatch.setattr("comp_keras.compnet.head.memory_limit", lambda: 4 * size)
+    monkeypatch.setattr(FeatureStore, "extend", None)  # No feature is computed.
+    with pytest.raises(ValueError, match=r"GB of memory.*num_mixtures"):
+        model.adapt(*stripes(5), verbose=0)
 
 
 def test_only_the_backgrounds_that_are_used_are_read():

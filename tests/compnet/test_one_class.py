@@ -59,6 +59,16 @@ def test_the_commands_take_it(disc_photos, tmp_path, capsys):
     options = ["--classes", NAMES[0], "--recipe", "paper", "--epochs", 0]
     run("train", labels, "--backbone", tmp_path / "cnn.keras", "--out", saved, *options)
     assert keras.saving.load_model(saved).class_names == NAMES[:1]
-    figures = json.loads(run("evaluate", saved, labels, "--json", "--report", tmp_path / "report"))
-    assert figures["accuracy"] == 1 and (tmp_path / "report" / "index.html").exists()
+    figures = json.loads(
+        run(
+            "evaluate",
+            saved,
+            labels,
+            "--json",
+            "--with-training-images",
+            "--report",
+            tmp_path / "report",
+        )
+    )
+    assert figures["accuracy"] is None and (tmp_path / "report" / "index.html").exists()
     run("export", saved, tmp_path / "m.onnx", "--format", "onnx")  # It checks its own outputs.

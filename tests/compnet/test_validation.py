@@ -6,6 +6,8 @@ import keras
 import numpy as np
 import pytest
 
+import comp_keras as ck
+from comp_keras.cli.before_after import hold_out
 from comp_keras.cli.verdict import comparison, verdict
 from comp_keras.compnet.auto.augment import PASTED, THIN
 from comp_keras.compnet.auto.calibration import HeadOutputs
@@ -13,20 +15,23 @@ from comp_keras.compnet.auto.linear_term import pool_examples, tuned_probe
 from comp_keras.compnet.auto.validation import compare, validate
 from comp_keras.compnet.examples import Example
 from comp_keras.compnet.feature_store import FeatureStore
-from tests.helpers import NAMES, small_net, stripes
+from comp_keras.compnet.holding_out import with_held_out_marks
+from comp_keras.data.repeats import thumbnails
+from tests.helpers import NAMES, small_net, stripes, write_images
 
 
 def planted(repeats):
     """Two classes that a probe tells apart. The first held-out images repeat training images."""
     rng, labels = np.random.default_rng(0), np.tile([0, 1], 40)
     features = rng.normal(size=(80, 1, 1, 64)) + 3 * labels[:, None, None, None]
-    features[60 : 60 + repeats] = features[:repeats]
     store = FeatureStore(lambda maps: [maps], 1)
     store.extend(np.concatenate([features, -features[60:] + 3, features[60:]]))
-    clean = [Example(row, labels[row], row >= 60) for row in range(80)]
+    clean = [
+        Example(row, labels[row], row >= 60, repeats=60 <= row < 60 + repeats) for row in range(80)
+    ]
     # The painted copies look like the other class.
     copies = [
-        Example(e.row + shift, e.label, True, kind, original=e.row)
+        Example(e.row + shift, e.label, True, kind, original=e.row, repeats=e.repeats)
         for kind, shift in ((PASTED, 20), (THIN, 40))
         for e in clean[60:]
     ]
@@ -34,8 +39,7 @@ def planted(repeats):
     logits = np.eye(2)[[e.label for e in examples]]
     logits[[0, 19]] = logits[[0, 19], ::-1]  # The model is wrong on two clean images.
     images, outputs = pool_examples(store, clean), HeadOutputs(examples, logits, None)
-    pooled, training = pool_examples(store, examples), images.where(~images.held_out)
-    return validate(outputs, pooled, tuned_probe(images), training, 0)
+    return validate(outputs, pool_examples(store, examples), tuned_probe(images))
 
 
 def test_each_side_gets_its_own_accuracy():
@@ -45,13 +49,48 @@ def test_each_side_gets_its_own_accuracy():
     assert [(own["model"], own["images"]) for own in found["classes"]] == [(0.9, 10)] * 2
 
 
-@pytest.mark.parametrize(("repeats", "left_out"), [(0, 0), (4, 4), (16, 10)])
-def test_repeats_and_their_copies_are_left_out_but_half_stay(repeats, left_out):
-    found = planted(repeats)
-    assert found["repeats"] == {"found": repeats, "left_out": left_out}
-    assert found["clean"]["images"] == found["occluded"]["images"] == 20 - left_out
-    if repeats == 4:
-        assert found["clean"]["model"] == 15 / 16
+def test_repeats_and_their_copies_are_left_out():
+    found = planted(4)
+    assert found["repeats"] == {"found": 4, "left_out": 4}
+    assert (found["clean"]["model"], found["occluded"]["images"]) == (15 / 16, 16)
+    assert planted(20)["clean"] is None
+
+
+def frames(scenes, count):
+    """Returns `count` noisy frames of each scene, and the scene's number for each."""
+    rng, numbers = np.random.default_rng(0), np.repeat(np.arange(scenes), count)
+    pictures = np.kron(rng.uniform(20, 230, (scenes, 4, 4, 3)), np.ones((1, 8, 8, 1)))
+    return pictures[numbers] + rng.normal(0, 2, (len(numbers), 32, 32, 3)), numbers
+
+
+@pytest.mark.parametrize("blind_to", ["pixels", "features"])
+def test_the_frames_of_a_scene_stay_on_one_side(blind_to):
+    images, scenes = frames(30, 4)
+    noise = np.random.default_rng(1).normal(size=(120, 1, 1, 48))
+    features = images[:, ::8, ::8].reshape(noise.shape) if blind_to == "pixels" else noise
+    store = FeatureStore(lambda maps: [maps], 1)
+    examples = [Example(row, scenes[row] % 2, False, key=row) for row in store.extend(features)]
+    small = noise[:, 0, 0] if blind_to == "pixels" else thumbnails(images)
+    marked = with_held_out_marks(examples, small, store)
+    held_out = np.bincount(scenes, [example.held_out for example in marked])
+    assert sorted(held_out) == [0] * 24 + [4] * 6 and not any(e.repeats for e in marked)
+
+
+def test_teach_holds_out_whole_scenes_or_nothing(tmp_path):
+    for scenes, count, expected in ((30, 4, {0, 4}), (2, 60, None)):
+        images, numbers = frames(scenes, count)
+        folder = write_images(tmp_path / str(scenes), images.astype("uint8"), numbers % 2)
+        held_out = hold_out(ck.data.ImageFolder(folder), None, False, 0)[1]
+        rows = held_out and [int(path.stem) for path in held_out.paths]
+        assert (rows and set(np.bincount(numbers[rows], minlength=scenes))) == expected
+
+
+def test_a_class_of_one_scene_is_calibrated_but_not_measured():
+    (images, labels), model = stripes(10), small_net("quick", class_names=NAMES, layers="pool2")
+    images[labels == 2] = frames(1, 10)[0]
+    model.adapt(images, labels, verbose=0)
+    assert model.calibrated and model.validation["classes"][NAMES[2]] is None
+    assert f"too few or too alike: {NAMES[2]}." in verdict(model)
 
 
 def test_copies_of_one_image_do_not_narrow_the_margin():
@@ -90,7 +129,7 @@ def test_adapt_ends_with_a_verdict_that_is_saved(tmp_path, capsys):
     assert found["occluded"]["images"] == found["clean"]["images"]
     assert found["occluded"]["model"] > 0.8
     assert "too few images" in verdict(model) and "100.0%" in verdict(model)
-    assert "Painted occluders flatter" in verdict(model)
+    assert "painted occluders" not in verdict(model).lower()
     model.save(tmp_path / "m.keras")
     assert keras.saving.load_model(tmp_path / "m.keras").validation == found
     model.load_weights(tmp_path / "m.keras")

@@ -134,14 +134,38 @@ def test_boxes_and_masks_follow_the_exif_rotation(orientation, tmp_path):
         assert bool(photos.assumed) == (1 < orientation < 5)
 
 
-def test_a_wrong_stated_size_is_reported_and_boxes_of_a_larger_image_are_left_out(tmp_path):
-    writers.label_img(tmp_path, OBJECTS)
-    write(tmp_path / "a.xml", writers.voc_xml(OBJECTS["a"], (0, 0)))
-    write(tmp_path / "z.xml", writers.voc_xml(OBJECTS["z"], (48, 64)))
-    write(tmp_path / "empty.xml", writers.voc_xml([("car", (5, 5, 700, 300))], (400, 800)))
+def test_labels_are_scaled_from_their_stated_size_unless_it_cannot_be_right(tmp_path):
+    stated = {"none": (0, 0), "small": (20, 40), "large": (400, 800), "other": (48, 64)}
+    writers.images(tmp_path, [*stated, "exceeded"])
+    for stem, size in stated.items():
+        write(tmp_path / f"{stem}.xml", writers.voc_xml([("car", (10, 5, 30, 15))], size))
+    write(tmp_path / "exceeded.xml", writers.voc_xml([("car", (10, 5, 70, 35))], (10, 20)))
     photos = read_boxes(tmp_path)
-    assert as_objects(photos) == BOXED
-    assert (photos.skipped.total(), photos.assumed.total()) == (1, 1)
+    assert {photo.path.stem: photo.boxes[0].tolist() for photo in photos} == {
+        "none": [10, 5, 30, 15],
+        "small": [20, 10, 60, 30],
+        "large": [1, 0.5, 3, 1.5],
+        "exceeded": [10, 5, 70, 35],
+    }
+    assert photos.skipped.total() == 1
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_mask_is_scaled_and_turned_with_its_box_and_can_be_moved_back(orientation, tmp_path):
+    pixels, exif = np.zeros((80, 160), "uint8"), Image.Exif()
+    pixels[10:30, 20:60], pixels[30:50, 20:40], exif[274] = 255, 255, orientation
+    Image.fromarray(pixels).save(tmp_path / "a.jpg", exif=exif, quality=100)
+    encoded = mask_tools.encode(np.asfortranarray(pixels[::2, ::2] // 255))
+    entry = {
+        "bbox": [10, 5, 20, 20],
+        "segmentation": {**encoded, "counts": encoded["counts"].decode()},
+    }
+    (photo,) = read_boxes(one_coco_photo(tmp_path, entry))
+    back = photo.reframing.inverse
+    assert back.box(photo.boxes[0]) == (10, 5, 30, 25)
+    assert back.mask(photo.run_lengths[0])["counts"] == encoded["counts"]
+    if orientation not in (2, 3, 4):  # Those leave the size as it is, so labels count as upright.
+        assert_array_equal(photo.masks[0], photo.read()[..., 0] > 128)
 
 
 def test_a_name_that_fits_another_photo_or_several_is_not_guessed(tmp_path):
@@ -302,7 +326,8 @@ def test_names_that_are_typed_a_little_differently(tmp_path):
     text = path.read_text("utf-8").replace(" v1", "\N{NO-BREAK SPACE}v1").replace("car", "Car", 1)
     photos = read_boxes(write(path, text))
     assert as_objects(photos).keys() == BOXED.keys()
-    assert "spelled almost alike stay apart, such as 'Car', 'car'" in photos.summary()
+    assert photos.class_names == CLASSES
+    assert read_boxes(path, classes=["Car", "car"]).counts()["Car"] == 1
 
 
 def test_nothing_in_a_data_file_is_run(tmp_path):

@@ -59,6 +59,27 @@ def test_supporting_parts_are_the_classs_own_and_lie_beside_the_occluder(explain
 
 
 @pytest.mark.slow
+def test_the_parts_claim_only_their_share_of_the_decision(adapted, explainer):
+    images, labels = stripes(3)
+    heads_alone = small_net(layers="pool2", occlusion_prior=0.1)
+    heads_alone.adapt(images, labels, verbose=0)
+    figure = ck.Explainer(heads_alone, (images, labels), verbose=False).plot_prediction(images[0])
+    assert "parts made 100% of the lead" in figure.axes[0].get_title()
+
+    # On a clear image, the linear term leaves the heads only this factor.
+    assert adapted.explain(images[:1])["hidden_share"][0] < 0.1
+    factor, finest = 1 - adapted.linear_term.blend_weights[0], adapted.sublayers.finest_first[0]
+    prediction = adapted.classify(adapted.features(images[:1]))
+    rival, best = np.argsort(prediction.probabilities[0])[-2:]
+    scores = np.asarray(adapted.heads[finest].temperature * prediction.head_scores[finest].scores)[
+        0
+    ]
+    lead = np.log(prediction.probabilities[0, best] / prediction.probabilities[0, rival])
+    title = explainer.plot_prediction(images[0]).axes[0].get_title()
+    shown = float(title.split("parts made ")[1].split("%")[0])
+    assert shown == pytest.approx(100 * factor * (scores[best] - scores[rival]) / lead, abs=2)
+
+
 def test_images_of_differing_shapes_and_a_model_without_preprocessing():
     images = [*stripes(1, (32, 48))[0], *stripes(1, (56, 32))[0]]
     data = ck.data.ImageArrays(images, [0, 1, 2] * 2, NAMES)

@@ -1,9 +1,12 @@
+import math
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from comp_keras.data.photos import Photo
-from comp_keras.evaluation.outcomes import MultiLabelOutcomes, mark_of
+from comp_keras.evaluation.audit import Place
+from comp_keras.evaluation.outcomes import MultiLabelOutcomes, Outcomes, mark_of
 from comp_keras.evaluation.photo_plot import box_thumbnail
 
 
@@ -37,3 +40,15 @@ def test_a_thumbnail_keeps_the_box_on_its_object_and_lets_the_photo_go():
     rows, columns = np.nonzero(pixels[..., 0])
     assert np.abs(box - (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)).max() < 1.5
     assert pixels.base is None and max(pixels.shape) <= 600
+
+
+def test_the_hidden_share_is_scored_where_the_labels_have_a_visibility():
+    outcomes = Outcomes(["only"])
+    for found, true in ((0.1, 0), (0.3, 0.5), (0.9, math.nan)):
+        outputs = {"probabilities": np.ones(1), "hidden_share": np.float32(found)}
+        outcomes.add(Place(Path("a.jpg")), 0, outputs, None, true_share=true)
+    summary = outcomes.summary()
+    assert math.isnan(summary["accuracy"]) and "classes" not in summary
+    assert summary["hidden_share"] == pytest.approx(
+        {"objects": 2, "mean_error": 0.15, "of_whole": 0.1}
+    )

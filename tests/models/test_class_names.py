@@ -1,11 +1,13 @@
 """A data set's classes reach the model by name, or the data set is refused."""
 
+import h5py
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import comp_keras as ck
+from comp_keras.core.saved_files import FEEDING, FORMAT_VERSION, decoded, encoded
 from comp_keras.models.fit_data import class_names_for, read_labelled
 from tests.helpers import (
     NAMES,
@@ -127,3 +129,29 @@ def test_a_weights_file_brings_what_a_new_model_has_not_learned(name, tmp_path):
     second.load_weights(tmp_path / name)
     assert (second.class_names, second.resizing, second.image_size) == (NAMES, "bilinear", (16, 16))
     np.testing.assert_array_equal(second(IMAGES), first(IMAGES))
+
+
+def test_a_weights_file_must_fit_the_models_classes_and_brings_its_record(tmp_path):
+    def taught(names):
+        return ck.teach_compositionality(tiny_classifier(), class_names=names, preprocess="raw")
+
+    folder, path = (
+        ck.data.ImageFolder(write_folder(tmp_path / "data", 2)),
+        tmp_path / "m.weights.h5",
+    )
+    (first := taught(NAMES)).fit(folder.dataset(16).prefetch(1), verbose=0)
+    first.save_weights(path)
+    other = taught(NAMES[::-1])
+    before = other.get_weights()
+    with pytest.raises(ValueError, match="has the classes"):
+        other.load_weights(path)
+    assert all(map(np.array_equal, before, other.get_weights()))
+    for names in (None, [name.upper() for name in NAMES]):
+        (other := taught(names)).load_weights(path)
+        assert other.class_names == (names or NAMES)
+        assert other.count_training_files(folder.paths) == 6
+    with h5py.File(path, "a") as file:
+        feeding = decoded(file["vars"].pop(FEEDING)) | {"format_version": FORMAT_VERSION + 1}
+        file["vars"][FEEDING] = encoded(feeding)
+    with pytest.raises(ValueError, match="Upgrade comp_keras"):
+        other.load_weights(path)

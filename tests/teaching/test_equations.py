@@ -147,8 +147,13 @@ def test_masks_never_reach_the_unmasked_pass(variant):
 
 def test_the_default_lambda_ignores_the_scale_of_large_activations():
     def compositional_loss(scale, multi_label=False):
+        start = keras.initializers.Constant(scale / 3)
         base = keras.Sequential(
-            [keras.Input((8, 8, 3)), layers.Rescaling(scale, name="a"), layers.MaxPool2D(name="b")]
+            [
+                keras.Input((8, 8, 3)),
+                layers.Conv2D(3, 1, kernel_initializer=start, name="a"),
+                layers.MaxPool2D(name="b"),
+            ]
         )
         taught = ck.teach_compositionality(
             base, layers=["a", "b"], num_classes=3, multi_label=multi_label, mask_shrink="area"

@@ -3,11 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from comp_keras.compnet.amodal.grid import paste_mask
+from comp_keras.compnet.amodal.grid import MASK_SIDE, paste_mask
 from comp_keras.compnet.amodal.pipeline import LEAST_SIDE, clipped
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.checks import as_size
+from comp_keras.data.masks import box_window
 from comp_keras.data.photos import MAX_BOXES
 
 MIN_SCORE = 0.25  # The default of most detectors' own tools.
@@ -56,6 +58,23 @@ def read_detections(boxes: Any, size: Size) -> Detections:
     corners = np.minimum(inside[~has_pixels, :2], np.subtract(size[::-1], 1))
     inside[~has_pixels] = np.hstack([corners, corners + 1])
     return Detections(inside, np.where(has_pixels, scores, -np.inf))
+
+
+def read_masks(masks: Any, boxes: Array, size: Size) -> Array:
+    """Turn a photo's (N, H, W) masks into the (N, S, S) masks of its checked boxes."""
+    masks = np.asarray(masks.cpu() if hasattr(masks, "cpu") else masks)
+    if masks.shape != (len(boxes), *size) and (masks.size or len(boxes)):
+        raise ValueError(
+            f"`masks` must have shape {(len(boxes), *size)}, one for each box at the image's size, "
+            f"but has {masks.shape}. Resize them, or leave them out."
+        )
+    shrunk = np.zeros((len(boxes), MASK_SIDE, MASK_SIDE), "float32")
+    for row, (mask, box) in enumerate(zip(masks, boxes, strict=True)):
+        rows, columns = window = box_window(box)
+        inside = tuple((box - [columns.start, rows.start] * 2).tolist())
+        image = Image.fromarray((mask[window] > 0.5).astype("float32"))
+        shrunk[row] = image.resize((MASK_SIDE,) * 2, Image.Resampling.BOX, inside)
+    return shrunk
 
 
 def paste_masks(masks: Any, boxes: Any, size: Size) -> Array:

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from comp_keras.backbones.graph import Graph
 from comp_keras.backbones.preprocessing import RAW, scales_its_input
-from comp_keras.compnet.amodal.detections import MIN_SCORE, read_detections
-from comp_keras.compnet.amodal.grid import enlarge_mask
+from comp_keras.compnet.amodal.detections import MIN_SCORE, read_detections, read_masks
+from comp_keras.compnet.amodal.grid import MASK_SIDE, enlarge_mask
 from comp_keras.compnet.amodal.pipeline import (
     explain_boxes,
     in_batches,
@@ -64,17 +64,21 @@ class PhotoRunner:
         boxes: Array,
         class_id: Array | None = None,
         ignored: Array | None = None,
+        masks: Array | None = None,
     ) -> PhotoExplanation:
         """Explain (N, 4) float32 boxes that lie within an (H, W, channels) image.
 
-        Each box that is `ignored` is explained by itself, and all others together.
+        Each box that is `ignored` is explained by itself, and all others together. `masks` are as
+        in `explain_boxes`.
         """
         class_id = np.full(len(boxes), -1, "int32") if class_id is None else class_id
         ignored = np.zeros(len(boxes), bool) if ignored is None else ignored
+        masks = np.zeros((len(boxes), MASK_SIDE, MASK_SIDE), "float32") if masks is None else masks
         arrays: dict[str, Array] = {}
         together = [] if ignored.size and ignored.all() else [np.flatnonzero(~ignored)]
         for rows in (*together, *np.argwhere(ignored)):
-            for key, values in self._graph_for(image)(image, boxes[rows], class_id[rows]).items():
+            outputs = self._graph_for(image)(image, boxes[rows], class_id[rows], masks[rows])
+            for key, values in outputs.items():
                 is_pairs = key == "in_front"
                 if key not in arrays:
                     shape = (len(boxes), *((len(boxes),) if is_pairs else values.shape[1:]))
@@ -84,12 +88,14 @@ class PhotoRunner:
             arrays.setdefault("familiarity", np.full(len(boxes), np.nan, "float32"))
         return PhotoExplanation({**arrays, "ignored": ignored}, self.image_runner.class_names)
 
-    def run(self, image: Tensor, boxes: Tensor, class_id: Tensor = None) -> dict[str, Tensor]:
+    def run(
+        self, image: Tensor, boxes: Tensor, class_id: Tensor = None, masks: Tensor = None
+    ) -> dict[str, Tensor]:
         """As calling the runner, but inside a graph. A `class_id` of -1 explains the winner."""
         runner = self.image_runner
         if isinstance(runner.model, CompositionalNet):
             class_id = tf.fill(tf.shape(boxes)[:1], -1) if class_id is None else class_id
-            return explain_boxes(runner.model, image, boxes, class_id, runner)
+            return explain_boxes(runner.model, image, boxes, class_id, runner, masks)
         probabilities = in_batches(
             lambda batch: runner(runner.crops(image, batch, 0))["probabilities"], (boxes,)
         )
@@ -107,6 +113,7 @@ class PhotoRunner:
         if (key := (*state, image.dtype, image.shape[2])) not in self._graphs:
             photo = tf.TensorSpec((None, None, image.shape[2]), image.dtype)
             signature = [photo, tf.TensorSpec((None, 4)), tf.TensorSpec((None,), "int32")]
+            signature.append(tf.TensorSpec((None, MASK_SIDE, MASK_SIDE)))
             self._graphs[key] = traced(self.run, input_signature=signature)
         return self._graphs[key]
 
@@ -118,6 +125,7 @@ def explain_photo(
     class_id: Any = None,
     *,
     min_score: float = MIN_SCORE,
+    masks: Any = None,
 ) -> dict[str, Array]:
     """Classify the objects of a photo, and tell what is visible of each and which is in front.
 
@@ -133,6 +141,8 @@ def explain_photo(
         class_id: One class number, or one per box, to explain instead of the winners.
         min_score: A detection with a lower score is ignored. So is a duplicate, which has an IoU
             over 0.8 with a box that scores higher. A box without a score is never ignored.
+        masks: (N, height, width) visible masks from a segmenter or from labels, which then replace
+            the model's own. It defaults to the `mask` of `boxes`. An empty mask counts as none.
 
     Returns:
         `class_id` (N,), `probabilities` (N, classes) and `familiarity` (N,), as from `explain`.
@@ -162,9 +172,12 @@ def explain_photo(
     ignored = detections.ignored(check_between("min_score", min_score, 0, 1, closed=True))
     if model not in _RUNNERS or _RUNNERS[model].image_runner.resizing != model.resizing:
         _RUNNERS[model] = PhotoRunner(ImageRunner(weakref.proxy(model), from_files=False))
-    arrays = _RUNNERS[model](
-        pixels, detections.boxes, _class_ids(class_id, len(ignored), model), ignored
-    )
+    if masks is None and hasattr(boxes, "xyxy"):
+        masks = getattr(boxes, "mask", None)
+    if masks is not None:
+        masks = read_masks(masks, detections.boxes, pixels.shape[:2])
+    class_id = _class_ids(class_id, len(ignored), model)
+    arrays = _RUNNERS[model](pixels, detections.boxes, class_id, ignored, masks)
     return PhotoExplanation(arrays, model.class_names)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from comp_keras.compnet.amodal.grid import FINE, MASK_SIDE
+from comp_keras.compnet.amodal.grid import FINE, GRID, MASK_SIDE, cells_of
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.data.resizing import MARGIN
 
@@ -27,6 +27,9 @@ _PERSPECTIVE_STEP = 0.1  # The fraction of two boxes' height at which a differen
 _DOUBT_OF_GROUND = 2.3  # The log odds against a ground plane, before any pair of boxes is seen.
 _LEAST_OVERLAP = 0.002  # Shapes that share a smaller fraction of a box say little about order.
 LIKELY = 0.75  # From this probability up, an object is reported as being in front.
+_UNSURE = 0.7  # This and the next two were set by hand.
+_LEAST_CONTACT = 0.25  # Masks touch if this much of a cell of one lies beside the other.
+_BOX_TOLERANCE = 0.02  # Boxes meet if their gap is under this fraction of a side.
 
 # The amodal masks.
 _UNBOXED_OCCLUDER = 0.15  # The prior probability that something without a box hides a point.
@@ -118,6 +121,29 @@ def depth_order(
 
     behind, meet = for_each(boxes, evidence_of_being_behind, (tf.TensorSpec((None,)),) * 2)
     return tf.sigmoid(tf.transpose(behind) - behind + meet * perspective(boxes, class_id))
+
+
+def where_touching(in_front: Tensor, visible: Tensor, boxes: Tensor) -> Tensor:
+    """Keep the (N, N) order only of objects that touch.
+
+    If two boxes lie apart it becomes 0.5. If only the masks do, which may be their error, it is
+    kept too unsure to be reported.
+    """
+
+    def contact(near: Neighbours) -> tuple[Tensor, Tensor]:
+        theirs = tf.nn.max_pool2d(near.view(visible, GRID)[..., None], 3, 1, "SAME")
+        cells = tf.linalg.matvec(
+            tf.reshape(theirs, (-1, GRID**2)), cells_of(visible[near.row][None])[0]
+        )
+        box = boxes[near.row]
+        gaps = tf.maximum(near.boxes[:, :2] - box[2:], box[:2] - near.boxes[:, 2:])
+        meets = tf.reduce_all(gaps <= _BOX_TOLERANCE * (box[2:] - box[:2]), axis=1)
+        return near.scatter(cells), near.scatter(tf.cast(meets, "float32"))
+
+    pairs = for_each(boxes, contact, (tf.TensorSpec((None,)),) * 2, in_crop=True)
+    cells, meets = (tf.maximum(x, tf.transpose(x)) for x in pairs)
+    reach = meets * tf.where(cells >= _LEAST_CONTACT, 0.5, _UNSURE - 0.5)
+    return tf.clip_by_value(in_front, 0.5 - reach, 0.5 + reach)
 
 
 def hidden_by(explanation: Mapping[str, Array], row: int) -> list[int]:

@@ -129,6 +129,7 @@ def explain_boxes(
     boxes: Tensor,
     class_id: Tensor,
     runner: ImageRunner,
+    masks: Tensor = None,
 ) -> dict[str, Tensor]:
     """Return the outputs that `output_specs` lists.
 
@@ -138,11 +139,13 @@ def explain_boxes(
         boxes: (N, 4) boxes within the image, none of them empty. N may be 0.
         class_id: (N,) classes to explain, or -1 for the winner.
         runner: Cuts the crops, and turns them into what the model takes.
+        masks: (N, S, S) visible masks to use instead of our own. One of zeros stands for none.
     """
     count = tf.shape(boxes)[0]
     spare = tf.cast(count == 0, "int32")  # The loops need a box, so a photo without any gets one.
     boxes = tf.concat([boxes, tf.tile([[0.0, 0.0, 1.0, 1.0]], (spare, 1))], axis=0)
     class_id = tf.pad(class_id, [[0, spare]])
+    masks = None if masks is None else tf.pad(masks, [[0, spare], [0, 0], [0, 0]])
 
     def lay_out(near: Neighbours) -> CellLayout:
         return layout_of(boxes[near.row], near.boxes, tf.shape(image)[:2])
@@ -150,7 +153,7 @@ def explain_boxes(
     layout = for_each(boxes, lay_out, CellLayout(_CELLS, _CELLS), in_crop=True)
     segment = functools.partial(segment_boxes, model, runner, image)
     alone = in_batches(segment, (boxes, layout, class_id))
-    outputs = resolve_overlaps(model.sublayers, alone, boxes, class_id)
+    outputs = resolve_overlaps(model.sublayers, alone, boxes, class_id, masks)
     outputs["in_front"] = outputs["in_front"][:, :count]
     return {
         key: tf.ensure_shape(outputs[key][:count], spec.shape)
@@ -198,11 +201,21 @@ def segment_boxes(
 
 
 def resolve_overlaps(
-    sublayers: Sublayers, alone: BoxPredictions, boxes: Tensor, class_id: Tensor
+    sublayers: Sublayers,
+    alone: BoxPredictions,
+    boxes: Tensor,
+    class_id: Tensor,
+    given: Tensor = None,
 ) -> dict[str, Tensor]:
     """Turn what each crop shows by itself into the outputs for the whole photo."""
+
+    def unless_given(masks: Tensor) -> Tensor:
+        if given is None:
+            return masks
+        return tf.where(tf.reduce_max(given, (1, 2), keepdims=True) > 0, given, masks)
+
     reasoning = _reasoning(sublayers)
-    visible = overlaps.sharpened(overlaps.compete(alone.mask, boxes))
+    visible = unless_given(overlaps.sharpened(overlaps.compete(unless_given(alone.mask), boxes)))
     in_front = reasoning.depth_order(alone, visible, boxes)
 
     def covered_by_neighbours(near: Neighbours) -> Tensor:
@@ -210,7 +223,8 @@ def resolve_overlaps(
         return greatest(ahead * near.view(visible))
 
     covered = for_each(boxes, covered_by_neighbours, _MASK)
-    visible *= 1 - tf.nn.relu(2 * covered - 1)  # A neighbour that is in front keeps what it shows.
+    # A neighbour that is in front keeps what it shows.
+    visible = unless_given(visible * (1 - tf.nn.relu(2 * covered - 1)))
     shown_by_neighbours = for_each(
         boxes,
         lambda near: greatest(near.view(visible, GRID)),
@@ -223,6 +237,7 @@ def resolve_overlaps(
     scene = _Scene(boxes, classes["class_id"], visible, covered, in_front)
     amodal, share = reasoning.hidden_parts(alone, scene)
     masks = {"visible": visible, "shape": amodal}
+    in_front = overlaps.where_touching(in_front, visible, boxes)
     return {**classes, **masks, "hidden_share": share, "in_front": in_front}
 
 

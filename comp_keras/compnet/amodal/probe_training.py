@@ -19,7 +19,7 @@ from sklearn.linear_model import Ridge
 
 from comp_keras.compnet.amodal import overlaps, probes
 from comp_keras.compnet.amodal.foreground import ForegroundSegmenter
-from comp_keras.compnet.amodal.grid import GRID, IN_BOX, MASK_SIDE, CellLayout, cells_of
+from comp_keras.compnet.amodal.grid import GRID, IN_BOX, MASK_SIDE, BoxInfo, CellLayout, cells_of
 from comp_keras.compnet.amodal.heaps import Cutout, Heap, as_ground, compose_heap, cut_out
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead, stored_crops, stored_specs
 from comp_keras.compnet.amodal.training_crops import CropStream, crop_layout
@@ -57,6 +57,7 @@ class Scene(NamedTuple):
     boxes: Array
     labels: Array  # (N,) int32
     visible: Array  # (N, S, S)
+    infos: Sequence[BoxInfo] = ()  # For a real photo.
 
 
 def heap_count(num_augmented: int) -> int:
@@ -100,8 +101,9 @@ class ProbeTrainer:
         if (accuracy := self._fit_order(heaps)) < _LEAST_ACCURACY:
             progress.note("The features do not tell what is in front, so shapes will decide.")
             return
-        self._fit_share(heaps)
-        self._fit_ground_weight(accuracy)
+        photos = list(self._real_scenes())
+        self._fit_share(heaps, photos)
+        self._fit_ground_weight(photos, accuracy)
         self.layer.flag.assign(1)
 
     def _cut_out_whole_objects(self, masks: Mapping[int, Array]) -> list[Cutout]:
@@ -186,16 +188,16 @@ class ProbeTrainer:
         self.layer.order_kernel.assign(kernels.T * scales)
         return (np.sum(votes @ scales > 0) + 1) / (len(votes) + 2)
 
-    def _fit_share(self, heaps: list[tuple[Heap, Scene]]) -> None:
+    def _fit_share(self, heaps: list[tuple[Heap, Scene]], photos: list[Scene]) -> None:
         inputs = np.concatenate([self._share_inputs(*self._arguments(scene)) for _, scene in heaps])
         shares = np.concatenate([heap.hidden_share for heap, _ in heaps])
         regression = Ridge(_SHARE_PENALTY).fit(inputs, shares)
         self.layer.share_kernel.assign(regression.coef_)
         self.layer.share_bias.assign(regression.intercept_)
 
-    def _fit_ground_weight(self, accuracy: float) -> None:
+    def _fit_ground_weight(self, photos: list[Scene], accuracy: float) -> None:
         agreements = [np.zeros(0)]
-        for scene in self._real_scenes():
+        for scene in photos:
             votes, touch = map(np.asarray, self._evidence(*self._arguments(scene)))
             lowness = np.asarray(probes.lowness(scene.boxes))
             agreements.append((np.sign(votes) * lowness)[np.triu(touch > 0.9, 1)])
@@ -203,19 +205,20 @@ class ProbeTrainer:
         self.layer.ground_weight.assign(weight * min(1, weight / _RELIABLE_GROUND))
 
     def _real_scenes(self) -> Iterator[Scene]:
-        """Yield training photos with several objects. Their features are in the store already."""
+        """Yield training photos. Their features are in the store already."""
         by_photo: dict[Photo, list[Example]] = defaultdict(list)
         for example in (*self.subset.clean, *self.subset.difficult):
             assert example.box is not None
             by_photo[example.box.photo].append(example)
         seen = 0
         for photo, examples in by_photo.items():
-            if len(examples) > 1 and seen < _MOST_REAL_OBJECTS:
+            if seen < _MOST_REAL_OBJECTS:
                 examples, seen = examples[:_MOST_PER_PHOTO], seen + len(examples[:_MOST_PER_PHOTO])
                 infos = [example.box for example in examples if example.box]
                 boxes, rows = photo.boxes[[info.row for info in infos]], [e.row for e in examples]
                 labels, layouts = [e.label for e in examples], [info.layout for info in infos]
-                yield self._scene(rows, boxes, labels, layouts, self._crop(photo.read(), boxes))
+                scene = self._scene(rows, boxes, labels, layouts, self._crop(photo.read(), boxes))
+                yield scene._replace(infos=infos)
 
     def _scene(
         self,

@@ -24,7 +24,7 @@ from comp_keras.compnet.amodal.grid import (
     CellLayout,
     cells_of,
 )
-from comp_keras.compnet.auto.calibration import HeadOutputs, run_heads
+from comp_keras.compnet.auto.calibration import run_heads
 from comp_keras.compnet.auto.linear_models import logistic_regression
 from comp_keras.compnet.auto.search import Split, cross_entropy
 from comp_keras.compnet.base_layers import Addition, value_now
@@ -35,7 +35,7 @@ from comp_keras.compnet.examples import (
     Example,
     FeatureDataset,
     TrainingSubset,
-    first_of_each_class,
+    some_of_each_class,
 )
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.head import CompositionalHead
@@ -128,7 +128,7 @@ def fit_class_masks(
     (side, side) masks, by their object's row in the feature store.
     """
     store, examples = subset.store, subset.with_pixels
-    layer.mean.assign(_mean_feature(layer, store, first_of_each_class(examples, _IMAGES_FOR_MEAN)))
+    layer.mean.assign(_mean_feature(layer, store, some_of_each_class(examples, _IMAGES_FOR_MEAN)))
     for _ in progress.track(range(2), 2):
         masks = _masks(layer, subset)
         layer.foreground_weights.assign(_fit_foreground_weights(layer, store, examples, masks))
@@ -151,11 +151,8 @@ def fit_box_classifier(
     validation_heads: Sequence[CompositionalHead],
     dataset: FeatureDataset,
     split: Split,
-) -> HeadOutputs:
-    """Fit the classifier without the held-out images, the blend on those, and then refit on all.
-
-    Returns the outputs for the held-out examples, with the blended logits from before the refit.
-    """
+) -> None:
+    """Fit the classifier without the held-out images, the blend on those, and then refit on all."""
     examples = [example for example in dataset.examples if example.box]
     means = _own_means(layer, dataset.store, examples)
     labels = np.array([example.label for example in examples])
@@ -177,9 +174,6 @@ def fit_box_classifier(
     kernel, bias = logistic_regression([means], labels, weights)
     layer.kernel.assign(kernel)
     layer.bias.assign(bias)
-    return outputs._replace(
-        logits=blend_logits(outputs.logits, linear, outputs.stats.occluded, blend)
-    )
 
 
 def _mean_feature(

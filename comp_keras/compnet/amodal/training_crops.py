@@ -12,7 +12,7 @@ from PIL import Image
 
 from comp_keras.compnet.amodal.grid import MASK_SIDE, BoxInfo, CellLayout, layout_of
 from comp_keras.compnet.batches import Batch
-from comp_keras.compnet.examples import HELD_OUT_EVERY
+from comp_keras.compnet.holding_out import HELD_OUT_EVERY
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.sequences import batched, stable_key
 from comp_keras.core.tensors import BATCH_SIZE, traced

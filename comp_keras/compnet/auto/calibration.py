@@ -24,10 +24,10 @@ from comp_keras.compnet.base_layers import Addition, value_now
 from comp_keras.compnet.examples import (
     CLEAN,
     HEAD_BATCH_SIZE,
-    HELD_OUT_EVERY,
     Example,
     FeatureDataset,
-    first_of_each_class,
+    some_of_each_class,
+    with_augmented_share,
 )
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.head import (
@@ -37,6 +37,7 @@ from comp_keras.compnet.head import (
     summed_logits,
     view_of_class,
 )
+from comp_keras.compnet.holding_out import HELD_OUT_EVERY
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.tensors import never_zero, traced, unit_length
 
@@ -207,11 +208,11 @@ def calibrate(
     heads. Then the training images have to serve, and None is returned.
     """
     _warn_if_rough([example.label for example in dataset.clean])
+    examples = with_augmented_share(dataset.examples, np.random.default_rng(0))
     if not validation_heads:
-        everything = run_heads(heads, dataset.store, dataset.examples)
+        everything = run_heads(heads, dataset.store, examples)
         _fit_calibrator(calibrator, everything, everything)
         return None
-    examples = at_most_per_class(dataset.examples, heads[0].mixture.num_classes)
     outputs = run_heads(heads, dataset.store, examples)
     held_out = run_heads(validation_heads, dataset.store, split.validation)
     _fit_calibrator(calibrator, outputs.where(~outputs.column("held_out")), held_out)
@@ -220,10 +221,10 @@ def calibrate(
 
 
 def at_most_per_class(examples: Sequence[Example], num_classes: int) -> list[Example]:
-    """Keep as many examples as class means and linear classifiers need, held out or not."""
+    """Keep as many examples as the clear classifier needs, held out or not."""
     count = max(_FEWEST_PER_CLASS, _MOST_EXAMPLES // num_classes)
-    held_out = first_of_each_class((e for e in examples if e.held_out), count // HELD_OUT_EVERY)
-    return first_of_each_class((e for e in examples if not e.held_out), count) + held_out
+    held_out = some_of_each_class((e for e in examples if e.held_out), count // HELD_OUT_EVERY)
+    return some_of_each_class((e for e in examples if not e.held_out), count) + held_out
 
 
 def _fit_calibrator(calibrator: Calibrator, training: HeadOutputs, held_out: HeadOutputs) -> None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy.ndimage
 
-from comp_keras.compnet.examples import HELD_OUT_EVERY, ImageFormat, occluders_from
+from comp_keras.compnet.examples import ImageFormat, occluders_from
+from comp_keras.compnet.holding_out import HELD_OUT_EVERY
 from comp_keras.core.aliases import Array, Size
 from comp_keras.data.clutter import blob_mask, smooth_noise, stripes
 from comp_keras.data.occluders import Occluders, whole_size, with_channels

@@ -12,7 +12,12 @@ import tensorflow as tf
 from keras import ops
 
 from comp_keras.compnet.clustering import normalized
-from comp_keras.compnet.examples import HEAD_BATCH_SIZE, Example, example_batches
+from comp_keras.compnet.examples import (
+    HEAD_BATCH_SIZE,
+    Example,
+    example_batches,
+    with_augmented_share,
+)
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.head import CompositionalHead
 from comp_keras.compnet.likelihoods import fit_to_grid
@@ -43,19 +48,16 @@ def refine(
     progress: Progress,
 ) -> None:
     """Train an initialised head's kernels and alpha, and its prior if `fit_prior`, in place."""
-    steps = epochs * len(store.batches([example.row for example in examples], HEAD_BATCH_SIZE))
+    drawn = [with_augmented_share(examples, rng) for _ in range(epochs)]
+    steps = sum(len(store.batches([e.row for e in own], HEAD_BATCH_SIZE)) for own in drawn)
     trainer = _Trainer(head, steps, fit_prior, int(rng.integers(2**31)))
     features = store.spec(layer)
     labels, covered = tf.TensorSpec((None,), "int32"), tf.TensorSpec(features.shape[:3])
     count = min(TRAINED_POSITIONS, math.prod(head.mixture.grid))
     is_known, positions = tf.TensorSpec((None,)), tf.TensorSpec((count,), "int64")
     step = traced(trainer.step, input_signature=[features, labels, covered, is_known, positions])
-    orders = (rng.permutation(len(examples)) for _ in range(epochs))
-    batches = (
-        batch
-        for order in orders
-        for batch in read_ahead(example_batches(store, [examples[n] for n in order], layer))
-    )
+    shuffled = ([own[n] for n in rng.permutation(len(own))] for own in drawn)
+    batches = (x for own in shuffled for x in read_ahead(example_batches(store, own, layer)))
     for batch in progress.track(batches, steps):
         step(*batch, np.resize(rng.permutation(batch.covered[0].size), count))
     trainer.write_back()

@@ -11,7 +11,7 @@ from comp_keras.compnet.examples import (
     Example,
     FeatureDataset,
     example_batches,
-    first_of_each_class,
+    some_of_each_class,
 )
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.head import CompositionalHead
@@ -64,11 +64,20 @@ Scorer = Callable[[Sequence[Example]], Scored]
 
 
 def split_examples(dataset: FeatureDataset, recipe: Recipe, rng: np.random.Generator) -> Split:
-    """Separate the examples that are marked as held out, and keep at most 1,000 of them."""
+    """Separate the examples that are marked as held out, and keep at most 1,000 of them.
+
+    If there are more, the augmented ones get up to two thirds of those places.
+    """
     held_out_images = sum(example.held_out for example in dataset.clean)
     needed = held_out_images and (recipe.open_settings or recipe.calibrated)
     held_out = [example for example in dataset.examples if example.held_out and needed]
-    kept = np.sort(rng.permutation(len(held_out))[:_MOST_VALIDATION_EXAMPLES])
+    order = rng.permutation(len(held_out))
+    is_augmented = np.array([held_out[index].original is not None for index in order], bool)
+    comes_first = is_augmented & (np.cumsum(is_augmented) <= 2 * _MOST_VALIDATION_EXAMPLES // 3)
+    turns = np.concatenate(
+        [order[comes_first], order[~is_augmented], order[is_augmented & ~comes_first]]
+    )
+    kept = np.sort(turns[:_MOST_VALIDATION_EXAMPLES])
     return Split(
         training=[example for example in dataset.examples if not example.held_out],
         clean_training=[example for example in dataset.clean if not example.held_out],
@@ -84,7 +93,7 @@ def search_settings(
     if (classes := initializer.head.mixture.num_classes) == 1:  # Every setting has a loss of 0.
         return starting_settings(recipe)
     per_class = max(_FEWEST_PER_CLASS, _SEARCH_IMAGES // classes)
-    examples = first_of_each_class(split.clean_training, per_class)
+    examples = some_of_each_class(split.clean_training, per_class)
     validation = at_most(_SEARCH_VALIDATION_EXAMPLES, split.validation)
 
     def loss(settings: Settings) -> float:

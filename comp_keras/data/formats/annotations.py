@@ -8,8 +8,9 @@ import contextlib
 import dataclasses
 import io
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, ParseError
@@ -35,6 +36,8 @@ MAX_NORMALIZED = 1.5
 _TOO_DEEP = "is nested far more deeply than labels are. Export it again."
 _DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]{1,50}encoding\s*=\s*["']([\w.-]+)""")
 _THOUSANDS = re.compile(r"[1-9],\d{3}")  # "1,234" could mean 1234 or 1.234.
+_DOTTED_THOUSANDS = re.compile(r"[1-9]\.\d{3}")
+DOTTED = "boxes with a dot that may mark thousands or decimals"
 
 
 @dataclasses.dataclass(slots=True)
@@ -64,6 +67,7 @@ class ImageAnnotations:
     size: Size | None = None  # The height and width that the label file states.
     image_id: int | str | None = None
     split: str | None = None  # The subset that the label file puts it in.
+    embedded_in: Path | None = None  # A label file that holds a copy of the image.
 
 
 @dataclasses.dataclass
@@ -76,6 +80,7 @@ class ParsedLabels:
     class_names: list[str] | None = None  # None if the format has no list of classes.
     category_ids: dict[str, Any] = dataclasses.field(default_factory=dict)
     keeps_unlabelled: bool = False  # Whether images without a label file count as empty photos.
+    may_be_centres: bool = False  # Whether the file does not say that x and y are a box's corner.
     skipped: Tally = dataclasses.field(default_factory=Tally)
     assumed: Tally = dataclasses.field(default_factory=Tally)
 
@@ -177,6 +182,12 @@ def as_number(value: Any) -> float:
         return float(value)
     except (TypeError, ValueError, OverflowError):
         return float("nan")
+
+
+def may_mark_thousands(cells: Sequence[str], row: Iterable[str], separator: str | None) -> bool:
+    """Tell whether a cell such as "1.234" stands in a row whose decimals may have commas."""
+    has_commas = separator == ";" or any("," in x and math.isfinite(as_number(x)) for x in row)
+    return has_commas and any(map(_DOTTED_THOUSANDS.fullmatch, cells))
 
 
 def is_fractional_box(box: Sequence[float]) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from comp_keras.core.aliases import Size
-from comp_keras.core.class_names import canonical_name, folded_name
+from comp_keras.core.class_names import canonical_name, folded_name, one_spelling
 from comp_keras.data.formats.annotations import (
     MAX_NORMALIZED,
     Annotation,
@@ -20,15 +20,18 @@ from comp_keras.data.formats.annotations import (
     ParsedLabels,
     is_fractional_box,
 )
-from comp_keras.data.formats.finding import ImageFinder
+from comp_keras.data.formats.finding import Found, ImageFinder
 from comp_keras.data.formats.run_lengths import polygons_of, to_run_lengths
-from comp_keras.data.images import Header, read_header, turn_upright
-from comp_keras.data.masks import RunLengths, box_window, decode_window, encode_window, mask_box
+from comp_keras.data.images import Header, check_one_white, read_header
+from comp_keras.data.masks import mask_box
 from comp_keras.data.photos import MAX_BOXES, Photo, Photos, Tally
+from comp_keras.data.reframing import Box, Reframing
 
 # Causes of skipping that other modules look for.
 IGNORED = "crowds and DontCare regions"
 OTHER_SIZE = "photos of another size than their boxes were drawn on"
+
+_OVERHANG = 1.1  # Boxes may reach a little past their image's edge. Set by hand.
 
 # The optional fields of an object, and the value of each where only other objects state it.
 _FIELD_DEFAULTS = {
@@ -40,35 +43,52 @@ _FIELD_DEFAULTS = {
 }
 
 
-Box = tuple[float, float, float, float]
+Located = tuple[Path, ImageAnnotations, Header]
 
 
-def assemble(parsed: ParsedLabels, finder: ImageFinder, source: Path) -> Photos:
-    """Build upright photos, from the images that are found and have a valid header."""
+def assemble(
+    parsed: ParsedLabels, finder: ImageFinder, source: Path, kept_apart: Sequence[str] = ()
+) -> Photos:
+    """Build upright photos, from the images that are found and have a valid header.
+
+    Class names that differ only in letter case are joined, unless they are in `kept_apart`.
+    """
     _detect_normalized(parsed)
     located = _locate(parsed, finder)
+    check_one_white(path for path, *_ in located)
     # If one image's stated size is its size before the EXIF rotation, the labelling tool must have
     # ignored the rotation of all images.
     rotation_ignored = any(_states_stored_size(image, header) for _, image, header in located)
-    usable = []
+    # Tools often state a wrong size. Boxes that exceed it, but fit the image, show that.
+    disproved = {(x.size, header.size) for _, x, header in located if _fits_only(x, header.size)}
+    framed = []
     for path, image, header in located:
         _check_box_count(image)
+        if (image.size, header.size) in disproved and not _states_stored_size(image, header):
+            parsed.assumed.add("photos have a stated size that their boxes exceed", image.where)
+            image.size = None
         if frame := _labelled_frame(image, header, rotation_ignored, parsed):
-            annotations = _checked_annotations(image, frame, parsed.skipped)
-            checked = dataclasses.replace(image, annotations=annotations)
-            usable.append((path, header.size, checked))
-    found = {a.name for *_, image in usable for a in image.annotations if not a.ignored}
-    listed = (name.strip() for name in parsed.class_names or sorted(found))
-    names = list(dict.fromkeys(map(canonical_name, listed)))
-    _report_similar_names(names, parsed.assumed)
+            framed.append((path, image, Reframing(frame, header.size)))
+    if parsed.may_be_centres:
+        _refuse_centres([(image, move.source.stored_size) for _, image, move in framed], source)
+    for _, image, move in framed:
+        image.annotations = _checked_annotations(image, move, parsed.skipped)
+    found = [a.name for _, image, _ in framed for a in image.annotations if not a.ignored]
+    listed = [canonical_name(name.strip()) for name in parsed.class_names or sorted(set(found))]
+    spelled = one_spelling([*listed, *found], kept_apart)
+    names = list(dict.fromkeys(spelled[name] for name in listed))
+    _report_similar_names(spelled, parsed.assumed)
     label_of = {name: label for label, name in enumerate(names)}
     photos = []
-    for path, size, image in usable:
+    for path, image, move in framed:
         objects = [annotation for annotation in image.annotations if not annotation.ignored]
         ignored = [annotation for annotation in image.annotations if annotation.ignored]
-        labels = [label_of[annotation.name] for annotation in objects]
-        photos.append(_photo(path, size, image.image_id, objects, labels, ignored))
-    collected = Photos(photos, names, source=str(source), category_ids=parsed.category_ids)
+        labels = [label_of[spelled[annotation.name]] for annotation in objects]
+        photos.append(_photo(path, move, image.image_id, objects, labels, ignored))
+    ids = {
+        name: key for name, key in parsed.category_ids.items() if spelled.get(name, name) == name
+    }
+    collected = Photos(photos, names, source=str(source), category_ids=ids)
     collected.skipped, collected.assumed = parsed.skipped, parsed.assumed
     collected.label_files = parsed.files
     return collected
@@ -99,13 +119,13 @@ def _looks_normalized(annotation: Annotation) -> bool:
     return all(points.max() <= MAX_NORMALIZED for points in polygons)
 
 
-def _locate(
-    parsed: ParsedLabels, finder: ImageFinder
-) -> list[tuple[Path, ImageAnnotations, Header]]:
+def _locate(parsed: ParsedLabels, finder: ImageFinder) -> list[Located]:
     """Return the file, the labels and the header of each image that can be found and opened."""
     images: dict[Path, ImageAnnotations] = {}
     matches = finder.find_all([image.names for image in parsed.images])
     for image, found in zip(parsed.images, matches, strict=True):
+        if found.path is None and image.embedded_in and finder.covers(image.embedded_in):
+            found = Found(image.embedded_in)
         if found.path is None:
             parsed.skipped.add(found.cause, image.where)
             continue
@@ -146,37 +166,76 @@ def _labelled_frame(
 ) -> Header | None:
     """Return the size that the labels were drawn on, and the rotation that makes them upright.
 
-    Return None if the labels were drawn on an image of another size.
+    Return None if the labels were drawn on an image of other proportions.
     """
     if _states_stored_size(image, header):
         return header
-    says_upright = image.size == header.size != header.stored_size
-    if header.orientation != 1 and image.annotations and not says_upright:
-        how = "stored" if rotation_ignored else "upright"
-        cause = f"photos with an EXIF rotation are taken to be labelled as {how}"
-        parsed.assumed.add(cause, image.where)
-        if rotation_ignored:
-            return header
-    if image.size not in (None, header.size) and not all(a.normalized for a in image.annotations):
-        corners = [a.box[2:] for a in image.annotations if a.box is not None]
-        # Tools for boxes often state a wrong size, so boxes that fit the image are kept. A mask is
-        # only valid at the stated size.
-        outside = any(x > header.size[1] + 1 or y > header.size[0] + 1 for x, y in corners)
-        if outside or any(annotation.segmentation for annotation in image.annotations):
-            parsed.skipped.add(OTHER_SIZE, image.where)
-            return None
-        parsed.assumed.add("photos differ from their stated size; boxes were kept", image.where)
-    return Header(header.size, 1)
+    stated = image.size or header.size
+    is_upright, is_stored = (_has_proportions(stated, x) for x in (header.size, header.stored_size))
+    if image.size is None or (is_upright and is_stored):
+        is_upright = not rotation_ignored
+        stated = image.size or (header.size if is_upright else header.stored_size)
+        if header.orientation != 1 and image.annotations:
+            how = "upright" if is_upright else "stored"
+            cause = f"photos with an EXIF rotation are taken to be labelled as {how}"
+            parsed.assumed.add(cause, image.where)
+    elif not (is_upright or is_stored):
+        if all(annotation.normalized for annotation in image.annotations):
+            return Header(header.size, 1)
+        parsed.skipped.add(OTHER_SIZE, image.where)
+        return None
+    frame = Header(stated, 1 if is_upright else header.orientation)
+    if frame.size != header.size and image.annotations:
+        parsed.assumed.add("photos had their labels scaled from the stated size", image.where)
+    return frame
+
+
+def _has_proportions(size: Size, other: Size) -> bool:
+    """Tell whether one size is the other scaled, give or take the rounding of the smaller."""
+    (height, width), (large_height, large_width) = sorted((size, other), key=math.prod)
+    return abs(height * large_width - width * large_height) <= max(large_height, large_width)
+
+
+def _fits_only(image: ImageAnnotations, size: Size) -> bool:
+    """Tell whether an image's boxes fit a size, but reach far past the stated one."""
+    corners = [a.box[2:] for a in image.annotations if a.box is not None and not a.normalized]
+    if image.size in (None, size) or any(a.segmentation for a in image.annotations):
+        return False
+    assert image.size is not None
+    height, width = (_OVERHANG * side + 1 for side in image.size)
+    fits = not any(x > size[1] + 1 or y > size[0] + 1 for x, y in corners)
+    return fits and any(x > width or y > height for x, y in corners)
+
+
+def _refuse_centres(images: Sequence[tuple[ImageAnnotations, Size]], source: Path) -> None:
+    """Raise an error if boxes whose x and y were read as corners fit far better as centres."""
+    rows = [
+        np.divide(a.box, 1 if a.normalized else size[::-1] * 2)
+        for image, size in images
+        for a in image.annotations
+        if a.box is not None
+    ]
+    starts, ends = np.split(np.reshape(rows, (-1, 4)), 2, axis=1)
+    sides = ends - starts
+    as_corners, as_centres = (
+        np.sum(np.any((x < -sides / 10) | (x + sides > 1 + sides / 10), axis=1))
+        for x in (starts, starts - sides / 2)
+    )
+    if as_corners > max(3 * as_centres, len(rows) / 100):
+        raise ValueError(
+            f"If x and y in {source} are top left corners, {as_corners} boxes leave their image, "
+            "but they fit as centres. Name those columns cx and cy, or left and top."
+        )
 
 
 def _checked_annotations(
-    image: ImageAnnotations, frame: Header, skipped: Tally
+    image: ImageAnnotations, move: Reframing, skipped: Tally
 ) -> list[Annotation]:
     """Return the usable annotations: upright, in pixels, and with their masks as run lengths."""
     annotations, seen = [], set()
     for annotation in image.annotations:
         try:
-            checked = _checked(annotation, frame, skipped)
+            checked = _checked(annotation, move, skipped)
         except ValueError as error:
             skipped.add(str(error), annotation.where)
             continue
@@ -191,11 +250,11 @@ def _checked_annotations(
     return annotations
 
 
-def _checked(annotation: Annotation, frame: Header, skipped: Tally) -> Annotation:
+def _checked(annotation: Annotation, move: Reframing, skipped: Tally) -> Annotation:
     """Check and convert one annotation. A ValueError gives the cause for skipping it."""
     if not annotation.name.strip():
         raise ValueError("boxes without a class")
-    size, mask, box = frame.stored_size, None, annotation.box
+    size, mask, box = move.source.stored_size, None, annotation.box
     if box is not None and not annotation.normalized and is_fractional_box(box):
         raise ValueError("boxes with values from 0 to 1, among boxes in pixels")
     if box is not None and annotation.normalized:
@@ -214,8 +273,8 @@ def _checked(annotation: Annotation, frame: Header, skipped: Tally) -> Annotatio
     return dataclasses.replace(
         annotation,
         name=canonical_name(annotation.name.strip()),
-        box=_upright_box(_clipped(box, size), frame),
-        segmentation=mask and _upright_mask(mask, frame),
+        box=move.box(_clipped(box, size)),
+        segmentation=mask and move.mask(mask),
     )
 
 
@@ -233,38 +292,19 @@ def _clipped(box: Sequence[float], size: Size) -> Box:
     return left, top, right, bottom
 
 
-def _upright_box(box: Box, frame: Header) -> Box:
-    """Move a box in the way that the EXIF orientation moves pixels: swap the axes, then mirror."""
-    left, top, right, bottom = box
-    if frame.orientation > 4:
-        left, top, right, bottom = top, left, bottom, right
-    height, width = frame.size
-    if frame.orientation in (2, 3, 6, 7):
-        left, right = width - right, width - left
-    if frame.orientation in (3, 4, 7, 8):
-        top, bottom = height - bottom, height - top
-    return left, top, right, bottom
-
-
-def _upright_mask(mask: RunLengths, frame: Header) -> RunLengths:
-    if frame.orientation == 1:
-        return mask
-    box = mask_box(mask)
-    upright = turn_upright(decode_window(mask, box_window(box)), frame.orientation)
-    return encode_window(upright, box_window(np.array(_upright_box(tuple(box), frame))), frame.size)
-
-
-def _report_similar_names(names: list[str], assumed: Tally) -> None:
-    """Report classes whose names differ only in letter case or a final dot, as typos do."""
+def _report_similar_names(spelled: dict[str, str], assumed: Tally) -> None:
+    """Report the classes that were joined, and those that differ only by a final dot or a case."""
     first_of: dict[str, str] = {}
-    for name in names:
-        if (first := first_of.setdefault(folded_name(name).rstrip("."), name)) != name:
+    for name, chosen in spelled.items():
+        if name != chosen:
+            assumed.add("classes that differ in letter case were joined", f"{chosen!r}, {name!r}")
+        elif (first := first_of.setdefault(folded_name(name).rstrip("."), name)) != name:
             assumed.add("classes that are spelled almost alike stay apart", f"{first!r}, {name!r}")
 
 
 def _photo(
     path: Path,
-    size: Size,
+    move: Reframing,
     image_id: int | str | None,
     objects: Sequence[Annotation],
     labels: Sequence[int],
@@ -281,11 +321,12 @@ def _photo(
         fields["run_lengths"] = np.array([entry.segmentation for entry in objects], object)
     return Photo(
         path,
-        size,
+        move.size,
         np.array([annotation.box for annotation in objects], "float32").reshape(-1, 4),
         np.array(labels, "int32"),
         **fields,
         ignored=np.array([annotation.box for annotation in ignored], "float32").reshape(-1, 4),
         image_id=image_id,
         crowds=tuple(entry.segmentation for entry in ignored if entry.segmentation),
+        reframing=None if move.source == Header(move.size, 1) else move,
     )

@@ -1,6 +1,7 @@
 """Reading CVAT's own XML: "CVAT for images", and "CVAT for video", which has a track per object."""
 
 import functools
+from collections import Counter
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -55,16 +56,14 @@ def read_cvat(request: Request) -> ParsedLabels:
 
 def _image(image: Element, where: str, parsed: ParsedLabels) -> ImageAnnotations:
     # CVAT can group any shapes. Several boxes in a group are several objects.
-    box_groups = [box.get("group_id") for box in image.findall("box")]
+    box_groups = Counter(box.get("group_id") for box in image.findall("box"))
     shapes = []
     for position, shape in enumerate(image, start=1):
         if annotation := _annotation(
             shape, shape.get("label", ""), f"{where} shape {position}", parsed
         ):
             group = shape.get("group_id", "0")
-            shapes.append(
-                (None if group == "0" or box_groups.count(group) > 1 else group, annotation)
-            )
+            shapes.append((None if group == "0" or box_groups[group] > 1 else group, annotation))
     name, subset = image.get("name", ""), image.get("subset", "")
     # The images of a project are exported into a folder for each subset.
     in_folder = split_kind(subset) or (subset and existing(root / subset for root in parsed.roots))

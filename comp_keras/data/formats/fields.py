@@ -11,11 +11,21 @@ from comp_keras.data.formats.annotations import Annotation, as_number
 UNKNOWN_OCCLUSION = 3  # KITTI's level for "unknown", which `Photo.occluded` follows.
 
 _YES = ("true", "yes", "y")
-# The words for the occlusion levels 0, 1 and 2, such as OVIS's `slight_occlusion`.
-_LEVEL_WORDS = (
-    re.compile(r"$|false|n$|no|null|un-?occluded|(fully.)?visible"),
-    re.compile(r"true|y$|yes|occluded|part|slight|light|low|moderate|medium"),
-    re.compile(r"large|heav|sever|most|high|full"),
+# The phrases for the occlusion levels 0, 1 and 2, such as OVIS's `slight_occlusion`.
+_HIDDEN = r"( (occluded|occlusion|hidden|covered))?"
+_LEVEL_PHRASES = (
+    re.compile(
+        rf"|false|n|none|null|(no|not|non){_HIDDEN}|(un|non) ?occluded"
+        r"|((fully|completely) )?visible"
+    ),
+    re.compile(
+        r"true|y|yes|occluded|(mostly|largely|partly|partially) visible"
+        rf"|(part(ly|ial|ially)?|(s?light|moderate)(ly)?|low|medium){_HIDDEN}"
+    ),
+    re.compile(
+        r"(not |in|(barely|hardly|slightly) )visible|hidden"
+        rf"|((large|severe|most|high|complete|total)(ly)?|heav(y|ily)|fully?){_HIDDEN}"
+    ),
 )
 
 
@@ -36,8 +46,8 @@ def as_occlusion(value: Any) -> int:
     [0, 1, 2, 2, 1, 3, 2]
     """
     if math.isnan(number := as_number(value)):
-        text = str(value).strip().lower()
-        levels = (level for level, words in enumerate(_LEVEL_WORDS) if words.match(text))
+        text = re.sub(r"[\s_-]+", " ", str(value).lower()).strip()
+        levels = (level for level, words in enumerate(_LEVEL_PHRASES) if words.fullmatch(text))
         return next(levels, UNKNOWN_OCCLUSION)
     if number in (0, 1, 2, UNKNOWN_OCCLUSION):
         return int(number)

@@ -28,6 +28,7 @@ _MOVED = "images were found by name in another folder"
 _OTHER_SPLIT = "images were found only in the folder of another split"
 _OTHER_CONTENT = "given images differ from the labelled files of the same name"
 _EXACT = 1000  # The rank of a path that exists as stated. No path has this many matching folders.
+_MOST_CANDIDATES = 16  # Comparing more files of one name would make reading slow. Set by hand.
 # These folders hold masks as PNG files, which are named after their photos.
 _MASK_FOLDER = re.compile(r"segmentation(class|object)\w*|masks|panoptic_\w+", re.IGNORECASE)
 
@@ -90,6 +91,10 @@ class ImageFinder:
         roots, listed = set(self.roots), self._listed.values()
         return [path for path in listed if path.suffix.lower() in IMAGE_SUFFIXES or path in roots]
 
+    def covers(self, path: Path) -> bool:
+        """Tell whether a file that the labels bring is among those to read."""
+        return self._homes is None or self._key(path) in self._listed
+
     def is_mask(self, path: Path) -> bool:
         """Tell whether a file lies in a subfolder that data sets keep their masks in."""
         return path.suffix.lower() == ".png" and any(
@@ -103,10 +108,13 @@ class ImageFinder:
         return {self._key(path): path for path in paths}
 
     @functools.cached_property
-    def _by_stem(self) -> dict[str, list[Path]]:
+    def _by_ending(self) -> dict[tuple[str, ...], list[Path]]:
+        """The images by their stem and any number of their last folders, innermost first."""
         index = defaultdict(list)
         for path in self.files:
-            index[folded_name(path.stem)].append(path)
+            ending = (folded_name(path.stem), *_last_folders(path.absolute()))
+            for length in range(len(ending)):
+                index[ending[: length + 1]].append(path)
         return index
 
     @functools.cached_property
@@ -164,9 +172,11 @@ class ImageFinder:
                 return (_EXACT,), Found(given)
         places = {self._real((folder / stated).parent) for folder in self._folders}
         places &= self._image_folders
+        if (candidates := self._candidates(stated, places)) is None:
+            return (), Found(None, AMBIGUOUS)
         ranks = {
             path: (*_similarity(stated, path), self._split_of(path) in self._kinds)
-            for path in self._candidates(stated, places)
+            for path in candidates
         }
         if not ranks:
             return (), Found(None, MISSING)
@@ -181,9 +191,24 @@ class ImageFinder:
             doubt = _OTHER_SPLIT
         return rank, Found(best[0], doubt=doubt)
 
-    def _candidates(self, stated: Path, places: set[str]) -> list[Path]:
-        """List the files that a name may mean. `places` are its stated folders that hold images."""
-        paths = [path for stem in _stems(stated) for path in self._by_stem.get(stem, ())]
+    def _candidates(self, stated: Path, places: set[str]) -> list[Path] | None:
+        """List the files that a name may mean, of those that share the most folders with it.
+
+        `places` are its stated folders that hold images. If too many files fit equally well, only
+        those in the `places` are listed, or None if there is none.
+        """
+        folders, stems = _last_folders(stated), _stems(stated)
+        for length in reversed(range(len(folders) + 1)):
+            equals = [self._by_ending.get((stem, *folders[:length]), []) for stem in stems]
+            if sum(map(len, equals)) > _MOST_CANDIDATES:
+                found = (self._stems_in(Path(place)).get(x, []) for place in places for x in stems)
+                listed = (self._listed.get(self._key(path)) for paths in found for path in paths)
+                return [path for path in listed if path] or None
+            if paths := self._plausible(stated, [p for group in equals for p in group], places):
+                return paths
+        return []
+
+    def _plausible(self, stated: Path, paths: list[Path], places: set[str]) -> list[Path]:
         # If the stated folder is there, a file of that name in another folder is another photo.
         if places and stated.parent.name:
             return [p for p in paths if any(map(self._key(p).is_relative_to, places))]
@@ -217,6 +242,10 @@ def _stems(stated: Path) -> list[str]:
     return list(map(folded_name, stems))
 
 
+def _last_folders(path: Path) -> list[str]:
+    return [folded_name(name) for name in reversed(path.parts[:-1])]
+
+
 def _stems_in(folder: Path) -> dict[str, list[Path]]:
     index = defaultdict(list)
     for path in folder.iterdir() if os.path.isdir(folder) else ():  # noqa: PTH112
@@ -240,7 +269,7 @@ def _same_content(first: Path, second: Path) -> bool:
 
 def _similarity(stated: Path, path: Path) -> Rank:
     """Rank a file by how many of its last folders match, then by its stem, suffix and spelling."""
-    folders = (map(folded_name, reversed(p.parts[:-1])) for p in (stated, path.absolute()))
+    folders = map(_last_folders, (stated, path.absolute()))
     matches = [ours == theirs for ours, theirs in zip(*folders, strict=False)]
     same_stem = folded_name(path.stem) == _stems(stated)[-1]
     same_suffix = path.suffix.lower() == stated.suffix.lower() or path.name == stated.stem

@@ -1,5 +1,6 @@
 """Finding the image of each frame, for the formats of videos, which give only frame numbers."""
 
+import itertools
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -36,6 +37,12 @@ def frame_files(
     is_complete = len(files) > max(frames) - first
     if len(numbered) == len(files) and len({_LAST_NUMBER.sub("", f.stem) for f in files}) == 1:
         if by_cvat and all(file.stem == CVAT_FRAME.format(n) for n, file in numbered.items()):
+            # A video's tracks name its own frames, but MOT counts only those of the task, which
+            # may start later and skip frames at a fixed step.
+            in_order = sorted(numbered)
+            steps = {later - earlier for earlier, later in itertools.pairwise(in_order)}
+            if first == 1 and is_complete and len(steps) == 1:
+                return {count: numbered[n] for count, n in enumerate(in_order, start=1)}
             return {number + first: file for number, file in numbered.items()}
         starts_at_zero = 0 in numbered and 0 not in frames
         # CVAT counts the images of a task, whatever numbers their names have.

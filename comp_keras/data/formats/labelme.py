@@ -48,6 +48,8 @@ def read_labelme(request: Request) -> ParsedLabels:
             size = as_size(content.get("imageHeight"), content.get("imageWidth"))
             annotations = _objects(content["shapes"], str(path), parsed)
             parsed.images.append(ImageAnnotations(names, str(path), annotations, size))
+            if content.get("imageData"):
+                parsed.images[-1].embedded_in = path
     return parsed
 
 

@@ -10,12 +10,14 @@ from pathlib import Path
 
 from comp_keras.core.class_names import folded_name
 from comp_keras.data.formats.annotations import (
+    DOTTED,
     MAX_EXPORT_BYTES,
     Annotation,
     ImageAnnotations,
     ParsedLabels,
     Request,
     as_number,
+    may_mark_thousands,
     read_lines,
 )
 from comp_keras.data.formats.fields import as_fraction
@@ -51,17 +53,17 @@ def read_mot(request: Request) -> ParsedLabels:
 
 def is_mot_row(line: str, file: Path) -> bool:
     """Tell MOT's rows from YOLO's. They have commas, or their file has MOT's name."""
-    values = _values(line)
+    values = list(map(as_number, _cells(line)[0]))
     if len(values) < 6 or not all(map(math.isfinite, values)):
         return False
     has_form = line.count(",") >= 5 or file.name.lower() == GROUND_TRUTH
     return has_form and values[0].is_integer() and values[1].is_integer() and max(values[4:6]) > 1
 
 
-def _values(line: str) -> list[float]:
+def _cells(line: str) -> tuple[list[str], str | None]:
     """Split a row at semicolons or tabs if it has any, or else at commas, or else at spaces."""
     separator = next((mark for mark in ";\t," if mark in line), None)
-    return [as_number(cell.strip(' "')) for cell in line.strip(",; \t").split(separator)]
+    return [cell.strip(' "') for cell in line.strip(",; \t").split(separator)], separator
 
 
 def _sequence_folder(file: Path) -> Path:
@@ -78,8 +80,11 @@ def _sequence(
     is_truth = file.stem.lower().startswith("gt") or file.absolute().parent.name.lower() == "gt"
     frames: dict[int, list[Annotation]] = {}
     for where, line in read_lines(file, MAX_EXPORT_BYTES):
-        values = _values(line)
-        if len(values) < 6 or not values[0].is_integer() or values[0] < 0:
+        cells, separator = _cells(line)
+        values = list(map(as_number, cells))
+        if may_mark_thousands([*cells[:1], *cells[2:6]], cells, separator):
+            parsed.skipped.add(DOTTED, where)
+        elif len(values) < 6 or not values[0].is_integer() or values[0] < 0:
             parsed.skipped.add("rows that are not a frame, a track and a box", where)
         elif annotation := _annotation(values, where, names, is_truth, int(not listing), parsed):
             frames.setdefault(int(values[0]), []).append(annotation)

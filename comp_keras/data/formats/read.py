@@ -1,5 +1,6 @@
 """`read_boxes`: from a path to `Photos`, by way of the format's reader."""
 
+import dataclasses
 import itertools
 import os
 import warnings
@@ -95,16 +96,40 @@ def read_boxes(
         _report_unknown_occlusion(parsed)
     split = splits.finish({entry.name for image in parsed.images for entry in image.annotations})
     finder = ImageFinder(roots or parsed.roots, parsed.roots if roots else None, splits.chosen)
-    photos = assemble(parsed, finder, source)
+    names = list(classes.values() if isinstance(classes, Mapping) else classes or ())
+    photos = assemble(parsed, finder, source, names)
+    if not Path(path).is_absolute():
+        photos = _as_typed(photos, [root for root in roots if root.is_absolute()])
     photos.format, photos.split = format, split
     photos.assumed.update(splits.assumed)
     photos.assumed.examples |= splits.assumed.examples
     _check_usable(photos, bool(roots))
     if classes is not None:
-        names = classes.values() if isinstance(classes, Mapping) else classes
-        photos = _keep_classes(photos, list(names))
+        photos = _keep_classes(photos, names)
     if photos.assumed or photos.skipped.keys() - {IGNORED}:
         warnings.warn(photos.summary(), LabelWarning, stacklevel=2)
+    return photos
+
+
+def _as_typed(photos: Photos, absolute_roots: list[Path]) -> Photos:
+    """Make relative again the paths that the readers made absolute, since those get shown."""
+    here = Path.cwd()
+    starts = [
+        (folder, Path(*[".."] * up)) for up, folder in enumerate([here, *here.parents[:-1]][:3])
+    ]
+
+    def typed(path: Path) -> Path:
+        if any(map(path.is_relative_to, absolute_roots)):
+            return path
+        near = (
+            way / path.relative_to(start) for start, way in starts if path.is_relative_to(start)
+        )
+        return next(near, path)
+
+    photos = photos.replace(dataclasses.replace(photo, path=typed(photo.path)) for photo in photos)
+    photos.label_files = list(map(typed, photos.label_files))
+    for tally in (photos.skipped, photos.assumed):
+        tally.rewrite(lambda text: str(typed(Path(text))) if Path(text).is_absolute() else text)
     return photos
 
 

@@ -15,17 +15,20 @@ from typing import NamedTuple
 
 from comp_keras.core.aliases import Size
 from comp_keras.data.formats.annotations import (
+    DOTTED,
     MAX_DATASET_BYTES,
     Annotation,
     ImageAnnotations,
     ParsedLabels,
     Request,
     as_number,
+    is_fractional_box,
+    may_mark_thousands,
     read_text,
 )
 from comp_keras.data.formats.fields import as_size, set_attributes
 from comp_keras.data.formats.layouts import image_folders
-from comp_keras.data.formats.shapes import bounds
+from comp_keras.data.formats.shapes import bounds, turned_box
 
 # All headings are in lower case and without punctuation, and the likeliest comes first.
 _FILE_HEADINGS = (
@@ -56,10 +59,13 @@ _BOX_FORMS: dict[str, list[tuple[str, ...]]] = {
     "corner": [_LEFTS, _TOPS, _WIDTHS, _HEIGHTS],
 }
 _RETINANET = ("file", "xmin", "ymin", "xmax", "ymax", "class")
+_ANGLES = ("angle", "rotation", "theta")
+_UNITS = {  # The headings of angles that name their unit, with the degrees in one unit.
+    **dict.fromkeys(("degrees", "angledeg", "angledegrees", "rotationdeg"), 1.0),
+    **dict.fromkeys(("radians", "anglerad", "angleradians", "rotationrad"), math.degrees(1)),
+}
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20  # How many rows are searched for the header. Set by hand.
-# Where semicolons separate the cells, "1.234" could mean 1234 or 1.234.
-_DOTTED_THOUSANDS = re.compile(r"[1-9]\.\d{3}")
 
 Row = tuple[int, list[str]]  # The line number and the cells.
 
@@ -74,6 +80,12 @@ class Columns(NamedTuple):
     box: list[str]
 
 
+class Record(NamedTuple):
+    where: str
+    row: dict[str, str]  # The cells by heading.
+    columns: Columns
+
+
 def read_table(request: Request) -> ParsedLabels:
     path = request.path
     text = read_text(path, MAX_DATASET_BYTES)
@@ -82,19 +94,30 @@ def read_table(request: Request) -> ParsedLabels:
             f"{path} has neither a header with filename, class, xmin, ymin, xmax and ymax (or x, "
             "y, width and height), nor rows of path,x1,y1,x2,y2,class. Name its columns so."
         )
-    delimiter, first_line, columns = layout
+    delimiter, first_line, first_columns = layout
 
-    def records() -> Iterator[tuple[str, dict[str, str]]]:
+    def records() -> Iterator[Record]:
+        """Yield the rows. Where tables were joined, each row follows the last header."""
+        columns = first_columns
         for line, cells in _rows(text, delimiter, path):
-            if line >= first_line and not _header(cells):
+            if line < first_line:
+                continue
+            _check_quotes(cells, delimiter, line, path)
+            if header := _header(cells):
+                columns = header
+            else:
                 pairs = itertools.zip_longest(columns.headings, cells, fillvalue="")
-                yield f"{path} line {line}", dict(reversed(list(pairs)))
+                yield Record(f"{path} line {line}", dict(reversed(list(pairs))), columns)
 
     parsed = ParsedLabels(image_folders(path), [path])
-    named = (key for key in columns.classes if any(_is_text(row[key]) for _, row in records()))
-    class_column, names = next(named, columns.classes[0]), _class_names(request, parsed)
+    named: set[str] = set()  # The columns of classes that hold words, and not only numbers.
+    are_degrees = False
+    for _, row, columns in records():
+        named.update(key for key in columns.classes if _is_text(row[key]))
+        are_degrees |= abs(as_number(_first(row, *_ANGLES))) > 2 * math.pi + 0.01
+    names = _class_names(request, parsed)
     images: dict[tuple[str, str | None], ImageAnnotations] = {}
-    for where, row in records():
+    for where, row, columns in records():
         if not (file := row[columns.file]):
             parsed.skipped.add("rows without a file name", where)
             continue
@@ -102,21 +125,47 @@ def read_table(request: Request) -> ParsedLabels:
         image = ImageAnnotations([file], f"{file} in {where}", split=split)
         image = images.setdefault((file, split), image)
         image.size = _image_size(row, columns) or image.size
-        name, cells = row[class_column], [row[key] for key in columns.box]
-        if delimiter == ";" and any(map(_DOTTED_THOUSANDS.fullmatch, cells)):
-            parsed.skipped.add("boxes with a dot that may mark thousands or decimals", where)
+        name = row[next((key for key in columns.classes if key in named), columns.classes[0])]
+        cells = [row[key] for key in columns.box]
+        if may_mark_thousands(cells, row.values(), delimiter):
+            parsed.skipped.add(DOTTED, where)
         elif name or any(cells):
             box = _box(columns.box_form, list(map(as_number, cells)))
+            box = _turned(box, Record(where, row, columns), are_degrees)
             image.annotations.append(Annotation(names.get(name, name), box, where))
             set_attributes(image.annotations[-1], row)
-            if abs(as_number(_first(row, "angle", "rotation"))) > 0:
-                parsed.assumed.add(
-                    "boxes have an angle of unknown unit, and were not turned", where
-                )
-    if columns.box_form == "corner" and columns.box[0] == "x":
-        parsed.assumed.add("table's x and y were taken for top left corners, not centres", path)
+            parsed.may_be_centres |= columns.box_form == "corner" and columns.box[0] == "x"
     parsed.images = list(images.values())
     return parsed
+
+
+def _check_quotes(cells: list[str], delimiter: str, line: int, path: Path) -> None:
+    """Refuse a row in which a quoted cell has swallowed further rows with boxes."""
+    lines = [part for cell in cells if "\n" in cell for part in cell.split("\n")[1:]]
+    for part in lines:
+        if sum(math.isfinite(as_number(cell)) for cell in part.split(delimiter)) >= 4:
+            raise ValueError(
+                f"{path} has a stray quote near line {line - len(lines)}, which joins the rows up "
+                f"to line {line}. Remove or close it."
+            )
+
+
+def _turned(box: Sequence[float], record: Record, are_degrees: bool) -> Sequence[float]:
+    """Apply a row's angle, or refuse it if its unit or its pivot is not clear."""
+    where, row, columns = record
+    heading = next((key for key in (*_UNITS, *_ANGLES) if key in row), None)
+    if heading is None or columns.box_form == "corners" or not abs(as_number(row[heading])) > 0:
+        return box
+    if columns.box_form != "centre" or is_fractional_box(box):
+        raise ValueError(
+            f"{where} has an angle, which is clear only for boxes given as cx, cy, width and "
+            f"height in pixels. Give those, or remove the column {heading!r} if nothing is turned."
+        )
+    if heading not in _UNITS and not are_degrees:
+        raise ValueError(
+            f"{where} has an angle of unknown unit. Name its column degrees or radians."
+        )
+    return turned_box(box, as_number(row[heading]) * _UNITS.get(heading, 1))
 
 
 def find_columns(text: str, path: Path) -> tuple[str, int, Columns] | None:

@@ -1,13 +1,16 @@
 import gc
+import types
 import weakref
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
 from comp_keras.compnet.amodal.grid import enlarge_mask, paste_mask
+from comp_keras.compnet.amodal.overlaps import where_touching
 from tests.helpers import FIXTURES, NAMES, disc_photo
 
 KEYS = {"class_id", "probabilities", "familiarity", "visible", "shape", "hidden_share", "in_front"}
@@ -33,6 +36,33 @@ def test_boxes_alone_give_classes_masks_hidden_shares_and_order(box_model, order
     assert_array_equal(scene["in_front"][apart], 0.5)
     assert scene["hidden_share"][back] == pytest.approx(0.33, abs=0.12)
     assert scene["hidden_share"][[front, apart]].max() < 0.12
+
+
+def test_given_masks_stand_in_for_the_models_own(box_model):
+    image, masks = disc_photo(BOXES, [0, 2, 1], np.random.default_rng(5))
+    own = ck.explain_photo(box_model, image, BOXES)
+    masks[0, :30], masks[2] = False, False  # The first is not what the photo shows.
+    detections = types.SimpleNamespace(xyxy=BOXES, mask=masks)
+    for boxes, options in ((BOXES, {"masks": masks}), (detections, {})):
+        scene = ck.explain_photo(box_model, image, boxes, **options)
+        pasted = ck.paste_masks(scene["visible"], BOXES, image.shape[:2])
+        assert iou(pasted[:2], masks[:2]) > 0.97
+        assert_allclose(scene["visible"][2], own["visible"][2], atol=1e-5)
+    with pytest.raises(ValueError, match=r"`masks` must have shape \(3, 70, 130\)"):
+        ck.explain_photo(box_model, image, BOXES, masks=masks[:, ::2])
+
+
+@pytest.mark.parametrize(("left", "width", "order"), [(40, 48, 0.99), (43, 48, 0.5), (30, 20, 0.7)])
+def test_only_objects_that_touch_have_a_sure_order(left, width, order):
+    boxes, visible = (
+        np.float32([[0, 0, 40, 40], [left, 0, left + 40, 40]]),
+        np.ones((2, 48, 48), "f"),
+    )
+    visible[0, :, width:] = 0
+    found = where_touching(
+        np.float32([[0.5, 0.99], [0.01, 0.5]]), tf.constant(visible), tf.constant(boxes)
+    )
+    assert_allclose(found, [[0.5, order], [1 - order, 0.5]], atol=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(4))
