@@ -21,7 +21,11 @@ HEADLINES = {
         "behind others|25-80% hidden|Vehicles, clean|Vehicles, people",
         ("Probe", "Augmented probe", "comp_keras"),
     ),
-    "teaching headline": (("backgrounds",), "Waterbirds, frozen: (plain|taught)", ("Usual", "Unusual")),
+    "teaching headline": (
+        ("backgrounds",),
+        "Waterbirds, frozen: (plain|taught)",
+        ("Usual", "Unusual"),
+    ),
 }
 _MARKED = re.compile(r"(?s)(<!-- table: (.*?) -->\n).*?(<!-- end -->)")
 _FRACTIONS = re.compile("AUC|IoU|[Ss]hare|[Rr]atio|GB")  # These columns get two decimals.

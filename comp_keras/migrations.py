@@ -186,6 +186,8 @@ def _upgraded_additions(
     }
     if "thin_filter" in found:
         found["thin_filter"] = _upgraded_filter(found["thin_filter"], sublayers.thin_filter.side)
+    if "probes" in found:  # Their share was neither joined with the shapes' nor anchored.
+        found["probes"] |= dict.fromkeys(("shape_weight", "anchor"), np.zeros((), "float32"))
     if "linear_term" in found:
         found["linear_term"] = _upgraded_linear_term(groups, sublayers)
     entries = {f"{name}.{key}": x for name, weights in found.items() for key, x in weights.items()}

@@ -65,7 +65,7 @@ from comp_keras.models.fit_data import (
 )
 from comp_keras.models.gate import Gate
 
-_COPIES_TO_ADAPT = 10  # The most memory that adapting took, in sizes of the heads' coefficients.
+_COPIES_TO_ADAPT = 10  # Adapting takes about this many times the memory of the heads.
 
 
 def compositional_net(

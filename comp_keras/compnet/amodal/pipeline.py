@@ -104,18 +104,29 @@ class _ByProbes(_ByRules):
 
     def hidden_parts(self, alone: BoxPredictions, scene: _Scene) -> tuple[Tensor, Tensor]:
         ahead = probes.neighbours_ahead(scene.visible, scene.in_front, scene.boxes)
-        share = in_batches(self._share, (alone, scene.visible, ahead, scene.class_id))
         shapes = self.segmentation_head.shapes_of(scene.class_id)
+        by_shape, usual = super().hidden_parts(alone, scene)[1], overlaps.usual_shape(shapes)
+        covered = tf.reduce_sum(usual * scene.covered, (1, 2)) / tf.reduce_sum(usual, (1, 2))
+        share = in_batches(
+            self._share, (alone, scene.visible, ahead, scene.class_id, by_shape, covered)
+        )
         amodal = overlaps.amodal_mask(scene.visible, scene.covered, shapes, self.UNBOXED)
         return overlaps.limited(scene.visible, amodal, share), share
 
     def _share(
-        self, alone: BoxPredictions, visible: Tensor, ahead: Tensor, class_id: Tensor
+        self,
+        alone: BoxPredictions,
+        visible: Tensor,
+        ahead: Tensor,
+        class_id: Tensor,
+        by_shape: Tensor,
+        covered: Tensor,
     ) -> Tensor:
         """Return a batch's hidden shares. A thin occluder hides a part of what seems visible."""
         cells = self.segmentation_head.cells(alone.features)
-        solid = self.probes.hidden_share(self.probes.share_inputs(cells, visible, ahead, class_id))
+        inputs = self.probes.share_inputs(cells, visible, ahead, class_id)
         thin = tf.reduce_mean(alone.inpainted[:, BORDER:-BORDER, BORDER:-BORDER], axis=(1, 2))
+        solid = self.probes.hidden_share(inputs, tf.nn.relu(by_shape - thin), covered)
         return 1 - (1 - solid) * (1 - thin)
 
 

@@ -4,6 +4,7 @@
 2. Fit both probes on the heaps, where the truth is known.
 3. On the real training photos, see how often the order probe names the lower object. That tells
    how far lower means nearer there: a lot on a road or a desk, and not at all from above.
+4. Anchor the hidden share on the objects that stand free in those photos.
 """
 
 from collections import defaultdict
@@ -48,6 +49,8 @@ _GROUND_DEVIATION = 3.0  # That of the normal prior on the ground weight.
 # make one object count as being behind another.
 _RELIABLE_GROUND = 3.5
 _SHARE_PENALTY = 6.0  # On the share probe's squared weights, against its summed loss.
+# These were chosen with `probes.UNANCHORED_SHARE`, which the last must stay well below.
+_FEWEST_ANCHORS, _ANCHOR_QUANTILE, _HIGHEST_ANCHOR = 10, 0.75, 0.35
 
 
 class Scene(NamedTuple):
@@ -102,7 +105,8 @@ class ProbeTrainer:
             progress.note("The features do not tell what is in front, so shapes will decide.")
             return
         photos = list(self._real_scenes())
-        self._fit_share(heaps, photos)
+        self._fit_share(heaps)
+        self._fit_anchor(photos)
         self._fit_ground_weight(photos, accuracy)
         self.layer.flag.assign(1)
 
@@ -188,12 +192,28 @@ class ProbeTrainer:
         self.layer.order_kernel.assign(kernels.T * scales)
         return (np.sum(votes @ scales > 0) + 1) / (len(votes) + 2)
 
-    def _fit_share(self, heaps: list[tuple[Heap, Scene]], photos: list[Scene]) -> None:
+    def _fit_share(self, heaps: list[tuple[Heap, Scene]]) -> None:
         inputs = np.concatenate([self._share_inputs(*self._arguments(scene)) for _, scene in heaps])
         shares = np.concatenate([heap.hidden_share for heap, _ in heaps])
         regression = Ridge(_SHARE_PENALTY).fit(inputs, shares)
         self.layer.share_kernel.assign(regression.coef_)
         self.layer.share_bias.assign(regression.intercept_)
+
+    def _fit_anchor(self, photos: list[Scene]) -> None:
+        """Find the share that free objects get. If few are free, take those that are most so."""
+        self.layer.shape_weight.assign(1)
+        overlap = [np.array([_overlap(info) for info in scene.infos]) for scene in photos]
+        limit = np.sort(np.concatenate(overlap))[:_FEWEST_ANCHORS].max()
+        shares = []
+        for scene, is_free in zip(photos, (own <= limit for own in overlap), strict=True):
+            if is_free.any():
+                inputs = self._share_inputs(*self._arguments(scene))[is_free]
+                visible, shapes = scene.visible[is_free], self.head.shapes_of(scene.labels[is_free])
+                amodal = overlaps.amodal_mask(visible, 0 * visible, shapes)
+                by_shape = overlaps.hidden_share(visible, amodal)
+                shares.append(self.layer.hidden_share(inputs, by_shape, 0 * by_shape))
+        anchor = np.quantile(np.concatenate(shares), _ANCHOR_QUANTILE)
+        self.layer.anchor.assign(min(anchor, _HIGHEST_ANCHOR))
 
     def _fit_ground_weight(self, photos: list[Scene], accuracy: float) -> None:
         agreements = [np.zeros(0)]
@@ -306,6 +326,12 @@ def ground_weight(agreements: Array, accuracy: float) -> float:
     return scipy.optimize.minimize_scalar(
         loss, bounds=(0, 2 * _GROUND_DEVIATION), method="bounded"
     ).x
+
+
+def _overlap(info: BoxInfo) -> float:
+    """Return the fraction of a box that others cover, plus 1 if it is marked or at the edge."""
+    is_cut = not info.whole or _touches_edge(info.photo, info.row)
+    return float(info.layout.in_other_box[IN_BOX > 0].mean()) + is_cut
 
 
 def _touches_edge(photo: Photo, row: int) -> bool:

@@ -4,6 +4,9 @@ Where two objects touch, the features on both sides tell whose outline that is. 
 up a linear score over those cells, in both objects' crops. The share probe is a linear regression
 on the mean features of an object, of its rim and of its surroundings, and on how its neighbours
 cover it. `probe_training.py` fits both on heaps of the user's own objects.
+
+The hidden share joins that probe's answer with how much of the class's typical shape is missing.
+It is then anchored, so that objects which stand free in the training photos read as whole.
 """
 
 import numpy as np
@@ -23,6 +26,10 @@ _LOWER_STEP = 0.15  # The fraction of two boxes' height at which one is clearly 
 _FULL_CONTACT = 1.0  # Objects that touch along fewer cells than this get an order nearer to 0.5.
 _MOST_LOG_ODDS = 3.0  # Limits the order probe, which errs on some real pairs however sure it is.
 _MOST_HIDDEN = 0.95  # An object with a box shows at least a little of itself.
+# These were chosen on the training frames of a street (MOT16), with ResNet-18 and DINOv2-S.
+_WHOLE_SHARE = 0.03  # What a share at the anchor becomes. Lower ones keep their order.
+UNANCHORED_SHARE = 0.5  # Shares from this one up are left as they are.
+_SURELY_COVERED = 0.03  # So is that of an object with this much of its shape behind something.
 NUM_MEASURES = 6  # The numbers that the share probe takes besides the mean features.
 
 
@@ -44,6 +51,8 @@ class SceneProbes(Addition):
         inputs = 3 * depth + NUM_MEASURES + num_classes
         self.share_kernel = self.add_table("share_kernel", (inputs,))
         self.share_bias = self.add_table("share_bias")
+        self.shape_weight = self.add_table("shape_weight")  # How far the missing shape counts.
+        self.anchor = self.add_table("anchor")  # Most whole objects get a lower share than this.
         self.built = True
 
     @property
@@ -96,10 +105,23 @@ class SceneProbes(Addition):
         classes = tf.one_hot(class_id, self.class_directions.shape[0])
         return tf.concat([*means, tf.stack(measures, axis=1), classes], axis=1)
 
-    def hidden_share(self, inputs: Tensor) -> Tensor:
-        """Map `share_inputs` to the (B,) fraction of each whole object that cannot be seen."""
-        shares = tf.linalg.matvec(inputs, self.share_kernel.value) + self.share_bias
-        return tf.clip_by_value(shares, 0, _MOST_HIDDEN)
+    def hidden_share(self, inputs: Tensor, by_shape: Tensor, covered: Tensor) -> Tensor:
+        """Return the (B,) fraction of each whole object that cannot be seen.
+
+        Args:
+            inputs: As from `share_inputs`.
+            by_shape: (B,), the hidden share by the classes' typical shapes alone.
+            covered: (B,), the fraction of each usual shape that something is known to be before.
+        """
+        probed = tf.linalg.matvec(inputs, self.share_kernel.value) + self.share_bias
+        probed = tf.clip_by_value(probed, 0, _MOST_HIDDEN)
+        shares = tf.minimum(probed + self.shape_weight * by_shape * (1 - probed), _MOST_HIDDEN)
+        anchor, top = tf.identity(self.anchor.value), UNANCHORED_SHARE
+        low = tf.minimum(anchor, _WHOLE_SHARE)
+        anchored = low * tf.minimum(tf.math.divide_no_nan(shares, anchor), 1)
+        anchored += (top - low) * tf.clip_by_value((shares - anchor) / (top - anchor), 0, 1)
+        anchored += tf.nn.relu(shares - top)
+        return anchored + (shares - anchored) * tf.minimum(covered / _SURELY_COVERED, 1)
 
 
 def with_constant(cells: Tensor) -> Tensor:

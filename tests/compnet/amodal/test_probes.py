@@ -144,3 +144,14 @@ def test_a_models_probes_count_hidden_ends_and_put_the_lower_object_in_front():
     assert_allclose(scene["hidden_share"][:2], [1 - masks[0].sum() / (np.pi * 400), 0], atol=0.15)
     boxes[:, [1, 3]] = len(image) - boxes[:, [3, 1]]
     assert ck.explain_photo(model, image[::-1], boxes)["in_front"][1, 0] < 0.1
+
+
+def test_the_anchor_lowers_only_small_shares_of_uncovered_objects():
+    layer = probes.SceneProbes(1, 1)
+    layer.share_kernel.assign(np.eye(10)[0])
+    probed = np.float32([0, 0.1, 0.2, 0.35, 0.5, 0.8])
+    inputs, none = probed[:, None] * np.eye(10, dtype="float32")[0], np.zeros(6, "float32")
+    assert np.allclose(layer.hidden_share(inputs, none + 0.5, none), probed)  # As in earlier files.
+    layer.anchor.assign(0.2), layer.shape_weight.assign(1)
+    assert np.allclose(layer.hidden_share(inputs, none, none), [0, 0.015, 0.03, 0.265, 0.5, 0.8])
+    assert np.allclose(layer.hidden_share(inputs, none + 0.5, none + 0.1), (1 + probed) / 2)
