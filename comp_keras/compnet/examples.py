@@ -58,6 +58,7 @@ class Example:
     marked: bool = False  # Its label says that it may be hidden in part, but not where or how much.
     key: int = 0  # A `stable_key` of its pixels, which seeds all that is drawn for this image.
     repeats: bool = False  # It is held out, but nearly repeats an image that is not.
+    scene: int = -1  # A number that a clean image shares with its near-duplicates and its copies.
 
 
 @dataclasses.dataclass(frozen=True)

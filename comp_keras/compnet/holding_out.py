@@ -51,11 +51,10 @@ def with_held_out_marks(
         overdrawn = (np.bincount(labels, ~held_out) < np.minimum(np.bincount(labels), 2))[labels]
         held_out &= ~np.isin(leaders, leaders[overdrawn & ~first])
     is_repeat = held_out & np.isin(alike, alike[~held_out])
+    marks = zip(examples, held_out.tolist(), is_repeat.tolist(), alike.tolist(), strict=True)
     return [
-        dataclasses.replace(example, held_out=held, repeats=repeat)
-        for example, held, repeat in zip(
-            examples, held_out.tolist(), is_repeat.tolist(), strict=True
-        )
+        dataclasses.replace(example, held_out=held, repeats=repeat, scene=scene)
+        for example, held, repeat, scene in marks
     ]
 
 

@@ -1,6 +1,6 @@
 """Finding near-duplicate images, such as a video's frames, to keep them on one side of a split."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import scipy.sparse
@@ -15,8 +15,9 @@ _SIDE = 16  # Of a thumbnail.
 # Features repeat others if they are nearer to them than this fraction of their mean distance within
 # the class. It was chosen with ResNet-18 on vehicle crops, where few are so near.
 _FEATURE_DISTANCE = 0.5
-# These were set by hand. The first bounds the time, and the second the memory.
-_MOST_OTHERS, _ROWS_AT_ONCE = 500, 256
+# These were set by hand.
+_RIVAL_DISTANCE = 0.6  # A repeat is at most this fraction as far as the nearest of another class.
+_MOST_OTHERS, _ROWS_AT_ONCE = 500, 256  # They bound the time and the memory.
 
 Links = Iterable[tuple[int, int]]  # Pairs of rows that belong together.
 
@@ -28,25 +29,18 @@ def thumbnails(images: Array) -> Array:
 
 
 def similar_pictures(rows: Array, labels: Array, tolerance: float) -> Links:
-    """Link `thumbnails` of one class that differ by under a `tolerance` times their contrast.
-
-    Under a fixed camera all images are that alike. So a pair must also be twice as near as the
-    nearest image of another class.
-    """
+    """Link `thumbnails` of one class that differ by under a `tolerance` times their contrast."""
     limits = tolerance * rows.std(axis=1) * np.sqrt(rows.shape[1])
-    sample = np.array(at_most(_MOST_OTHERS, range(len(rows))))
-    for own, members, distances in _within_classes(rows, labels):
-        if len(others := sample[labels[sample] != labels[own[0]]]):
-            rival = euclidean_distances(rows[own], rows[others]).min(axis=1)
-            limits[own] = np.minimum(limits[own], rival / 2)
-        yield from _links(own, members, distances <= limits[own, None])
+    return _near_pairs(rows, labels, lambda own, distances: limits[own])
 
 
 def similar_features(rows: Array, labels: Array) -> Links:
     """Link the (N, D) mean features of one class that are far nearer than is usual there."""
-    for own, members, distances in _within_classes(rows, labels):
-        usual = distances.sum(axis=1, keepdims=True) / max(len(members) - 1, 1)
-        yield from _links(own, members, distances < _FEATURE_DISTANCE * usual)
+
+    def limits(own: Array, distances: Array) -> Array:
+        return _FEATURE_DISTANCE * distances.sum(axis=1) / max(distances.shape[1] - 1, 1)
+
+    return _near_pairs(rows, labels, limits)
 
 
 def groups_of(count: int, links: Links) -> Array:
@@ -73,13 +67,21 @@ def hold_out_groups(groups: Array, labels: Array, wanted: Array, order: Array) -
     return chosen
 
 
-def _within_classes(rows: Array, labels: Array) -> Iterator[tuple[Array, Array, Array]]:
-    """Yield some rows of a class, all of its rows, and the distances between the two."""
+def _near_pairs(rows: Array, labels: Array, limits: Callable[[Array, Array], Array]) -> Links:
+    """Link rows of one class. `limits` gets some rows' numbers, and their distances to the class.
+
+    Under a fixed camera all images are alike, so a pair must also be nearer than other classes.
+    """
+    sample = np.array(at_most(_MOST_OTHERS, range(len(rows))))
     for label in np.unique(labels):
         members = np.flatnonzero(labels == label)
-        every = rows[members]
+        every, others = rows[members], rows[sample[labels[sample] != label]]
         for own in map(np.array, batched(members, _ROWS_AT_ONCE)):
-            yield own, members, euclidean_distances(rows[own], every)
+            limit = limits(own, distances := euclidean_distances(rows[own], every))
+            if len(others):
+                rival = euclidean_distances(rows[own], others).min(axis=1)
+                limit = np.minimum(limit, _RIVAL_DISTANCE * rival)
+            yield from _links(own, members, distances <= limit[:, None])
 
 
 def _links(own: Array, members: Array, is_near: Array) -> Links:

@@ -32,31 +32,31 @@ def validate(held_out: HeadOutputs, pooled: Pooled, probe: Probe) -> Validation 
         return None
     labels, probe_logits = pooled.labels, pooled.logits(probe.model)
     right = np.stack([held_out.logits.argmax(1), probe_logits.argmax(1)], axis=1) == labels[:, None]
-    originals = np.array([e.row if e.original is None else e.original for e in held_out.examples])
+    scenes = held_out.column("scene")
     repeats = int(np.sum(is_clean & ~counts))
     counts &= held_out.logits.shape[1] > 1  # With one class, every answer is right.
     clean, painted = counts & is_clean, counts & np.isin(held_out.column("kind"), _PAINTED_KINDS)
     by_class = (clean & (labels == label) for label in range(held_out.logits.shape[1]))
     return {
-        "clean": compare(right[clean], originals[clean]),
-        "occluded": compare(right[painted], originals[painted]),
-        "classes": [compare(right[own], originals[own]) for own in by_class],
+        "clean": compare(right[clean], scenes[clean]),
+        "occluded": compare(right[painted], scenes[painted]),
+        "classes": [compare(right[own], scenes[own]) for own in by_class],
         "repeats": {"found": repeats, "left_out": repeats},
     }
 
 
-def compare(right: Array, originals: Array) -> dict[str, float] | None:
+def compare(right: Array, scenes: Array) -> dict[str, float] | None:
     """Summarise (N, 2) booleans that say where the model and the probe are right.
 
-    Examples with the same one of the (N,) originals count as one image. `margin` is half the width
-    of the 95% interval of the model's lead.
+    Examples of the same one of the (N,) scenes count as one image. `margin` is half the width of
+    the 95% interval of the model's lead.
     """
-    by_original = defaultdict(list)
-    for original, pair in zip(originals.tolist(), right, strict=True):
-        by_original[original].append(pair)
-    if not by_original:
+    by_scene = defaultdict(list)
+    for scene, pair in zip(scenes.tolist(), right, strict=True):
+        by_scene[scene].append(pair)
+    if not by_scene:
         return None
-    model, probe = np.array([np.mean(pairs, axis=0) for pairs in by_original.values()]).T
+    model, probe = np.array([np.mean(pairs, axis=0) for pairs in by_scene.values()]).T
     return {
         "model": float(model.mean()),
         "linear_probe": float(probe.mean()),
