@@ -27,7 +27,7 @@ from comp_keras.data.scenes import photo_batches
 from comp_keras.teaching.swapping import swap_backgrounds
 
 PLAIN, SWAPPING = "plain", "swapping half"
-WITH_BOXES, WITHOUT = "taught with boxes", "taught without"
+WITH_BOXES, WITHOUT = "taught with boxes", "taught without masks"
 SIDES = {"resnet18": 160, "vgg16": 160, "dinov2": 224}
 LAST_STAGES = {"resnet18": "layer4", "vgg16": "block5"}  # How their layers' names start.
 EPOCHS, BATCH_SIZE = 2, 32
