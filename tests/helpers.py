@@ -147,7 +147,7 @@ def two_object_scenes(count=6, side=32, seed=0):
     return x, np.eye(3, dtype="float32")[labels].sum(axis=1)
 
 
-def biased_squares(count, usual=0.9, classes=2, seed=0):
+def biased_squares(count, usual=0.9, classes=2, seed=0, strength=40):
     """Returns `x`, labels and the class of each background, which is mostly the image's own.
 
     A background is plainly tinted. The square in its middle has a faint and noisy pattern.
@@ -160,7 +160,7 @@ def biased_squares(count, usual=0.9, classes=2, seed=0):
     masks[:, 8:24, 8:24] = 1
     rows, columns = np.mgrid[:16, :16] // 2 % 2
     patterns = np.stack([rows, columns, rows ^ columns])[..., None] - 0.5
-    strengths = 40 * np.eye(3)[labels] + rng.normal(0, 12, (count, 3))
+    strengths = strength * np.eye(3)[labels] + rng.normal(0, 12, (count, 3))
     images[:, 8:24, 8:24] = 120 + np.tensordot(strengths, patterns, 1)
     return {"images": images.clip(0, 255).astype("uint8"), "masks": masks}, labels, grounds
 

@@ -72,7 +72,9 @@ def readers_files(tmp_path, monkeypatch, page):
     ):
         monkeypatch.setattr(module, name, backbone)
     for folder in ("photos/train", "photos/test", "photos/other_things", "textures"):
-        write_folder(tmp_path / folder, 1)
+        write_folder(
+            tmp_path / folder, 4 if folder == "photos/test" and page.stem == "teaching" else 1
+        )
     for path in Path("photos/train").rglob("*.png"):
         Path("photos/masks").mkdir(exist_ok=True)
         Image.fromarray(np.tri(40, 48, dtype=bool)).save(Path("photos/masks", path.name))

@@ -135,9 +135,9 @@ def _list_images(given: Sequence[Path], decoder: ImageDecoder) -> Listing:
         images, skipped = list_files(path) if path.is_dir() else ([path], [])
         if not images:
             decoder.skip(path, ValueError(f"{path} holds no images. Check the path."))
+        check_one_white(images)
         listing.append((path, images))
         others += skipped
-    check_one_white(file for _, images in listing for file in images)
     source = given[0] if len(given) == 1 else f"{given[0]} and {len(given) - 1} more"
     count = sum(len(images) for _, images in listing)
     summary = f"{source}: {count} image files without labels {describe_split(None)}"

@@ -17,12 +17,12 @@ import numpy as np
 
 from comp_keras.compnet.batches import Batch, BoxInfo
 from comp_keras.compnet.feature_store import FeatureStore, image_hash
-from comp_keras.compnet.holding_out import with_held_out_marks
+from comp_keras.compnet.holding_out import a_fifth, with_repeats_together
 from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Array, Shape
 from comp_keras.core.labels import class_numbers, has_one_class
 from comp_keras.core.progress import Progress
-from comp_keras.core.sequences import at_most, batched, read_ahead, stable_key
+from comp_keras.core.sequences import at_most, batched, read_ahead, stable_key, stable_order
 from comp_keras.core.tensors import BATCH_SIZE
 from comp_keras.data.occluders import Occluders
 from comp_keras.data.repeats import thumbnails
@@ -192,6 +192,24 @@ class _PixelSample:
         chosen = [example for example in examples if example.row in pixel_rows]
         self._store.renumber([pixel_rows[example.row] for example in chosen])
         return chosen, self._store
+
+
+def with_held_out_marks(
+    examples: Sequence[Example], small: Array, store: FeatureStore
+) -> list[Example]:
+    """Hold out about a fifth of each class. Crops start from their photo's mark."""
+    labels = np.array([example.label for example in examples])
+    order = stable_order([example.key for example in examples], np.random.default_rng(0))
+    first = np.array([e.held_out for e in examples]) if examples[0].box else a_fifth(labels, order)
+    last_of = {e.box.photo.path: index for index, e in enumerate(examples) if e.box}
+    photos = np.array([last_of[e.box.photo.path] if e.box else n for n, e in enumerate(examples)])
+    layer = min(range(store.columns), key=lambda n: math.prod(store.shape(examples[0].row, n)[:2]))
+    means = np.stack([store.read(e.row, layer).mean((0, 1), dtype="float32") for e in examples])
+    marks = with_repeats_together(first, labels, photos, order, small, means)
+    return [
+        dataclasses.replace(example, held_out=bool(held), repeats=bool(repeats), scene=int(scene))
+        for example, held, repeats, scene in zip(examples, *marks, strict=True)
+    ]
 
 
 def add_backgrounds(

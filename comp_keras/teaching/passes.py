@@ -10,7 +10,7 @@ each object, `discounted` is `unmasked` with the discount, and `background` the 
 backgrounds alone. An entry is missing if its term does not apply.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 from keras import ops
@@ -18,20 +18,18 @@ from keras import ops
 from comp_keras.backbones.graph import Slot, Values, infer
 from comp_keras.backbones.outputs import from_logits, logits_in
 from comp_keras.core.aliases import Tensor
+from comp_keras.models.base import Wrapper
 from comp_keras.teaching import head
 from comp_keras.teaching.backgrounds import BackgroundReader
 from comp_keras.teaching.objects import Objects, choose_objects, through_stem
 from comp_keras.teaching.streams import AUTO_WEIGHTS, compositional_loss, counted_cells, run_masked
 from comp_keras.teaching.swapping import swap_backgrounds
 
-if TYPE_CHECKING:
-    from comp_keras.teaching.model import TaughtModel
-
 NO_LABELS = "Teaching needs image labels: pass `y`, or yield `(x, y)` batches."
 Results = dict[str, Tensor]
 
 
-def draw(model: "TaughtModel", x: Any, y: Any, how: str, swap_share: float, seed: Any) -> Results:
+def draw(model: Wrapper, x: Any, y: Any, how: str, swap_share: float, seed: Any) -> Results:
     """Return the `images`, any `objects`, and `is_own`: 1 where an image kept its background."""
     if y is None:
         raise ValueError(NO_LABELS)
@@ -46,7 +44,7 @@ def draw(model: "TaughtModel", x: Any, y: Any, how: str, swap_share: float, seed
     return {"images": images, "objects": list(objects), "is_own": is_own}
 
 
-def run_images(model: "TaughtModel", drawn: Results, training: bool) -> Results:
+def run_images(model: Wrapper, drawn: Results, training: bool) -> Results:
     output, discount = model.graph.outputs[0], model.discount
     scenes, masks, results = _run_streams(model, drawn, output, training, None, with_objects=True)
     if not training or discount is None:
@@ -61,7 +59,7 @@ def run_images(model: "TaughtModel", drawn: Results, training: bool) -> Results:
 
 
 def encode(
-    model: "TaughtModel",
+    model: Wrapper,
     drawn: Results,
     end: Slot,
     early: BackgroundReader | None,
@@ -84,7 +82,7 @@ def encode(
     return found
 
 
-def run_encoded(model: "TaughtModel", encoded: Results, start: Slot, training: bool) -> Results:
+def run_encoded(model: Wrapper, encoded: Results, start: Slot, training: bool) -> Results:
     graph, output = model.graph, model.graph.outputs[0]
     scenes = graph.run(encoded["unmasked"], [output], start=start)
     results = {**encoded, "unmasked": scenes[output]}
@@ -101,7 +99,7 @@ def run_encoded(model: "TaughtModel", encoded: Results, start: Slot, training: b
 
 
 def _run_streams(
-    model: "TaughtModel", drawn: Results, end: Slot, training: bool, call: Any, with_objects: bool
+    model: Wrapper, drawn: Results, end: Slot, training: bool, call: Any, with_objects: bool
 ) -> tuple[Values, Tensor, Results]:
     """Run up to a slot. Return the scenes' values, their (B, H, W) masks if any, and results."""
     graph, taps, stem = model.graph, model.taps, model.stem(training)
@@ -144,12 +142,12 @@ def _run_streams(
     return scenes, on_any, results
 
 
-def _discounted(model: "TaughtModel", scenes: Values, discounts: Tensor) -> Tensor:
+def _discounted(model: Wrapper, scenes: Values, discounts: Tensor) -> Tensor:
     logits = logits_in(model.graph, scenes, model.activation) + discounts
     return from_logits(logits, model.activation, model.num_outputs)
 
 
-def _logits_from(model: "TaughtModel", start: Slot, features: Tensor) -> Tensor:
+def _logits_from(model: Wrapper, start: Slot, features: Tensor) -> Tensor:
     with keras.StatelessScope():
         values = model.graph.run(features, model.graph.outputs, infer, start)
     return logits_in(model.graph, values, model.activation)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import keras
 
@@ -10,13 +9,11 @@ from comp_keras.backbones.graph import Slot
 from comp_keras.core import distribution
 from comp_keras.core.aliases import Size, Tensor
 from comp_keras.data.datasets import is_stream
+from comp_keras.models.base import Wrapper
 from comp_keras.models.fit_data import Files, FitCall, LabelledData
 from comp_keras.teaching import head, passes
 from comp_keras.teaching.backgrounds import BackgroundClassifier, BackgroundReader, Discount
 from comp_keras.teaching.survey import Survey
-
-if TYPE_CHECKING:
-    from comp_keras.teaching.model import TaughtModel
 
 # These limits bound time and memory, and were set by hand.
 _MOST_IMAGES, _MOST_PER_CLASS = 10_000, 50  # A survey stops at the larger, unless it is cached.
@@ -24,12 +21,12 @@ _MOST_CACHED_BYTES = 2**31
 
 
 def prepare(
-    model: "TaughtModel", call: FitCall, given: Sequence[LabelledData | None], size: Size
+    model: Wrapper, call: FitCall, given: Sequence[LabelledData | None], size: Size
 ) -> Slot | None:
     """Do what is due. If the call's data is now features, return the slot that they belong to.
 
     Args:
-        model: The model to train.
+        model: The `TaughtModel` to train.
         call: The call of `fit`, with its data checked and served as batches of images.
         given: The training and the validation data, before folders and photos were served.
         size: That of the images.
@@ -74,9 +71,7 @@ def prepare(
     return fixed
 
 
-def _cacheable(
-    model: "TaughtModel", size: Size, given: Sequence[LabelledData | None]
-) -> Slot | None:
+def _cacheable(model: Wrapper, size: Size, given: Sequence[LabelledData | None]) -> Slot | None:
     """Return the slot at which the features can be computed once for all epochs, or None."""
     if not _count(given[0]) or model.objects == "all":
         return None
@@ -96,7 +91,7 @@ def _count(data: LabelledData | None) -> int:
 
 
 def _set_discount(
-    model: "TaughtModel", classifier: BackgroundClassifier | None, reader: BackgroundReader | None
+    model: Wrapper, classifier: BackgroundClassifier | None, reader: BackgroundReader | None
 ) -> None:
     discount, strategy = model.discount, model.distribute_strategy
     if classifier is None or reader is None:

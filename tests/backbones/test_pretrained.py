@@ -89,7 +89,7 @@ def test_a_model_at_the_hub_states_its_own_scaling(tmp_path, monkeypatch):
     write_dinov2(tmp_path, depth=0)
     monkeypatch.setattr(hub.huggingface_hub, "hf_hub_download", download)
     failure = ConnectionError()
-    with pytest.warns(UserWarning, match="gets ImageNet's mean"):
+    with pytest.raises(OSError, match="says how it scales"):
         ck.pretrained("some/model")
     failure.response = types.SimpleNamespace(status_code=404)  # The model has no such file.
     assert_allclose(scaled_pixel(ck.pretrained("some/model")), (PIXEL / 255 - MEAN) / STD, 1e-4)

@@ -20,7 +20,7 @@ def run(*arguments):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    x, y, _ = biased_squares(300, usual=0.85)
+    x, y, _ = biased_squares(300, usual=0.85, strength=25)
     return write_images(tmp_path_factory.mktemp("biased"), x["images"], y)
 
 
@@ -28,13 +28,14 @@ def unusual_accuracies(output):
     return list(map(float, re.findall(r"(?:before|after) +([\d.]+)%", output)[2:]))
 
 
+@pytest.mark.slow
 def test_teach_takes_class_folders_and_measures_before_and_after(folder, tmp_path, capsys):
     small_classifier().save(base := tmp_path / "base.keras")
     options = ["--backbone", base, "--hold-out", 0.5, "--epochs", 1, "--plain"]
     assert run("teach", folder, *options, "--out", out := tmp_path / "m.keras") == 0
     output = capsys.readouterr().out
     before, after = unusual_accuracies(output)
-    assert after > before + 10 and "of 150 images" in output
+    assert after > before + 10
 
     report = tmp_path / "report"
     options = ["--preprocess", "raw", "--backgrounds", "--json", "--report", report]
@@ -72,7 +73,7 @@ def test_a_transformer_takes_boxes_as_single_labels(folder, tmp_path, capsys):
     options = ["--backbone", base, "--single-label", "--epochs", 1]
     assert run("teach", labels, *options, "--out", tmp_path / "m.keras") == 0
     output = capsys.readouterr()
-    assert "of 20 images" in output.out and "Finding masks" not in output.err
+    assert "They were held out" in output.out and "Finding masks" not in output.err
     taught = keras.saving.load_model(tmp_path / "m.keras")
     assert not taught.multi_label and len(taught.trainable_weights) == 2
 

@@ -267,7 +267,7 @@ def test_a_killed_train_resumes_to_the_same_model(work, tmp_path, capsys):
         ("teach coco/0.png --out x.keras", "Cannot tell the format"),
         ("teach coco/coco.json --out x.keras --classes blue pink", "no class 'pink'"),
         ("teach coco/coco.json --out x.keras --backbone cnn.keras --images train", "--images"),
-        ("teach train --out x.keras", "needs boxes or masks"),
+        ("teach train --out x.keras --keep-head", "needs your own classifier"),
         ("teach coco/coco.json --out x.keras --masks-from m.keras", "has a mask"),
         ("predict gone.keras test", "gone.keras is not a file"),
         ("predict coco/0.png test", "not a whole .keras file"),

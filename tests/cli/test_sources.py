@@ -222,7 +222,9 @@ def test_train_joins_several_sources_by_class_name(run):
     assert "In all: 13 images of 3 classes" in printed and "concentration 30" in printed
     model = keras.saving.load_model("m.keras")
     assert model.class_names == [*NAMES[1:], NAMES[0]]
-    assert "Accuracy: 100.0% of 9" in run("evaluate", "m.keras", "new").out
+    assert (
+        "Accuracy: 100.0% of 9" in run("evaluate", "m.keras", "new", "--with-training-images").out
+    )
 
     write_disc_photos(Path("photos"), 2)
     refusal = run("train", "old", "photos", *flags, "--out", "n.keras", status=1).err

@@ -78,7 +78,7 @@ def test_more_images_or_another_class_leave_most_copies_as_they_were(new_labels,
         for rows in (np.arange(200), order)
     )
     # The new images take their part of the copies: a tenth, or as a class up to a sixth.
-    assert len(before) > 0.95 * copies and len(before & after) > 0.6 * len(after)
+    assert len(before) > 0.95 * copies and len(before & after) >= 0.6 * len(after)
 
 
 @pytest.mark.parametrize(

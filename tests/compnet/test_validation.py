@@ -13,9 +13,8 @@ from comp_keras.compnet.auto.augment import PASTED, THIN
 from comp_keras.compnet.auto.calibration import HeadOutputs
 from comp_keras.compnet.auto.linear_term import pool_examples, tuned_probe
 from comp_keras.compnet.auto.validation import compare, validate
-from comp_keras.compnet.examples import Example
+from comp_keras.compnet.examples import Example, with_held_out_marks
 from comp_keras.compnet.feature_store import FeatureStore
-from comp_keras.compnet.holding_out import with_held_out_marks
 from comp_keras.data.repeats import thumbnails
 from tests.helpers import NAMES, small_net, stripes, write_images
 
