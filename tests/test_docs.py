@@ -156,7 +156,8 @@ def test_the_docstrings_examples_run(page, readers_files):
 
 def test_links_lead_to_files_and_headings():
     for page in [*PAGES, *ROOT.glob("notebooks/*.ipynb")]:
-        for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8")):
+        links = re.findall(r'(?<!")\]\(([^)#:]*)#?([^):]*)\)', page.read_text("utf-8"))
+        for target, anchor in links:
             path = page.parent / target if target else page
             assert path.exists(), f"{page} links to {target}"
             if anchor:
