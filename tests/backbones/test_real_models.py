@@ -56,7 +56,8 @@ def test_each_family_wraps_as_the_transfer_learning_guide_builds_it(family):
     assert all(name.startswith(own_names) for name in taught.layer_names)
     before = head.bias.numpy()
     history = taught.fit(with_masks(images), 0 * labels, verbose=0).history
-    assert np.isfinite(history["compositional_loss"][0]) and "accuracy" in history
+    assert np.isfinite(history["discriminative_loss"][0]) and "accuracy" in history
+    assert "compositional_loss" not in history  # It could train nothing in a frozen backbone.
     assert_allclose(np.abs(head.bias.numpy() - before), 1e-5, rtol=0.1)
 
 

@@ -198,7 +198,8 @@ def test_teach_takes_boxes_measures_before_and_after_and_writes_a_plain_model(
     objects = {f"{n}": [(CLASSES[n % 3], [10, 5, 40, 35])] for n in range(40)}
     photos, out = voc(tmp_path / "voc", objects), tmp_path / "m.keras"
     for number, path in enumerate(sorted(photos.rglob("*.jpg"), key=lambda p: int(p.stem))):
-        image = Image.open(path)
+        ground = np.random.default_rng(number).integers(256, size=(4, 4), dtype="uint8")
+        image = Image.fromarray(ground).resize(Image.open(path).size).convert("RGB")
         colour = (150 + 2 * number) * np.eye(3, dtype=int)[number % 3]
         image.paste(tuple(colour), (10, 5, 40, 35))
         image.save(path, quality=100, subsampling=0)
