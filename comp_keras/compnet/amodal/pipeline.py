@@ -106,7 +106,8 @@ class _ByProbes(_ByRules):
         ahead = probes.neighbours_ahead(scene.visible, scene.in_front, scene.boxes)
         shapes = self.segmentation_head.shapes_of(scene.class_id)
         by_shape, usual = super().hidden_parts(alone, scene)[1], overlaps.usual_shape(shapes)
-        covered = tf.reduce_sum(usual * scene.covered, (1, 2)) / tf.reduce_sum(usual, (1, 2))
+        # The heads' occluders do not count here, since they find some in any unfamiliar scene.
+        covered = weighted_mean(ahead[..., None], cells_of(usual))[:, 0]
         share = in_batches(
             self._share, (alone, scene.visible, ahead, scene.class_id, by_shape, covered)
         )

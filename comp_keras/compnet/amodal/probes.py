@@ -29,7 +29,7 @@ _MOST_HIDDEN = 0.95  # An object with a box shows at least a little of itself.
 # These were chosen on the training frames of a street (MOT16), with ResNet-18 and DINOv2-S.
 _WHOLE_SHARE = 0.03  # What a share at the anchor becomes. Lower ones keep their order.
 UNANCHORED_SHARE = 0.5  # Shares from this one up are left as they are.
-_SURELY_COVERED = 0.03  # So is that of an object with this much of its shape behind something.
+_SURELY_COVERED = 0.03  # So is that of an object with this much of its shape behind another.
 NUM_MEASURES = 6  # The numbers that the share probe takes besides the mean features.
 
 
@@ -111,7 +111,7 @@ class SceneProbes(Addition):
         Args:
             inputs: As from `share_inputs`.
             by_shape: (B,), the hidden share by the classes' typical shapes alone.
-            covered: (B,), the fraction of each usual shape that something is known to be before.
+            covered: (B,), the fraction of each usual shape that lies behind a neighbour.
         """
         probed = tf.linalg.matvec(inputs, self.share_kernel.value) + self.share_bias
         probed = tf.clip_by_value(probed, 0, _MOST_HIDDEN)
