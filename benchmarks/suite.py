@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import backgrounds, boxes, classes
+from benchmarks import ablation, backgrounds, boxes, classes
 from benchmarks.runs import Bench, Tables
 from benchmarks.speed import commands, exports, head, many_classes, scaling, teaching_step
 
@@ -26,7 +26,11 @@ ACCURACY: dict[str, Test] = {
     **_on("resnet18", fine_tuned=backgrounds.fine_tuned, no_shortcut=backgrounds.no_shortcut),
 }
 # These take too long for the two hours of a whole run, and run only when they are named.
-ON_REQUEST: dict[str, Test] = _on("vgg16", fine_tuned=backgrounds.fine_tuned)
+ON_REQUEST: dict[str, Test] = {
+    **_on("vgg16", fine_tuned=backgrounds.fine_tuned),
+    **_on("resnet18", ablation=ablation.report),
+    **_on("dinov2", ablation=ablation.report),
+}
 SPEED: dict[str, Test] = {
     **_on("resnet18", commands=commands.report),
     **_on("dinov2", commands=commands.report),

@@ -14,6 +14,7 @@ from comp_keras.compnet.auto.calibration import at_most_per_class, calibrate, ru
 from comp_keras.compnet.auto.linear_term import fit_linear_term, pool_examples, tuned_probe
 from comp_keras.compnet.auto.refine import refine
 from comp_keras.compnet.auto.search import (
+    Scorer,
     Split,
     fit_temperatures,
     make_scorer,
@@ -88,15 +89,20 @@ class Adaptation:
 
     def run_with_additions(self) -> Findings:
         """The same two steps, with each of our additions that the recipe or the data asks for."""
-        recipe, subset, rng, progress = self.recipe, self.subset, self.rng, self.progress
-        sublayers, masks = self.sublayers, {}
-        thin_filter, segmentation_head = sublayers.thin_filter, sublayers.segmentation_head
+        return self.learn(*self.gather_examples())
+
+    def gather_examples(self) -> tuple[FeatureDataset, dict[int, Array]]:
+        """Return the examples and backgrounds as features, and the masks of any boxes."""
+        recipe, subset, progress = self.recipe, self.subset, self.progress
+        thin_filter, masks = self.sublayers.thin_filter, {}
         if thin_filter is not None:
             with progress.step(steps.FENCES):
                 fit_thin_filter(thin_filter, subset, self.image_format.value_range, progress)
         if subset.has_boxes:
             with progress.step(steps.MASKS):
-                masks = fit_class_masks(segmentation_head, subset, rng, progress)
+                masks = fit_class_masks(
+                    self.sublayers.segmentation_head, subset, self.rng, progress
+                )
 
         # With a generator of their own, the backgrounds do not depend on the training images.
         dataset = self._add_backgrounds(np.random.default_rng(self.seed))
@@ -105,16 +111,20 @@ class Adaptation:
             with progress.step(steps.PAINTING):
                 materials = subset, self.backgrounds, self.image_format
                 images = augmented_images(*materials, masks, recipe, progress)
-                dataset = add_augmented_images(dataset, images, thin_filter, sublayers.view)
-        split = split_examples(dataset, recipe, rng)
-        settings, validation_heads = self._fit_heads(dataset, split)
+                dataset = add_augmented_images(dataset, images, thin_filter, self.sublayers.view)
+        return dataset, masks
 
+    def learn(self, dataset: FeatureDataset, masks: dict[int, Array]) -> Findings:
+        """Fit the heads and all that follows them."""
+        recipe, subset, rng, progress = self.recipe, self.subset, self.rng, self.progress
+        sublayers, split = self.sublayers, split_examples(dataset, recipe, rng)
+        settings, validation_heads = self._fit_heads(dataset, split)
         with progress.step(steps.CALIBRATING):
             validation = self._calibrate(dataset, split, validation_heads)
         if subset.has_boxes and (heaps := heap_count(recipe.occluded_copies)):
             with progress.step(steps.ORDER):
                 trainer = ProbeTrainer(
-                    sublayers.probes, segmentation_head, subset, self.image_format
+                    sublayers.probes, sublayers.segmentation_head, subset, self.image_format
                 )
                 # With a generator of their own, the heaps do not depend on what earlier steps drew.
                 trainer.fit(masks, heaps, rng.spawn(1)[0], progress)
@@ -138,10 +148,8 @@ class Adaptation:
         for layer, head in enumerate(self.sublayers.heads):
             with step(steps.SEARCHING):
                 initializer = self._initializer(dataset, layer)
-                score, settings = make_scorer(head, dataset.store, layer), starting_settings(recipe)
-                if split.validation:
-                    settings = search_settings(initializer, score, split, recipe, self.progress)
-                chosen.append(settings)
+                score = make_scorer(head, dataset.store, layer)
+                chosen.append(settings := self._search(initializer, score, split))
             if split.validation:
                 with step(steps.VALIDATION_FIT):
                     initializer.initialize(split.clean_training, settings)
@@ -150,9 +158,7 @@ class Adaptation:
                     validation_scores.append(score(split.validation))
                     validation_heads += [copy_head(head)] if recipe.calibrated else []
             with step(steps.FINAL_FIT):
-                initializer.initialize(dataset.clean, settings)
-                if recipe.refinement_epochs:
-                    self._refine(dataset, layer, dataset.examples, recipe.refinement_epochs)
+                self._fit_on_all(initializer, settings)
 
         temperatures = [settings["temperature"] for settings in chosen]
         if split.validation and recipe.temperature is None:
@@ -161,6 +167,17 @@ class Adaptation:
             for head, temperature in zip(heads, temperatures, strict=True):
                 head.temperature.assign(temperature)
         return chosen, validation_heads
+
+    def _search(self, initializer: Initializer, score: Scorer, split: Split) -> Settings:
+        if not split.validation:
+            return starting_settings(self.recipe)
+        return search_settings(initializer, score, split, self.recipe, self.progress)
+
+    def _fit_on_all(self, initializer: Initializer, settings: Settings) -> None:
+        dataset = initializer.dataset
+        initializer.initialize(dataset.clean, settings)
+        if epochs := self.recipe.refinement_epochs:
+            self._refine(dataset, initializer.layer, dataset.examples, epochs)
 
     def _calibrate(
         self, dataset: FeatureDataset, split: Split, validation_heads: list[CompositionalHead]
