@@ -2,6 +2,8 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -42,14 +44,9 @@ def box_model(bench: Bench, backbone: str, name: str, recipe: str = "auto") -> A
 
 def desk(bench: Bench, backbone: str) -> Tables:
     """Score order, hidden shares and masks against the truth keys of the desk."""
-    model, labels = box_model(bench, backbone, "desk"), bench.data / "desk/test/boxes.json"
-    truths, pairs, shares, ious, same = defaultdict(list), [], [], [], []
-    for entry in json.loads(labels.read_text())["annotations"]:
-        truths[entry["image_id"]].append(entry)
-    for photo in ck.data.read_boxes(labels).with_classes(model.class_names):
-        entries, scene = truths[photo.image_id], ck.explain_photo(model, photo.read(), photo.boxes)
-        hides = np.array([[b["id"] in a["in_front_of"] for b in entries] for a in entries])
-        pairs += _pairs(scene, photo.boxes, hides)
+    model, pairs, shares, ious, same = box_model(bench, backbone, "desk"), [], [], [], []
+    for photo, entries, scene in _explained(model, bench.data / "desk/test/boxes.json"):
+        pairs += _pairs(scene, photo.boxes, _stated_order(entries))
         same += _same_from_crops(model, photo, scene["class_id"]).tolist()
         visible = ck.paste_masks(scene["visible"], photo.boxes, photo.size)
         for row, entry in enumerate(entries):
@@ -63,6 +60,26 @@ def desk(bench: Bench, backbone: str) -> Tables:
         "hidden share": {"Desk": _share_row(shares)},
         "masks": {"Desk": row},
     }
+
+
+def cards(bench: Bench, backbone: str) -> Tables:
+    model, pairs = box_model(bench, backbone, "cards"), []
+    for photo, entries, scene in _explained(model, bench.data / "cards/test/boxes.json"):
+        pairs += _pairs(scene, photo.boxes, _stated_order(entries))
+    return {"order": {"Cards, from above": _order_row(pairs)}}
+
+
+def _explained(model: Any, labels: Path) -> Iterator[tuple[ck.data.Photo, list[Any], Any]]:
+    """Yield each photo of a COCO file, with its annotations and the model's explanation."""
+    truths = defaultdict(list)
+    for entry in json.loads(labels.read_text())["annotations"]:
+        truths[entry["image_id"]].append(entry)
+    for photo in ck.data.read_boxes(labels).with_classes(model.class_names):
+        yield photo, truths[photo.image_id], ck.explain_photo(model, photo.read(), photo.boxes)
+
+
+def _stated_order(entries: list[Any]) -> Array:
+    return np.array([[b["id"] in a["in_front_of"] for b in entries] for a in entries])
 
 
 def pedestrians(bench: Bench, backbone: str) -> Tables:

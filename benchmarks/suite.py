@@ -15,7 +15,7 @@ def _on(backbone: str, **tests: Callable[..., Tables]) -> dict[str, Test]:
 
 
 ACCURACY: dict[str, Test] = {
-    **_on("dinov2", desk=boxes.desk, chess=classes.chess),
+    **_on("dinov2", desk=boxes.desk, cards=boxes.cards, chess=classes.chess),
     **_on("resnet18", chess=classes.chess, desk_crops=classes.desk_crops),
     **_on("resnet18", pedestrians=boxes.pedestrians),
     **_on("dinov2", kitti=boxes.kitti, masks=boxes.masks),

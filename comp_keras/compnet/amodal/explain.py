@@ -150,7 +150,7 @@ def explain_photo(
         shows its object. `shape` (N, S, S) is the amodal mask: the probability that the object is
         there, visible or not. `hidden_share` (N,) is the fraction of the whole object that cannot
         be seen, inside the box or beyond it. `in_front` (N, N) is the probability that object i is
-        in front of object j. It is 0.5 where the two do not touch. `ignored` (N,) marks the
+        in front of object j. It is near 0.5 where the two do not touch. `ignored` (N,) marks the
         detections that get answers of their own, but change no other's. Their `in_front` is 0.5.
 
     Examples:

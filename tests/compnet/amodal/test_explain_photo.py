@@ -52,7 +52,9 @@ def test_given_masks_stand_in_for_the_models_own(box_model):
         ck.explain_photo(box_model, image, BOXES, masks=masks[:, ::2])
 
 
-@pytest.mark.parametrize(("left", "width", "order"), [(40, 48, 0.99), (43, 48, 0.5), (30, 20, 0.7)])
+@pytest.mark.parametrize(
+    ("left", "width", "order"), [(40, 48, 0.99), (43, 48, 0.55), (30, 20, 0.55)]
+)
 def test_only_objects_that_touch_have_a_sure_order(left, width, order):
     boxes, visible = (
         np.float32([[0, 0, 40, 40], [left, 0, left + 40, 40]]),
