@@ -30,7 +30,9 @@ from comp_keras.data.repeats import thumbnails
 MAX_IMAGES_PER_CLASS = 1000  # This limit bounds the time and the disk space that `adapt` takes.
 _FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
 MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
-_MOST_GIVEN, _FEWEST_GIVEN_PER_CLASS = 2000, 20  # For `with_augmented_share`. Set by hand.
+# For `with_augmented_share`. The first was chosen on 100 classes of 300 pairs of digits: a quarter
+# of it costs accuracy on clean images, and no limit costs accuracy on hidden ones.
+_MOST_GIVEN, _FEWEST_GIVEN_PER_CLASS = 8000, 20
 _NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
 # The authors' code learns white and noise from this many photos, with a box of about this side.
 _BOXED_IMAGES, _BOX_SIDE = 5, 2 / 3

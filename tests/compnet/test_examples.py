@@ -143,7 +143,7 @@ def test_augmented_images_keep_their_share_among_many_others():
     split = split_examples(FeatureDataset(None, clean, [], [], copies), make_recipe("auto"), rng)
     assert Counter(e.kind for e in split.validation) == {"clean": 600, augment.PASTED: 400}
     drawn = examples.with_augmented_share(clean + copies, rng)
-    assert Counter(e.kind for e in drawn) == {"clean": 2000, augment.PASTED: 2000}
+    assert Counter(e.kind for e in drawn) == {"clean": 8000, augment.PASTED: 2000}
     assert np.ptp(np.bincount([e.label for e in drawn])) == 0
     assert max(e.row % 300 for e in drawn) > 250
 
