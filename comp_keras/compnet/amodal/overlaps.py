@@ -27,7 +27,7 @@ _PERSPECTIVE_STEP = 0.1  # The fraction of two boxes' height at which a differen
 _DOUBT_OF_GROUND = 2.3  # The log odds against a ground plane, before any pair of boxes is seen.
 _LEAST_OVERLAP = 0.002  # Shapes that share a smaller fraction of a box say little about order.
 LIKELY = 0.75  # From this probability up, an object is reported as being in front.
-_UNSURE = 0.55  # This and the next two were set by hand.
+_UNSURE, _APART = 0.7, 0.55  # These and the next two were set by hand.
 _LEAST_CONTACT = 0.25  # Masks touch if this much of a cell of one lies beside the other.
 _BOX_TOLERANCE = 0.02  # Boxes meet if their gap is under this fraction of a side.
 
@@ -124,7 +124,10 @@ def depth_order(
 
 
 def where_touching(in_front: Tensor, visible: Tensor, boxes: Tensor) -> Tensor:
-    """Make the (N, N) order too unsure to be reported, unless both boxes and masks touch."""
+    """Make the (N, N) order too unsure to be reported, unless both boxes and masks touch.
+
+    More of it is kept if only the masks lie apart, since that may be their error.
+    """
 
     def contact(near: Neighbours) -> tuple[Tensor, Tensor]:
         theirs = tf.nn.max_pool2d(near.view(visible, GRID)[..., None], 3, 1, "SAME")
@@ -138,7 +141,7 @@ def where_touching(in_front: Tensor, visible: Tensor, boxes: Tensor) -> Tensor:
 
     pairs = for_each(boxes, contact, (tf.TensorSpec((None,)),) * 2, in_crop=True)
     cells, meets = (tf.maximum(x, tf.transpose(x)) for x in pairs)
-    reach = tf.where(meets * cells >= _LEAST_CONTACT, 0.5, _UNSURE - 0.5)
+    reach = tf.where(meets > 0, tf.where(cells >= _LEAST_CONTACT, 1.0, _UNSURE), _APART) - 0.5
     return tf.clip_by_value(in_front, 0.5 - reach, 0.5 + reach)
 
 

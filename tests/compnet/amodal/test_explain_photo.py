@@ -53,7 +53,7 @@ def test_given_masks_stand_in_for_the_models_own(box_model):
 
 
 @pytest.mark.parametrize(
-    ("left", "width", "order"), [(40, 48, 0.99), (43, 48, 0.55), (30, 20, 0.55)]
+    ("left", "width", "order"), [(40, 48, 0.99), (43, 48, 0.55), (30, 20, 0.7)]
 )
 def test_only_objects_that_touch_have_a_sure_order(left, width, order):
     boxes, visible = (
