@@ -169,9 +169,9 @@ class Explainer:
             parts.append(_SupportingPart(title, patch_box(resized, centre), self._patches(kernel)))
         label = outputs["class_id"]
         title = f"{self._model.class_names[label]} {outputs['probabilities'][label]:.0%}"
-        title += f"; parts made {outputs['share']:.0%} of the lead"
+        titles = title, f"Occlusion; parts made {outputs['share']:.0%} of the lead"
         occlusion = self._model.view.place(outputs["occlusion"][None], OUT_OF_VIEW)[0]
-        return _plot_supporting_parts(resized, np.asarray(occlusion), parts, title)
+        return _plot_supporting_parts(resized, np.asarray(occlusion), parts, titles)
 
     def _scan(self, data: LabelledImages, verbose: bool) -> None:
         """Run the model on all images, and fill `_nearest`, `_uses` and `_members`."""
@@ -318,7 +318,7 @@ def _plot_strips(strips: Mapping[str, Sequence[Array]]) -> Figure:
 
 
 def _plot_supporting_parts(
-    image: Array, occlusion: Array, parts: Sequence[_SupportingPart], title: str
+    image: Array, occlusion: Array, parts: Sequence[_SupportingPart], titles: tuple[str, str]
 ) -> Figure:
     """Draw an image, its occlusion map with the parts' boxes, and each part's nearest patches."""
     figure = Figure(figsize=(11.5, 3.9), layout="constrained")
@@ -326,10 +326,8 @@ def _plot_supporting_parts(
     plain, overlaid = (figure.add_subplot(grid[:, column]) for column in (0, 1))
     draw_image(plain, image)
     draw_occlusion(overlaid, image, occlusion)
-    plain.set_title(title, parse_math=False)
-    overlaid.set_title(
-        "Occlusion and supporting parts" if parts else "Occlusion; no part supports it"
-    )
+    plain.set_title(titles[0], parse_math=False)
+    overlaid.set_title(titles[1], fontsize="medium")
     for row, (part, colour) in enumerate(zip(parts, _PART_COLOURS, strict=False)):
         top, left, side = part.box
         for width, edge in ((4.5, "white"), (2.5, colour)):

@@ -60,13 +60,19 @@ class RelianceReport:
         }
 
     @property
+    def backgrounds_tell(self) -> bool:
+        """Whether the backgrounds give the class more often than chance explains."""
+        found, counts = self.to_dict(), np.unique(self.labels, return_counts=True)[1]
+        chance = found["chance"]
+        noise = np.sqrt(chance * (1 - chance) * np.sum(1 / counts)) / len(counts)
+        return bool(found["background_alone"] >= chance + 2 * noise)
+
+    @property
     def verdict(self) -> str:
         """What the figures mean, in words."""
         found = self.to_dict()
-        usual, unusual, counts = found["usual"], found["unusual"], np.bincount(self.labels)
-        chance, counts = found["chance"], counts[counts > 0]
-        noise = np.sqrt(chance * (1 - chance) * np.sum(1 / counts)) / len(counts)
-        if found["background_alone"] < chance + 2 * noise:
+        usual, unusual = found["usual"], found["unusual"]
+        if not self.backgrounds_tell:
             return (
                 "The backgrounds of these images say little about the class, so the two groups "
                 "tell nothing. Measure on images that were taken like the training images."
@@ -78,7 +84,7 @@ class RelianceReport:
             )
         if unusual["interval"][1] < usual["interval"][0]:
             return "The model does worse where the background points to another class."
-        return "The model does about as well where the background points to another class."
+        return "These images show no clear drop where the background points to another class."
 
     @property
     def headline(self) -> str:

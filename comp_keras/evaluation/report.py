@@ -108,6 +108,8 @@ def backgrounds_section(
 
     `read` gives the name and the pixels of one of the measured data's rows.
     """
+    if not report.backgrounds_tell:  # Where a background points is then chance.
+        return f"<p>{report.headline} {report.verdict}</p>"
     found = report.to_dict()
     groups = [(title, found[key]) for key, title in GROUP_TITLES.items() if found[key]["images"]]
     rows = [(title, group["accuracy"], f"of {group['images']}") for title, group in groups]

@@ -64,7 +64,7 @@ def test_the_parts_claim_only_their_share_of_the_decision(adapted, explainer):
     heads_alone = small_net(layers="pool2", occlusion_prior=0.1)
     heads_alone.adapt(images, labels, verbose=0)
     figure = ck.Explainer(heads_alone, (images, labels), verbose=False).plot_prediction(images[0])
-    assert "parts made 100% of the lead" in figure.axes[0].get_title()
+    assert "parts made 100% of the lead" in figure.axes[1].get_title()
 
     # On a clear image, the linear term leaves the heads only this factor.
     assert adapted.explain(images[:1])["hidden_share"][0] < 0.1
@@ -75,7 +75,7 @@ def test_the_parts_claim_only_their_share_of_the_decision(adapted, explainer):
         0
     ]
     lead = np.log(prediction.probabilities[0, best] / prediction.probabilities[0, rival])
-    title = explainer.plot_prediction(images[0]).axes[0].get_title()
+    title = explainer.plot_prediction(images[0]).axes[1].get_title()
     shown = float(title.split("parts made ")[1].split("%")[0])
     assert shown == pytest.approx(100 * factor * (scores[best] - scores[rival]) / lead, abs=2)
 

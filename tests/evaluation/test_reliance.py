@@ -5,6 +5,8 @@ from keras import layers
 from numpy.testing import assert_array_equal
 
 import comp_keras as ck
+from comp_keras.evaluation.reliance import RelianceReport
+from comp_keras.evaluation.report import backgrounds_section
 from tests.helpers import biased_squares, small_classifier, small_vit, write_images
 
 X, Y, GROUNDS = biased_squares(200, usual=0.8)
@@ -60,3 +62,12 @@ def test_too_few_unusual_images_are_said_to_be_too_few(tmp_path):
 def test_what_cannot_be_measured_is_refused(activation, data, message):
     with pytest.raises(ValueError, match=message):
         ck.evaluation.background_reliance(small_classifier(activation, 2), *data)
+
+
+@pytest.mark.parametrize(("usual", "shown"), [(0.8, True), (0.5, False)])
+def test_the_report_shows_images_only_if_their_backgrounds_tell(usual, shown):
+    labels = np.arange(100) % 2
+    suggested = np.where(np.arange(100) < 100 * usual, labels, 1 - labels)
+    report = RelianceReport(np.arange(100), labels, labels, suggested)
+    section = backgrounds_section(report, ["a", "b"], lambda row: (row, X["images"][row]))
+    assert report.verdict in section and ("<figure" in section) == shown
