@@ -30,9 +30,7 @@ from comp_keras.data.repeats import thumbnails
 MAX_IMAGES_PER_CLASS = 1000  # This limit bounds the time and the disk space that `adapt` takes.
 _FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
 MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
-# For `with_augmented_share`. The first was chosen on 100 classes of 300 pairs of digits: a quarter
-# of it costs accuracy on clean images, and no limit costs accuracy on hidden ones.
-_MOST_GIVEN, _FEWEST_GIVEN_PER_CLASS = 8000, 20
+_MOST_GIVEN, _FEWEST_GIVEN_PER_CLASS = 8000, 20  # For `with_augmented_share`. Set by hand.
 _NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
 # The authors' code learns white and noise from this many photos, with a box of about this side.
 _BOXED_IMAGES, _BOX_SIDE = 5, 2 / 3
@@ -258,16 +256,22 @@ def some_of_each_class(examples: Iterable[Example], count: int) -> list[Example]
     return [examples[index] for index in kept]
 
 
-def with_augmented_share(examples: Sequence[Example], rng: np.random.Generator) -> list[Example]:
-    """Draw so few of the images as given that they do not drown the augmented ones."""
+def with_augmented_share(
+    examples: Sequence[Example], rng: np.random.Generator, most_repeats: int = 1
+) -> list[Example]:
+    """Draw the examples so that the images as given do not drown the augmented ones.
+
+    Those are listed once for every 8,000 given images. Past `most_repeats`, given ones are dropped.
+    """
     given = [example for example in examples if example.original is None]
-    if len(given) == len(examples) or len(given) <= (
-        room := max(len(examples) - len(given), _MOST_GIVEN)
-    ):
+    augmented = [example for example in examples if example.original is not None]
+    if not augmented or len(given) <= (room := max(len(augmented), _MOST_GIVEN)):
         return list(examples)
-    count = max(room // len({example.label for example in given}), _FEWEST_GIVEN_PER_CLASS)
-    drawn = some_of_each_class((given[index] for index in rng.permutation(len(given))), count)
-    return [*drawn, *(example for example in examples if example.original is not None)]
+    repeats = min(math.ceil(len(given) / room), most_repeats)
+    if len(given) > repeats * room:
+        count = max(repeats * room // len({e.label for e in given}), _FEWEST_GIVEN_PER_CLASS)
+        given = some_of_each_class((given[index] for index in rng.permutation(len(given))), count)
+    return given + repeats * augmented
 
 
 class ExampleBatch(NamedTuple):

@@ -146,6 +146,9 @@ def test_augmented_images_keep_their_share_among_many_others():
     assert Counter(e.kind for e in drawn) == {"clean": 8000, augment.PASTED: 2000}
     assert np.ptp(np.bincount([e.label for e in drawn])) == 0
     assert max(e.row % 300 for e in drawn) > 250
+    for given, counts in ((clean, [24_000, 6000]), (clean[::3], [10_000, 4000])):
+        drawn = examples.with_augmented_share(given + copies, rng, most_repeats=3)
+        assert list(Counter(e.kind for e in drawn).values()) == counts
 
 
 def test_a_head_that_cannot_be_adapted_in_memory_is_refused_at_once(monkeypatch):

@@ -35,6 +35,8 @@ FEATURE_DROPOUT = 0.2  # The fraction of an image's channels that a step sets to
 TRAINED_POSITIONS = 49  # A step takes at most this many of a map's positions, at random.
 # Adam's first learning rates: for the kernels, for alpha's factors, and for prior and temperature.
 _KERNEL_RATE, _FACTOR_RATE, _SCALAR_RATE = 1e-2, 5e-2, 2e-2
+# How often an epoch may show each augmented image. It was chosen on 30,000 pairs of digits.
+_MOST_REPEATS = 3
 
 
 def refine(
@@ -48,7 +50,7 @@ def refine(
     progress: Progress,
 ) -> None:
     """Train an initialised head's kernels and alpha, and its prior if `fit_prior`, in place."""
-    drawn = [with_augmented_share(examples, rng) for _ in range(epochs)]
+    drawn = [with_augmented_share(examples, rng, _MOST_REPEATS) for _ in range(epochs)]
     steps = sum(len(store.batches([e.row for e in own], HEAD_BATCH_SIZE)) for own in drawn)
     trainer = _Trainer(head, steps, fit_prior, int(rng.integers(2**31)))
     features = store.spec(layer)
