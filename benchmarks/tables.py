@@ -12,7 +12,7 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results.json"
-PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "performance.md"]
+PAGES = [ROOT / "README.md", *(ROOT / f"docs/{x}.md" for x in ("results", "performance", "method"))]
 BACKBONE_NAMES = {"resnet18": "ResNet-18", "dinov2": "DINOv2-S", "vgg16": "VGG16"}
 # The README's tables: the tables that they draw on, the rows that they keep, and the columns.
 HEADLINES = {
@@ -47,7 +47,7 @@ def _cell(value: Any, column: str) -> str:
         mean, low, high = (_cell(float(x), column) for x in value)
         return f"{mean} ({low} to {high})"
     if isinstance(value, float):
-        return f"{value:.{2 if _FRACTIONS.search(column) else 1}f}"
+        return f"{value:z.{2 if _FRACTIONS.search(column) else 1}f}"
     return f"{value:,}" if isinstance(value, int) else value or ""
 
 
