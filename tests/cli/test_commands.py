@@ -229,9 +229,9 @@ def test_teach_takes_boxes_measures_before_and_after_and_writes_a_plain_model(
     assert np.abs(taught_kernel - kernel).max() > 0.001
     assert_array_equal(measured_kernels, [kernel, taught_kernel])
     before, after = results
-    assert before != after and known[1] == 20
+    assert before != after and 20 <= known[1] <= 22  # Similar photos stay on one side.
     title, _, *rows = output.out.splitlines()
-    assert title == "mAP on 20 held-out photos"
+    assert title == f"mAP on {40 - known[1]} held-out photos"
     assert [row.split() for row in rows] == [
         [*key.split("_"), f"{before[key]:.1%}", f"{after[key]:.1%}"]
         for key in ("in_context", "out_of_context")
