@@ -21,7 +21,7 @@ from comp_keras.evaluation.occlusion import CELLS, CLEAN, DIFFUSE_CELLS, occlude
 
 REAL_KINDS = ("people", "other_vehicles", "slats", "wire")
 HIDDEN, TRUNCATED, UNKNOWN = "hidden", "truncated", "unknown"
-DESK_CLEAN = (0, 0.1)  # The hidden shares of the desk's objects that count as clean.
+_DESK_CLEAN = (0, 0.1)  # The hidden shares of the desk's objects that count as clean.
 L2_CELLS = tuple(f"L2/{kind}" for kind in KINDS)
 HALF_HIDDEN = (CLEAN, *L2_CELLS)
 
@@ -74,8 +74,8 @@ def desk(data: Path, levels: Mapping[str, tuple[float, float]]) -> Scenario:
 
     The backgrounds are patches of the training photos without a box, as `adapt` takes from photos.
     """
-    train = desk_crops(data / "desk/train", *DESK_CLEAN)
-    test = desk_crops(data / "desk/test", *DESK_CLEAN)
+    train = desk_crops(data / "desk/train", *_DESK_CLEAN)
+    test = desk_crops(data / "desk/test", *_DESK_CLEAN)
     hidden = {name: desk_crops(data / "desk/test", *shares) for name, shares in levels.items()}
     photos = ck.data.read_boxes(data / "desk/train/boxes.json")
     patches = background_patches(photos, np.random.default_rng(0))

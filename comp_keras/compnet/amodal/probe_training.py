@@ -124,8 +124,8 @@ class ProbeTrainer:
             ]
         )
         boxes = [example.box for example in examples if example.box]
-        covered = np.array([box.layout.in_other_box[IN_BOX > 0].mean() for box in boxes])
-        is_cut = np.array([not box.whole or _touches_edge(box.photo, box.row) for box in boxes])
+        covered = np.array([_covered(box) for box in boxes])
+        is_cut = np.array([_is_cut(box) for box in boxes])
         labels, directions = np.array([example.label for example in examples]), []
         most = max(_FEWEST_PER_CLASS, _MOST_CUTOUTS // self.layer.class_directions.shape[0])
         cutouts = []
@@ -202,7 +202,7 @@ class ProbeTrainer:
     def _fit_anchor(self, photos: list[Scene]) -> None:
         """Find the share that free objects get. If few are free, take those that are most so."""
         self.layer.shape_weight.assign(1)
-        overlap = [np.array([_overlap(info) for info in scene.infos]) for scene in photos]
+        overlap = [np.array([_covered(x) + _is_cut(x) for x in scene.infos]) for scene in photos]
         limit = np.sort(np.concatenate(overlap))[:_FEWEST_ANCHORS].max()
         shares = []
         for scene, is_free in zip(photos, (own <= limit for own in overlap), strict=True):
@@ -328,12 +328,12 @@ def ground_weight(agreements: Array, accuracy: float) -> float:
     ).x
 
 
-def _overlap(info: BoxInfo) -> float:
-    """Return the fraction of a box that others cover, plus 1 if it is marked or at the edge."""
-    is_cut = not info.whole or _touches_edge(info.photo, info.row)
-    return float(info.layout.in_other_box[IN_BOX > 0].mean()) + is_cut
+def _covered(info: BoxInfo) -> float:
+    """Return the fraction of a box that other boxes cover."""
+    return float(info.layout.in_other_box[IN_BOX > 0].mean())
 
 
-def _touches_edge(photo: Photo, row: int) -> bool:
-    box = photo.boxes[row]
-    return bool(min(*box[:2], *(photo.size[::-1] - box[2:])) < 2)
+def _is_cut(info: BoxInfo) -> bool:
+    """Return whether an object is marked as not whole, or touches its photo's edge."""
+    box = info.photo.boxes[info.row]
+    return not info.whole or bool(min(*box[:2], *(info.photo.size[::-1] - box[2:])) < 2)
