@@ -4,9 +4,7 @@ Only training parts are read. Each seed tests on another quarter of every class,
 that `adapt` has not seen. The heads are those of the first fit, which saves a third of the time.
 """
 
-import contextlib
 import dataclasses
-import functools
 import itertools
 import json
 from collections import defaultdict
@@ -25,10 +23,11 @@ from benchmarks.runs import BACKBONES, Bench, Tables, percent, write_json
 from comp_keras.compnet import inference
 from comp_keras.compnet.adapt import Adaptation
 from comp_keras.compnet.auto import augment, linear_term, painting
+from comp_keras.compnet.auto.calibration import HeadOutputs
 from comp_keras.compnet.auto.linear_models import Linear
 from comp_keras.compnet.auto.search import Scorer, Split, split_examples
 from comp_keras.compnet.batches import read_batches
-from comp_keras.compnet.examples import FeatureDataset, ImageFormat, select_training_subset
+from comp_keras.compnet.examples import Example, FeatureDataset, ImageFormat, select_training_subset
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.initialize import Initializer
 from comp_keras.compnet.recipe import Settings, starting_settings
@@ -67,7 +66,7 @@ class Fold(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Ablation(Adaptation):
-    """Searches only once for each layer, and keeps the first fit of the heads."""
+    """Searches only once for each layer, keeps the first fit of the heads, and fits no baseline."""
 
     searched: dict[int, Settings]
 
@@ -79,14 +78,23 @@ class _Ablation(Adaptation):
     def _fit_on_all(self, initializer: Initializer, settings: Settings) -> None:
         pass
 
+    def _validate(self, held_out: HeadOutputs, clean: Sequence[Example]) -> None:
+        pass
+
     def variants(self, dataset: FeatureDataset) -> Iterator[str]:
         """Fit the sublayers without each addition in turn, and yield its name."""
         split = split_examples(dataset, self.recipe, self.rng)
         _, heads = self._fit_heads(dataset, split)
-        for name, leaving_out in _LINEAR.items():
-            with leaving_out():
-                self._calibrate(dataset, split, heads)
-            yield name
+        self._calibrate(dataset, split, heads)
+        yield ALL_OF_IT
+        with mock.patch.object(linear_term, "_fit_classifier", _silent_classifier):
+            self._calibrate(dataset, split, heads)
+        yield "The linear classifier"
+        if self.sublayers.votes is not None:
+            self.sublayers.votes.blend_weights.assign([0, 0])
+            sublayers = dataclasses.replace(self.sublayers, votes=None)
+            dataclasses.replace(self, sublayers=sublayers)._calibrate(dataset, split, heads)
+            yield "The votes"
         fixed = dict.fromkeys(self.searched, starting_settings(self.recipe))
         dataclasses.replace(self, searched=fixed).learn(dataset, {})
         yield "The search"
@@ -99,30 +107,9 @@ class _Ablation(Adaptation):
             yield name
 
 
-def _silent(name: str) -> Any:
-    """Make a function of the linear term return a classifier that says nothing."""
-
-    def zeros(data: linear_term.Pooled, *_: Any) -> Linear:
-        depth, classes = sum(x.shape[1] for x in data.blocks), data.labels.max() + 1
-        return Linear(np.zeros((depth, classes)), np.zeros(classes))
-
-    return mock.patch.object(linear_term, name, zeros)
-
-
-def _without_occluded_classifier() -> Any:
-    def zeros(examples: Any, validation: Any, depths: Sequence[int]) -> tuple[Array, Linear]:
-        classes = validation.logits.shape[1]
-        return 0 * validation.logits, Linear(np.zeros((sum(depths), classes)), np.zeros(classes))
-
-    return mock.patch.object(linear_term, "_fit_occluded_classifier", zeros)
-
-
-_LINEAR: dict[str, Callable[[], Any]] = {
-    ALL_OF_IT: contextlib.nullcontext,
-    "The probe": functools.partial(_silent, "_regression"),
-    "The clear discriminant": functools.partial(_silent, "_discriminant"),
-    "The occluded discriminant": _without_occluded_classifier,
-}
+def _silent_classifier(outputs: HeadOutputs, depths: Sequence[int]) -> Linear:
+    classes = outputs.logits.shape[1]
+    return Linear(np.zeros((2 * sum(depths), classes)), np.zeros(classes))
 
 
 def fold_of(data: Path, name: str, side: int, seed: int) -> Fold:
@@ -189,12 +176,14 @@ def accuracies(
     def extract(images: Array) -> list[Array]:
         return [unit_length(maps).numpy() for maps in features(images)]
 
-    store, batches = FeatureStore(extract, len(layers.heads)), read_batches(*fold[:2])
+    store, batches = FeatureStore(extract, len(model.backbone.outputs)), read_batches(*fold[:2])
     subset = select_training_subset(batches, store, fold.class_names, recipe.occluded_copies)
     inputs = subset, fold.backgrounds, ImageFormat(fold.images.shape[1:], (0, 255)), recipe
     run = _Ablation(layers, *inputs, 0, np.random.default_rng(seed), Progress(), {})
     dataset, _ = run.gather_examples()
     inpaint = traced(model.inpaint, reduce_retracing=True)
+
+    # This is traced with the first variant, which has all additions. The others change weights.
     classify = traced(lambda maps: inference.classify(layers, maps)[0], reduce_retracing=True)
     tests = {
         title: ([extract(inpaint(np.stack(x))[0]) for x in batched(images, 32)], labels)

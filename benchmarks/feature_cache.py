@@ -43,14 +43,15 @@ class FeatureCache:
     def __call__(self, images: Any) -> list[Array]:
         images = np.asarray(images, "float32")
         keys = [hashlib.sha1(image.tobytes()).digest() for image in images]
-        if missing := [row for row, key in enumerate(keys) if self._read(key) is None]:
+        shapes = self._shapes(images.shape[1:])
+        ends = np.cumsum([np.prod(shape) for shape in shapes])
+        # A row of another length is from a model with other outputs.
+        if missing := [row for row, key in enumerate(keys) if len(self._read(key)) != ends[-1]]:
             outputs = keras.tree.flatten(self._run(images[missing]))
             flat = np.hstack([np.asarray(x, "float32").reshape(len(missing), -1) for x in outputs])
             entries = zip((keys[row] for row in missing), flat.astype("float16"), strict=True)
-            self._table.executemany("INSERT OR IGNORE INTO maps VALUES (?, ?)", entries)
-        rows = np.stack([np.frombuffer(self._read(key)[0], "float16") for key in keys])
-        shapes = self._shapes(images.shape[1:])
-        ends = np.cumsum([np.prod(shape) for shape in shapes])
+            self._table.executemany("INSERT OR REPLACE INTO maps VALUES (?, ?)", entries)
+        rows = np.stack([self._read(key) for key in keys])
         columns = np.split(rows.astype("float32"), ends[:-1], axis=1)
         return [x.reshape(-1, *shape) for x, shape in zip(columns, shapes, strict=True)]
 
@@ -80,8 +81,9 @@ class FeatureCache:
         outputs = self._model(keras.Input(image_shape))
         return [output.shape[1:] for output in keras.tree.flatten(outputs)]
 
-    def _read(self, key: bytes) -> Any:
-        return self._table.execute("SELECT data FROM maps WHERE image = ?", [key]).fetchone()
+    def _read(self, key: bytes) -> Array:
+        found = self._table.execute("SELECT data FROM maps WHERE image = ?", [key]).fetchone()
+        return np.frombuffer(found[0] if found else b"", "float16")
 
 
 def _in_bfloat16(model: keras.Model) -> keras.Model:

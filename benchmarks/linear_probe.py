@@ -76,8 +76,8 @@ def best_choice(
 def tuned_probe(data: Pooled, validation: Pooled) -> LinearProbe:
     """Fit all the data, with the choices under which a trial without the held-out part does best.
 
-    The choices are the penalty, raw or unit vectors, and either of two outputs or both. The
-    cross-entropy decides between choices that are equally accurate.
+    The choices are the penalty, raw or unit vectors, and the outputs: either of the first two,
+    both, or all. The cross-entropy decides between choices that are equally accurate.
     """
     trial = data.where(~data.held_out)
 
@@ -86,5 +86,8 @@ def tuned_probe(data: Pooled, validation: Pooled) -> LinearProbe:
         own = probabilities[np.arange(len(labels)), labels]
         return np.mean(probabilities.argmax(1) == labels), np.log(own + 1e-12).mean()
 
-    choice, _ = best_choice(merit, [(0,), (1,), (0, 1), (2,), (3,), (2, 3)])
+    count = len(data.means) // 2
+    outputs = dict.fromkeys([(0,), (1,), (0, 1), tuple(range(count))])
+    options = [tuple(first + n for n in own) for first in (0, count) for own in outputs]
+    choice, _ = best_choice(merit, options)
     return LinearProbe(data, *choice)

@@ -91,7 +91,7 @@ class Systems:
             rows = {
                 name: inference.describe(model.sublayers, features, model.classify(features), thin)
             }
-            heads = zip((16, 32), model.heads, features, strict=True) if heads_alone else ()
+            heads = zip((16, 32), model.heads, features, strict=False) if heads_alone else ()
             for stride, head, maps in heads:
                 head_scores = head.score(maps)
                 rows[f"{name}, stride {stride}"] = {
@@ -102,7 +102,7 @@ class Systems:
 
         def system(images: Array) -> Any:
             images, thin = inpaint(images)
-            features = self.features(images)[: len(model.heads)]
+            features = self.features(images)[: len(model.backbone.outputs)]
             return keras.tree.map_structure(np.asarray, answer(features, thin))
 
         return system

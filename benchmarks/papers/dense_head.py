@@ -19,7 +19,7 @@ _RATES, _MOST_EPOCHS, _BATCH_SIZE = (0.003, 0.01), 3, 128  # For SGD with moment
 
 def flatten(features: list[Array]) -> list[Array]:
     """Return pool5 as (B, 25088) rows: as it is, and with each position scaled to length 1."""
-    maps = features[-1]
+    maps = features[1]
     units = maps / np.maximum(np.linalg.norm(maps, axis=-1, keepdims=True), 1e-12)
     return [x.reshape(len(maps), -1) for x in (maps, units)]
 

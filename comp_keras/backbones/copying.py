@@ -15,7 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from comp_keras.backbones.features import find_slots, layer_list, stage_outputs
+from comp_keras.backbones.features import find_slots, layer_list, stage_outputs, voting_map
 from comp_keras.backbones.graph import PROBE_SIDE, Graph, Slot, Step, Values, all_layers, infer
 from comp_keras.backbones.stand_in import StandIn
 from comp_keras.backbones.stem import is_keras_image_layer
@@ -41,7 +41,11 @@ _CONFIG_ERRORS = (TypeError, ValueError, NotImplementedError, AttributeError, Lo
 
 
 def tap(
-    graph: Graph, layers: str | Sequence[str] | None, size: Size | None, token_grid: Any
+    graph: Graph,
+    layers: str | Sequence[str] | None,
+    size: Size | None,
+    token_grid: Any,
+    votes: bool = False,
 ) -> tuple[keras.Model, list[str]]:
     """Return a copy of a model with one (B, h, w, D) output per layer, and the layers' names.
 
@@ -52,6 +56,8 @@ def tap(
         size: The images' size, if it is known. A transformer needs it, because the size decides its
             grid of tokens.
         token_grid: As for `compositional_net`.
+        votes: Whether to add one last output for them: the `voting_map` at half its size, if the
+            model has such a map.
     """
     if layers is not None:
         names = layer_list(layers)
@@ -64,15 +70,20 @@ def tap(
         if (step.name in names or step.path in names) and step.outputs[0] not in grids:
             raise unknown_grid(step, token_grid)
     slots = find_slots(graph, names, grids)
-    to_maps = {
+    after: dict[Slot, keras.Layer] = {
         slot: TokensToMap(*grids[slot], name=f"token_map_{number}")
         for number, slot in enumerate(slots)
         if slot in grids
     }
-    if to_maps and size is None:
+    if after and size is None:
         raise ValueError("The transformer takes images of any size. Pass `image_size` to fix one.")
-    shape = graph.input.shape[1:] if to_maps else graph.input_shape
-    return copy_up_to(graph, slots, shape, to_maps), names
+    shape = graph.input.shape[1:] if after else graph.input_shape
+    if votes and (early := voting_map(graph, slots)):
+        slots.append(early)
+        after[early] = keras.layers.AveragePooling2D(
+            2, padding="same", data_format="channels_last", name="voting_map"
+        )
+    return copy_up_to(graph, slots, shape, after), names
 
 
 def copy_up_to(

@@ -24,6 +24,7 @@ from comp_keras.core.aliases import Size
 
 # By default a CompositionalNet reads these strides, which are those of VGG16's pool4 and pool5.
 _DEFAULT_STRIDES = (16, 32)
+_VOTING_STRIDE = 8  # With ResNet-18, votes at this stride were far better than at 16.
 # The two default layers for teaching may differ in stride by this factor. It was set by hand.
 _MAX_STRIDE_RATIO = 8
 # An early map has at least this many cells along a side. In trials on tight crops, the border of a
@@ -112,24 +113,34 @@ def stage_outputs(graph: Graph) -> list[str]:
     steps = _candidates(graph)
     strides = sorted({step.outputs[0].stride or 0 for step in steps})
     chosen = _DEFAULT_STRIDES if set(_DEFAULT_STRIDES) <= set(strides) else strides[-2:]
+    return [_stage_end(graph, steps, stride).name for stride in chosen]
+
+
+def voting_map(graph: Graph, slots: Sequence[Slot]) -> Slot | None:
+    """Return the end of the last stage that leads to some maps, is finer, and has a stride up to 8.
+
+    Tokens have no such stage.
+    """
+    finest = min(slot.stride or 0 for slot in slots)
+    steps = [step for step in graph.steps_for(slots) if len(step.outputs) == 1]
+    steps = [step for step in steps if step.outputs[0].stride and step.outputs[0].learned]
+    strides = {x.outputs[0].stride or 0 for x in steps if _has_stride(x, x.outputs[0].stride or 0)}
+    if early := [stride for stride in strides if stride < finest and stride <= _VOTING_STRIDE]:
+        return _stage_end(graph, steps, max(early)).outputs[0]
+    return None
+
+
+def _stage_end(graph: Graph, steps: list[Step], stride: float) -> Step:
     trunk = _trunk(graph, steps)
     block_ends = [
         after if isinstance(after.operation, _ACTIVATIONS) and _is_residual_sum(step) else step
         for step, after in itertools.pairwise([*trunk, trunk[-1]])
         if isinstance(step.operation, _POOLS) or _is_residual_sum(step) or _is_concatenation(step)
     ]
-    concatenations = list(filter(_is_concatenation, steps))
-    names = []
-    for stride in chosen:
-        # The last candidate is taken, so block ends are preferred to other maps of the trunk, those
-        # to concatenations, and those to the maps of side branches.
-        ranked = [
-            step
-            for step in (*steps, *concatenations, *trunk, *block_ends)
-            if _has_stride(step, stride)
-        ]
-        names.append(ranked[-1].name)
-    return names
+    # The last candidate is taken, so block ends are preferred to other maps of the trunk, those to
+    # concatenations, and those to the maps of side branches.
+    ranked = (*steps, *filter(_is_concatenation, steps), *trunk, *block_ends)
+    return [step for step in ranked if _has_stride(step, stride)][-1]
 
 
 def topmost_outputs(graph: Graph) -> list[str]:

@@ -8,10 +8,11 @@ import numpy as np
 
 from comp_keras.compnet import steps
 from comp_keras.compnet.amodal.probe_training import ProbeTrainer, heap_count
-from comp_keras.compnet.amodal.segmentation_head import fit_box_classifier, fit_class_masks
-from comp_keras.compnet.auto.augment import TRUNCATED, add_augmented_images, augmented_images
-from comp_keras.compnet.auto.calibration import at_most_per_class, calibrate, run_heads
-from comp_keras.compnet.auto.linear_term import fit_linear_term, pool_examples, tuned_probe
+from comp_keras.compnet.amodal.segmentation_head import fit_class_masks
+from comp_keras.compnet.auto.augment import add_augmented_images, augmented_images
+from comp_keras.compnet.auto.calibration import HeadOutputs, calibrate
+from comp_keras.compnet.auto.linear_term import fit_linear_term
+from comp_keras.compnet.auto.pooling import MARGIN_DISCOUNT, NEIGHBOUR_DISCOUNT
 from comp_keras.compnet.auto.refine import refine
 from comp_keras.compnet.auto.search import (
     Scorer,
@@ -22,7 +23,8 @@ from comp_keras.compnet.auto.search import (
     split_examples,
 )
 from comp_keras.compnet.auto.thin_fitting import fit_thin_filter
-from comp_keras.compnet.auto.validation import Validation, validate
+from comp_keras.compnet.auto.validation import Validation, mean_features, tuned_probe, validate
+from comp_keras.compnet.auto.votes import fit_prototypes
 from comp_keras.compnet.examples import (
     CLEAN,
     Example,
@@ -30,12 +32,14 @@ from comp_keras.compnet.examples import (
     ImageFormat,
     TrainingSubset,
     add_backgrounds,
+    enough_to_pool,
 )
 from comp_keras.compnet.head import CompositionalHead, copy_head
 from comp_keras.compnet.inference import Sublayers
 from comp_keras.compnet.initialize import Initializer
 from comp_keras.compnet.packing import round_mixtures
 from comp_keras.compnet.recipe import Recipe, Settings, starting_settings
+from comp_keras.compnet.stored_outputs import run_heads
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
 
@@ -183,33 +187,39 @@ class Adaptation:
         self, dataset: FeatureDataset, split: Split, validation_heads: list[CompositionalHead]
     ) -> Validation | None:
         """Fit the layers that follow the heads, and measure the model on the held-out images."""
-        heads, calibrator = self.sublayers.heads, self.sublayers.calibrator
-        linear_term, segmentation_head = (
-            self.sublayers.linear_term,
-            self.sublayers.segmentation_head,
-        )
-        store, outputs, held_out = dataset.store, None, None
-        if calibrator is not None and self.recipe.occluded_copies:
-            outputs = calibrate(calibrator, heads, validation_heads, dataset, split)
-        fits_boxes = self.subset.has_boxes and linear_term is not None and validation_heads
-        if not outputs and not fits_boxes:
+        sublayers, store, calibrator = self.sublayers, dataset.store, self.sublayers.calibrator
+        if calibrator is None or not self.recipe.occluded_copies:
             return None
-        # A model of boxes may be given tight crops too, which its truncated examples mostly are.
-        kinds = (CLEAN, TRUNCATED) if self.subset.has_boxes else (CLEAN,)
-        examples = [example for example in dataset.examples if example.kind in kinds]
-        images = pool_examples(store, at_most_per_class(examples, heads[0].mixture.num_classes))
-        probe = tuned_probe(images)
-        if outputs:
-            held_out = outputs[1]
-            if linear_term is not None and calibrator is not None:
-                hidden = np.asarray(calibrator.hidden_share(held_out.stats))
-                logits = fit_linear_term(linear_term, probe, images, *outputs, hidden)
-                held_out = held_out._replace(logits=logits)
-        if fits_boxes:
-            fit_box_classifier(segmentation_head, validation_heads, dataset, split)
-        if held_out is None:  # The heads alone then decide in `predict`.
-            held_out = run_heads(validation_heads, store, split.validation)
-        return validate(held_out, pool_examples(store, held_out.examples), probe)
+        if (pooling := sublayers.pooling) is not None:
+            pooling.margin_discount.assign(MARGIN_DISCOUNT * self.subset.has_boxes)
+            pooling.neighbour_discount.assign(NEIGHBOUR_DISCOUNT)
+        examples = enough_to_pool(dataset.examples, sublayers.heads[0].mixture.num_classes)
+        outputs = run_heads(dataclasses.replace(sublayers, votes=None), store, examples)
+        if not validation_heads:
+            calibrate(calibrator, outputs, None)
+            return None
+        self._fit_votes(split.clean_training)
+        trial = dataclasses.replace(sublayers, heads=validation_heads)
+        held_out = run_heads(trial, store, split.validation)
+        calibrate(calibrator, outputs, held_out)
+        if (term := sublayers.linear_term) is not None:
+            hidden = np.asarray(calibrator.hidden_share(held_out.stats))
+            depths = [head.vmf.kernels.shape[-1] for head in sublayers.heads]
+            logits = fit_linear_term(term, sublayers.votes, depths, outputs, held_out, hidden)
+            held_out = held_out._replace(logits=logits)
+        self._fit_votes(dataset.clean)
+        return self._validate(held_out, [e for e in examples if e.kind == CLEAN])
+
+    def _fit_votes(self, examples: Sequence[Example]) -> None:
+        votes, pooling = self.sublayers.votes, self.sublayers.pooling
+        if votes is not None and pooling is not None:
+            frame = pooling.frame(self.sublayers.view)
+            fit_prototypes(votes, self.subset.store, examples, frame, self.rng)
+
+    def _validate(self, held_out: HeadOutputs, clean: Sequence[Example]) -> Validation | None:
+        store, layers = self.subset.store, len(self.sublayers.heads)
+        probe = tuned_probe(mean_features(store, clean, layers), clean)
+        return validate(held_out, probe.logits(mean_features(store, held_out.examples, layers)))
 
     def _add_backgrounds(self, rng: np.random.Generator) -> FeatureDataset:
         with self.progress.step(steps.BACKGROUNDS):

@@ -63,3 +63,9 @@ def value_now(weight: keras.Variable) -> int:
     """Read a weight that holds a whole number, even while a graph is being traced."""
     with tf.init_scope():
         return int(weight.numpy())
+
+
+def is_set(weight: keras.Variable) -> bool:
+    """Tell whether a weight has any value but zero, even while a graph is being traced."""
+    with tf.init_scope():
+        return bool(weight.numpy().any())

@@ -17,7 +17,7 @@ import numpy as np
 
 from comp_keras.compnet.batches import Batch, BoxInfo
 from comp_keras.compnet.feature_store import FeatureStore, image_hash
-from comp_keras.compnet.holding_out import a_fifth, with_repeats_together
+from comp_keras.compnet.holding_out import HELD_OUT_EVERY, a_fifth, with_repeats_together
 from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Array, Shape
 from comp_keras.core.labels import class_numbers, has_one_class
@@ -31,6 +31,7 @@ MAX_IMAGES_PER_CLASS = 1000  # This limit bounds the time and the disk space tha
 _FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
 MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
 _MOST_GIVEN, _FEWEST_GIVEN_PER_CLASS = 8000, 20  # For `with_augmented_share`. Set by hand.
+_MOST_POOLED, _FEWEST_POOLED_PER_CLASS = 20_000, 50  # For `enough_to_pool`. Set by hand.
 _NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
 # The authors' code learns white and noise from this many photos, with a box of about this side.
 _BOXED_IMAGES, _BOX_SIDE = 5, 2 / 3
@@ -256,8 +257,18 @@ def some_of_each_class(examples: Iterable[Example], count: int) -> list[Example]
     return [examples[index] for index in kept]
 
 
+def enough_to_pool(examples: Sequence[Example], num_classes: int) -> list[Example]:
+    """Keep as many examples of each sort as a linear classifier needs, and all augmented ones."""
+    count = max(_FEWEST_POOLED_PER_CLASS, _MOST_POOLED // num_classes)
+    kept = [example for example in examples if example.original is not None]
+    for kind, held_out in itertools.product((CLEAN, DIFFICULT), (False, True)):
+        own = (e for e in examples if e.kind == kind and e.held_out == held_out)
+        kept += some_of_each_class(own, count // HELD_OUT_EVERY if held_out else count)
+    return kept
+
+
 def with_augmented_share(
-    examples: Sequence[Example], rng: np.random.Generator, most_repeats: int = 1
+    examples: Sequence[Example], rng: np.random.Generator, most_repeats: int
 ) -> list[Example]:
     """Draw the examples so that the images as given do not drown the augmented ones.
 

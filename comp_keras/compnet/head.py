@@ -455,6 +455,11 @@ class CompositionalHead(Float32Layer):
         return {**settings, **super().get_config(), "temperature": self.initial_temperature}
 
 
+def score_heads(heads: Sequence[CompositionalHead], features: Sequence[Tensor]) -> list[HeadScores]:
+    """Run each head on its own batch of maps. Further maps are for the votes."""
+    return [head.score(maps) for head, maps in zip(heads, features, strict=False)]
+
+
 def summed_logits(heads: Sequence[CompositionalHead], head_scores: Sequence[HeadScores]) -> Tensor:
     """Return the (B, classes) logits of several heads: each one's scores times its temperature."""
     return sum(head.temperature * own.scores for head, own in zip(heads, head_scores, strict=True))

@@ -14,19 +14,22 @@ from keras import ops
 from comp_keras.backbones.view import View
 from comp_keras.compnet.amodal.probes import SceneProbes
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
-from comp_keras.compnet.auto.calibration import Calibrator, OcclusionStats, occlusion_stats
+from comp_keras.compnet.auto.calibration import Calibrator, occlusion_stats
 from comp_keras.compnet.auto.linear_term import LinearTerm
+from comp_keras.compnet.auto.pooling import Pooling, moments
 from comp_keras.compnet.auto.thin_filter import ThinFilter, make_thin_filter, with_thin_occluders
+from comp_keras.compnet.auto.votes import Votes
 from comp_keras.compnet.base_layers import Addition
 from comp_keras.compnet.head import (
     CompositionalHead,
     HeadScores,
     finest_first,
+    score_heads,
     summed_logits,
     view_of_class,
 )
 from comp_keras.compnet.recipe import Recipe
-from comp_keras.core.aliases import Size, Tensor
+from comp_keras.core.aliases import Shape, Tensor
 from comp_keras.core.tensors import argmax, shrink_mask
 
 CALIBRATED_OUTPUTS = ("hidden_share", "familiarity")  # Only a calibrated model gives these.
@@ -43,22 +46,34 @@ class Sublayers:
     calibrator: Calibrator | None
     segmentation_head: SegmentationHead
     probes: SceneProbes
+    pooling: Pooling | None
+    votes: Votes | None
 
     @classmethod
     def around(
-        cls, heads: list[CompositionalHead], recipe: Recipe, size: Size, channels: int, view: View
+        cls,
+        heads: list[CompositionalHead],
+        recipe: Recipe,
+        image: Shape,
+        view: View,
+        voting: Shape | None,
     ) -> "Sublayers":
-        """Give built heads the additions that a recipe asks for, for images of that size."""
-        num_classes = heads[0].mixture.num_classes
+        """Give built heads the additions that a recipe asks for.
+
+        `image` is the shape of an image, and `voting` that of its map for the votes, if it has one.
+        """
+        num_classes, (height, width, channels) = heads[0].mixture.num_classes, image
         depths = [head.vmf.kernels.shape[-1] for head in heads]
-        is_blended, coarsest = recipe.calibrated and recipe.linear_term, finest_first(heads)[-1]
+        coarsest, has_filter = finest_first(heads)[-1], recipe.thin_occluder_steps
         return cls(
             heads,
-            thin_filter=make_thin_filter(size, channels) if recipe.thin_occluder_steps else None,
-            linear_term=LinearTerm(num_classes, sum(depths)) if is_blended else None,
+            thin_filter=make_thin_filter((height, width), channels) if has_filter else None,
+            linear_term=LinearTerm(num_classes, sum(depths)) if recipe.is_blended else None,
             calibrator=Calibrator(num_classes, depths[coarsest]) if recipe.calibrated else None,
-            segmentation_head=SegmentationHead(num_classes, sum(depths), view),
+            segmentation_head=SegmentationHead(num_classes, depths, view),
             probes=SceneProbes(num_classes, sum(depths)),
+            pooling=Pooling() if recipe.is_blended else None,
+            votes=Votes(num_classes, (voting[0], voting[1]), voting[2]) if voting else None,
         )
 
     @property
@@ -93,21 +108,46 @@ class Prediction(NamedTuple):
 
 
 def classify(sublayers: Sublayers, features: Sequence[Tensor]) -> Prediction:
-    """Classify a batch, from one batch of (B, h, w, D) maps per head."""
-    heads = sublayers.heads
-    head_scores = [head.score(maps) for head, maps in zip(heads, features, strict=True)]
-    logits = summed_logits(heads, head_scores)
-    if sublayers.linear_term is not None:
-        stats = occlusion_stats(heads, features, head_scores, argmax(logits))
-        logits = with_linear_term(sublayers, logits, stats)
+    """Classify a batch, from one batch of (B, h, w, D) maps per head, and one for any votes."""
+    head_scores = score_heads(sublayers.heads, features)
+    logits = summed_logits(sublayers.heads, head_scores)
+    logits = blended(sublayers, features, head_scores, logits, argmax(logits))
     return Prediction(tf.nn.softmax(logits), head_scores)
 
 
-def with_linear_term(sublayers: Sublayers, logits: Tensor, stats: OcclusionStats) -> Tensor:
-    """Blend the heads' logits with the linear term's."""
-    term, calibrator = sublayers.linear_term, sublayers.calibrator
-    assert term is not None and calibrator is not None
-    return term(logits, stats.moments, calibrator.hidden_share(stats))
+def blended(
+    sublayers: Sublayers,
+    features: Sequence[Tensor],
+    head_scores: Sequence[HeadScores],
+    logits: Tensor,
+    class_id: Tensor,
+    lost: Tensor = None,
+) -> Tensor:
+    """Blend the heads' logits with the linear term and the votes, as far as the model has those.
+
+    Both read the positions that the heads find visible for the (B,) classes. `lost` is as for
+    `Pooling.weights_of`.
+    """
+    term, calibrator, votes = sublayers.linear_term, sublayers.calibrator, sublayers.votes
+    if term is None or calibrator is None:
+        return logits
+    stats = occlusion_stats(sublayers.heads, features, head_scores, class_id)
+    hidden = ops.stop_gradient(calibrator.hidden_share(stats))
+    weights = pooling_weights(sublayers, head_scores, class_id, lost)
+    logits = term(logits, moments(features, weights), hidden)
+    if votes is None or not votes.switch:
+        return logits
+    shares = votes(features[-1], weights[sublayers.finest_first[0]])
+    return logits + votes.logits(shares, term.clear_share(hidden))
+
+
+def pooling_weights(
+    sublayers: Sublayers, head_scores: Sequence[HeadScores], class_id: Tensor, lost: Tensor = None
+) -> list[Tensor]:
+    """Return (B, h, w) for each head: how much its positions count, given the (B,) classes."""
+    assert sublayers.pooling is not None
+    maps = (view_of_class(scores, class_id).occlusion for scores in head_scores)
+    return [sublayers.pooling.weights_of(occlusion, sublayers.view, lost) for occlusion in maps]
 
 
 def describe(
@@ -121,7 +161,7 @@ def describe(
 
     Args:
         sublayers: The model's layers.
-        features: One batch of (B, h, w, D) maps per head.
+        features: As for `classify`.
         prediction: What `classify` made of those features.
         inpainted: (B, H, W) probabilities of the pixels that the thin filter inpainted, if it ran.
         class_id: (B,) classes to explain instead of the winners. -1 leaves an image to its winner.

@@ -121,7 +121,8 @@ def compositional_net(
     if not {"num_kernels", "num_mixtures"} & set(settings):
         settings |= settings_for_classes(recipe, num_classes)
     chosen = make_recipe(recipe, **settings)
-    backbone, names = tap(graph, layers, inner_size, token_grid)
+    votes = chosen.votes and chosen.is_blended and num_classes > 1
+    backbone, names = tap(graph, layers, inner_size, token_grid, votes)
     backbone.trainable = chosen.backbone_learning_rate > 0
     if chosen.keep_aspect_ratio and find_view(backbone, layer, None) != WHOLE:
         # What such a backbone sees depends on the image's proportions, so they must be fixed.
@@ -151,7 +152,7 @@ class CompositionalNet(ReadsEarlierFiles, CompositionalNetwork):
 
     The probabilities are the softmax of the heads' summed scores, each times its own temperature.
     The default recipe also inpaints thin occluders before the backbone, and blends in a linear
-    classifier.
+    classifier and the votes of an earlier layer.
 
     Attributes:
         backbone: The copy of the base's layers.
@@ -313,13 +314,13 @@ class CompositionalNet(ReadsEarlierFiles, CompositionalNetwork):
             ]
             depths = [store.shape(rows[0], layer)[-1] for layer in layers]
             assert self.image_size is not None  # The first batch has set it, if nothing else had.
-            size, channels = self.image_size, subset.channels
             value_range = (0, 255) if self.preprocess is not None else subset.value_range
-            inputs = (subset, backgrounds, ImageFormat((*size, channels), value_range), self.recipe)
+            image_format = ImageFormat((*self.image_size, subset.channels), value_range)
+            inputs = (subset, backgrounds, image_format, self.recipe)
 
             def adapt_copies() -> tuple[Sublayers, Findings]:
                 heads = list(map(blank_head, self.heads, grids, depths))
-                copies = Sublayers.around(heads, self.recipe, size, channels, self.view)
+                copies = self.sublayers_around(heads)
                 return copies, Adaptation(copies, *inputs, seed, self._rng(), progress).run()
 
             copies, findings = distribution.on_one_device(adapt_copies)
@@ -372,7 +373,7 @@ class CompositionalNet(ReadsEarlierFiles, CompositionalNetwork):
         rng = self._rng() if training.shuffles else None
         call.training = training.served_as(cached.dataset(training.batch_size, rng))
         if validation is not None:
-            cached = CachedData(unit_feature_store(self.features, len(self.heads)))
+            cached = CachedData(unit_feature_store(self.features, len(self.backbone.outputs)))
             cached.add_all(one_pass(validation, None))
             call.validation = LabelledData(cached.dataset(validation.batch_size))
 
@@ -423,7 +424,7 @@ class CompositionalNet(ReadsEarlierFiles, CompositionalNetwork):
         weights = [*(self.preprocess.weights if self.preprocess else ()), *self.backbone.weights]
         shape = (None, *image_shape(self.backbone, self.preprocess))
         salt = computation_digest(self._run_backbone, shape, weights) if path else ""
-        return unit_feature_store(self.backbone_features, len(self.heads), path, salt)
+        return unit_feature_store(self.backbone_features, len(self.backbone.outputs), path, salt)
 
     def _decay_callbacks(self) -> list[keras.callbacks.Callback]:
         """Return the recipe's decay of the learning rate, unless the optimizer is the user's."""

@@ -84,7 +84,8 @@ class CompositionalNetwork(Wrapper):
         if self.heads[0].built:
             grids = [head.mixture.grid for head in self.heads]
         else:  # The grids will be at least this large.
-            grids = [x[1:3] for x in self._map_shapes((*self.image_size, self.image_shape[2]))]
+            shapes = self._map_shapes((*self.image_size, self.image_shape[2]))
+            grids = [shape[1:3] for shape in shapes[: len(self.heads)]]
         sizes, positions = self.recipe.head_arguments(), [height * width for height, width in grids]
         shape = (1, max(positions), self.num_classes, sizes["num_mixtures"], sizes["num_kernels"])
         check_head_size(shape, math.ceil(copies * sum(positions) / max(positions)))
@@ -201,7 +202,7 @@ class CompositionalNetwork(Wrapper):
         return self.classify(inputs.get("features") or self.features(inputs["images"]))
 
     def features(self, images: Tensor) -> list[Tensor]:
-        """Map a batch of images to one batch of (B, h, w, D) maps per feature layer."""
+        """Map images to one batch of (B, h, w, D) maps per head, and one for any votes."""
         return self.backbone_features(self.inpaint(images)[0])
 
     def inpaint(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -370,17 +371,22 @@ class CompositionalNetwork(Wrapper):
 
     def build_sublayers(self, grids: Sequence[Sequence[int]] | None) -> None:
         """Make the sublayers' weights, for one (height, width) per layer or for the image size."""
-        assert self.image_size is not None
-        shapes, channels = self._map_shapes(self.image_shape), self.image_shape[2]
+        shapes = self._map_shapes(self.image_shape)
         with self.distribute_strategy.scope():
-            for number, (head, shape) in enumerate(zip(self.heads, shapes, strict=True)):
+            for number, (head, shape) in enumerate(zip(self.heads, shapes, strict=False)):
                 head.build((None, *(grids[number] if grids else shape[1:3]), shape[-1]))
-            sublayers = Sublayers.around(
-                list(self.heads), self.recipe, self.image_size, channels, self.view
-            )
+            sublayers = self.sublayers_around(list(self.heads))
         for name, layer in sublayers.additions.items():
             setattr(self, name, layer)
         self.build()
+
+    def sublayers_around(self, heads: list[CompositionalHead]) -> Sublayers:
+        """Give built heads the additions that the recipe asks for."""
+        assert self.image_size is not None
+        shape = (*self.image_size, self.image_shape[2])
+        has_votes = len(self.backbone.outputs) > len(heads)
+        voting = self._map_shapes(shape)[-1][1:] if has_votes else None
+        return Sublayers.around(heads, self.recipe, shape, self.view, voting)
 
     def take_image_size(self, size: Sequence[int]) -> None:
         """Set the size of the model's images, and find what it sees of them."""

@@ -82,10 +82,12 @@ class Recipe:
             needs 40 grey or RGB images of 96 px or more.
         calibrated: Whether `adapt` calibrates `hidden_share` and `familiarity`. This needs
             `occluded_copies`.
-        linear_term: Whether linear classifiers on the visible features are blended in, mainly while
+        linear_term: Whether a linear classifier on the visible features is blended in, mainly while
             little is hidden. This needs `calibrated`.
         rounded: Whether an alpha of over 32 MB is rounded to 8 or 4 bits after `adapt` and `fit`.
             Files and exports then store it that small.
+        votes: Whether the visible positions of an earlier layer vote for classes too, which helps
+            where classes are much alike. This needs `linear_term` and a CNN.
 
     Examples:
         >>> own = ck.compositional_net(classifier, recipe=ck.Recipe(num_kernels=8, num_mixtures=2))
@@ -122,6 +124,7 @@ class Recipe:
     linear_term: bool = False
     rounded: bool = False
     kernels_by_class: bool = False
+    votes: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -133,6 +136,11 @@ class Recipe:
     def open_settings(self) -> list[str]:
         """The names of the settings that `adapt` fits."""
         return [name for name in FITTED if getattr(self, name) is None]
+
+    @property
+    def is_blended(self) -> bool:
+        """Whether the model has a linear term."""
+        return self.calibrated and self.linear_term
 
     def head_arguments(self) -> dict[str, Any]:
         """Return the arguments of a `CompositionalHead` that has room for any fitted value."""
@@ -191,6 +199,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "calibrated": True,
         "linear_term": True,
         "rounded": True,
+        "votes": True,
     },
 }
 RECIPES["quick"] = {

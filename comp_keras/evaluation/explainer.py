@@ -17,9 +17,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from tqdm import tqdm
 
-from comp_keras.compnet.auto.calibration import occlusion_stats
 from comp_keras.compnet.head import fit_to_grid, summed_logits, view_of_class
-from comp_keras.compnet.inference import OUT_OF_VIEW, Prediction, with_linear_term
+from comp_keras.compnet.inference import OUT_OF_VIEW, Prediction, blended
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.checks import check_choice
@@ -237,9 +236,10 @@ class Explainer:
         sublayers, head_scores = self._model.sublayers, prediction.head_scores
         whole = summed_logits(sublayers.heads, head_scores)
         without = whole - self._head.temperature * head_scores[self._layer].scores
-        if sublayers.linear_term is not None:
-            stats = occlusion_stats(sublayers.heads, features, head_scores, tf.argmax(whole, -1))
-            whole, without = (with_linear_term(sublayers, x, stats) for x in (whole, without))
+        leader = tf.argmax(whole, -1)
+        whole, without = (
+            blended(sublayers, features, head_scores, logits, leader) for logits in (whole, without)
+        )
         count = self._model.num_classes
         signs = tf.one_hot(class_id, count) - tf.one_hot(rival, count) * (count > 1)
         own, total = (tf.reduce_sum(signs * x, -1) for x in (whole - without, whole))

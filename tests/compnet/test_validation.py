@@ -11,8 +11,7 @@ from comp_keras.cli.before_after import hold_out
 from comp_keras.cli.verdict import comparison, verdict
 from comp_keras.compnet.auto.augment import PASTED, THIN
 from comp_keras.compnet.auto.calibration import HeadOutputs
-from comp_keras.compnet.auto.linear_term import pool_examples, tuned_probe
-from comp_keras.compnet.auto.validation import compare, validate
+from comp_keras.compnet.auto.validation import compare, mean_features, tuned_probe, validate
 from comp_keras.compnet.examples import Example, with_held_out_marks
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.data.repeats import thumbnails
@@ -40,8 +39,23 @@ def planted(repeats):
     examples = clean[60:] + copies
     logits = np.eye(2)[[e.label for e in examples]]
     logits[[0, 19]] = logits[[0, 19], ::-1]  # The model is wrong on two clean images.
-    images, outputs = pool_examples(store, clean), HeadOutputs(examples, logits, None)
-    return validate(outputs, pool_examples(store, examples), tuned_probe(images))
+    probe = tuned_probe(mean_features(store, clean, 1), clean)
+    answers = probe.logits(mean_features(store, examples, 1))
+    return validate(HeadOutputs(examples, logits, None), answers)
+
+
+@pytest.mark.parametrize(
+    ("telling", "expected"), [((1, 0), (0,)), ((0, 1), (1,)), ((1, 1), (0, 1))]
+)
+def test_the_probe_leaves_out_a_layer_that_only_adds_noise(telling, expected):
+    rng, labels = np.random.default_rng(0), np.arange(400) % 20
+    centers = rng.normal(size=(2, 20, 30))
+    means = [
+        0.6 * s * c[labels] + rng.normal(size=(400, 30))
+        for s, c in zip(telling, centers, strict=True)
+    ]
+    examples = [Example(row, labels[row], row >= 100) for row in range(400)]
+    assert tuned_probe(means, examples).layers == expected
 
 
 def test_each_side_gets_its_own_accuracy():

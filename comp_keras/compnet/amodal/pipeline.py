@@ -30,8 +30,8 @@ from comp_keras.compnet.amodal.grid import (
 from comp_keras.compnet.amodal.overlaps import Neighbours, for_each, greatest
 from comp_keras.compnet.amodal.segmentation_head import weighted_mean
 from comp_keras.compnet.auto.calibration import occlusion_stats
-from comp_keras.compnet.head import HeadScores, compete, summed_logits
-from comp_keras.compnet.inference import Prediction, Sublayers, describe, with_linear_term
+from comp_keras.compnet.head import HeadScores, compete, score_heads, summed_logits
+from comp_keras.compnet.inference import Prediction, Sublayers, blended, describe
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import BATCH_SIZE, argmax, shrink_mask, traced, unit_length
@@ -54,8 +54,8 @@ class BoxPredictions(NamedTuple):
     mask: Tensor  # (B, S, S)
     order_scores: Tensor  # What `depth_order` needs of each crop.
     occluder: Tensor  # (B, S, S): the probability of an occluder, according to the heads.
-    pooling_weights: Tensor  # (B, cells)
-    features: list[Tensor]  # Per head, (B, h, w, D) float16 of unit length.
+    pooling_weights: Tensor  # (B, cells), for the box classifier of an earlier format.
+    features: list[Tensor]  # Per layer, (B, h, w, D) float16 of unit length.
     inpainted: Tensor  # (B, grid, grid): the fraction of each cell that the thin filter inpainted.
 
 
@@ -260,23 +260,22 @@ def classify_boxes(
 
     Args:
         sublayers: The model's layers.
-        features: One batch of (B, h, w, D) maps per head.
-        own_mean: (B, depth), the mean feature of each object's own cells. Only a model that knows
-            boxes uses it.
+        features: As for `inference.classify`.
+        own_mean: (B, depth), the mean feature of each object's own cells. Only the box classifier
+            of an earlier format uses it.
         lost: (B, h, w) on any grid, the fraction of each cell that shows a neighbour.
     """
     heads, segmentation_head = sublayers.heads, sublayers.segmentation_head
-    head_scores = whole = [head.score(maps) for head, maps in zip(heads, features, strict=True)]
+    head_scores = whole = score_heads(heads, features)
     if lost is not None:
         fractions = (shrink_mask(sublayers.view.cut(lost), maps)[..., 0] for maps in features)
         head_scores = list(map(_without_cells, whole, fractions))
     logits = summed_logits(heads, head_scores)
-    if sublayers.linear_term is not None:
+    if segmentation_head.has_classifier and sublayers.linear_term is not None:
         stats = occlusion_stats(heads, features, whole, argmax(logits))
-        if segmentation_head.knows_boxes:
-            logits = segmentation_head.logits(logits, own_mean, stats.occluded)
-        else:
-            logits = with_linear_term(sublayers, logits, stats)
+        logits = segmentation_head.logits(logits, own_mean, stats.occluded)
+    else:
+        logits = blended(sublayers, features, whole, logits, argmax(logits), lost)
     return Prediction(tf.nn.softmax(logits), head_scores)
 
 
@@ -326,11 +325,11 @@ def _reclassify(
 ) -> dict[str, Tensor]:
     """Classify a batch again, without the (B, grid, grid) fractions of cells that are `lost`."""
     features, own_mean = [tf.cast(maps, "float32") for maps in alone.features], None
-    if sublayers.segmentation_head.knows_boxes:
+    if sublayers.segmentation_head.has_classifier:
         # A lost cell keeps a hundredth of its weight, so a wholly hidden object still has a mean.
         weights = alone.pooling_weights * (1.01 - tf.reshape(lost, (-1, GRID * GRID)))
         own_mean = weighted_mean(sublayers.segmentation_head.cells(features), weights)
-    else:  # The features are those of a tight crop.
+    if not sublayers.segmentation_head.knows_boxes:  # The features are those of a tight crop.
         lost = lost[:, BORDER:-BORDER, BORDER:-BORDER]
     prediction = classify_boxes(sublayers, features, own_mean, lost)
     outputs = describe(sublayers, features, prediction, alone.inpainted, class_id)

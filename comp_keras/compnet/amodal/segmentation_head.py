@@ -1,14 +1,13 @@
 """What a model learns from boxes: the layer that holds it, and its fitting.
 
 For each class, the layer has a linear score that tells the class's cells from all others, and a few
-typical shapes. It also has a linear classifier on the mean feature of an object's own cells.
+typical shapes.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.optimize
 import tensorflow as tf
 from keras import ops
 from sklearn.cluster import KMeans
@@ -24,21 +23,14 @@ from comp_keras.compnet.amodal.grid import (
     CellLayout,
     cells_of,
 )
-from comp_keras.compnet.auto.calibration import run_heads
-from comp_keras.compnet.auto.linear_models import logistic_regression
-from comp_keras.compnet.auto.search import Split, cross_entropy
-from comp_keras.compnet.base_layers import Addition, value_now
+from comp_keras.compnet.base_layers import Addition, is_set
 from comp_keras.compnet.examples import (
-    CLEAN,
-    DIFFICULT,
     HEAD_BATCH_SIZE,
     Example,
-    FeatureDataset,
     TrainingSubset,
     some_of_each_class,
 )
 from comp_keras.compnet.feature_store import FeatureStore
-from comp_keras.compnet.head import CompositionalHead
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.progress import Progress
 from comp_keras.core.tensors import traced, unit_length
@@ -50,23 +42,22 @@ BLOB = np.clip(1.6 - 1.2 * RADII[IN_BOX > 0], 0.02, 0.98).reshape(BOX_CELLS, BOX
 _OBJECTS_PER_SHAPE = 8  # A class gets at most one shape for this many masks.
 _IMAGES_FOR_MEAN = 20  # Per class, to estimate the mean feature. This bounds the time.
 _RIDGE_PENALTY = 0.1  # On the squared foreground weights, relative to a feature's mean variance.
-_AUGMENTED_WEIGHT = 0.15  # The weight of an augmented image in the classifier; a real one has 1.
-# The weights of `blend_logits` start from these usual values, and a penalty keeps them near those.
-_USUAL_BLEND, _PULL_TO_USUAL = np.array([0.1, 1.5, 1.0]), 0.01
 
 
 class SegmentationHead(Addition):
-    """Holds each class's foreground weights and typical shapes, and the classifier of boxes.
+    """Holds each class's foreground weights and typical shapes.
+
+    A model of format 3 to 5 also has a classifier of its own for boxes, which is kept here.
 
     Args:
         num_classes: The model's number of classes.
-        depth: The channels of all feature layers together.
+        depths: The channels of each head's layer.
         view: The part of a crop that the feature maps span.
     """
 
-    def __init__(self, num_classes: int, depth: int, view: View) -> None:
+    def __init__(self, num_classes: int, depths: Sequence[int], view: View) -> None:
         super().__init__(name="segmentation_head")
-        self.view = view
+        self.view, self.num_layers, depth = view, len(depths), sum(depths)
         self.flag = self.add_table("knows_boxes")
         self.mean = self.add_table("mean", (depth,))
         self.foreground_weights = self.add_table("foreground_weights", (num_classes, depth))
@@ -78,15 +69,20 @@ class SegmentationHead(Addition):
 
     @property
     def switch(self) -> int:
-        return value_now(self.flag)
+        return self.knows_boxes + self.has_classifier
 
     @property
     def knows_boxes(self) -> bool:
-        return bool(self.switch)
+        return is_set(self.flag)
+
+    @property
+    def has_classifier(self) -> bool:
+        return is_set(self.blend_weights)
 
     def cells(self, features: Sequence[Tensor]) -> Tensor:
-        """Join each layer's (B, h, w, D) maps into (B, cells, depth) centred unit features."""
-        units = [self.view.place(unit_length(tf.cast(maps, "float32"))) for maps in features]
+        """Join each head's (B, h, w, D) maps into (B, cells, depth) centred unit features."""
+        own = features[: self.num_layers]
+        units = [self.view.place(unit_length(tf.cast(maps, "float32"))) for maps in own]
         joined = tf.concat([_on_grid(maps) for maps in units], axis=-1) / len(units) ** 0.5
         return unit_length(tf.reshape(joined, (-1, GRID * GRID, joined.shape[-1])) - self.mean)
 
@@ -102,15 +98,14 @@ class SegmentationHead(Addition):
         return shapes if self.knows_boxes else shapes + BLOB.astype("float32")
 
     def logits(self, head_logits: Tensor, own_mean: Tensor, occluded: Tensor) -> Tensor:
-        """Blend the heads' logits with those for the (B, depth) mean of the objects' own cells."""
+        """Blend the heads' logits with those for the (B, depth) mean of the objects' own cells.
+
+        The more of a crop is `occluded`, the more weight the heads get.
+        """
         linear = ops.matmul(own_mean, self.kernel) + self.bias
-        return blend_logits(head_logits, linear, occluded, self.blend_weights)
-
-
-def blend_logits(heads: Tensor, linear: Tensor, occluded: Tensor, weights: Tensor) -> Tensor:
-    """Mix (B, classes) logits. The more of a crop is `occluded`, the more weight the heads get."""
-    occluded = occluded[:, None]
-    return (weights[0] + weights[1] * occluded) * heads + weights[2] * (1 - occluded) * linear
+        occluded, weights = occluded[:, None], self.blend_weights
+        of_heads = weights[0] + weights[1] * occluded
+        return of_heads * head_logits + weights[2] * (1 - occluded) * linear
 
 
 def weighted_mean(cells: Tensor, weights: Tensor) -> Tensor:
@@ -142,38 +137,7 @@ def fit_class_masks(
         chosen = cells[own & whole] if (own & whole).sum() >= _OBJECTS_PER_SHAPE else cells[own]
         shapes.append(_cluster_shapes(chosen, rng))
     layer.shapes.assign(np.stack(shapes))
-    layer.blend_weights.assign([1, 0, 0])  # The heads alone decide, until a classifier is fitted.
     return {example.row: mask for example, mask in zip(examples, masks, strict=True)}
-
-
-def fit_box_classifier(
-    layer: SegmentationHead,
-    validation_heads: Sequence[CompositionalHead],
-    dataset: FeatureDataset,
-    split: Split,
-) -> None:
-    """Fit the classifier without the held-out images, the blend on those, and then refit on all."""
-    examples = [example for example in dataset.examples if example.box]
-    means = _own_means(layer, dataset.store, examples)
-    labels = np.array([example.label for example in examples])
-    held_out = np.array([example.held_out for example in examples])
-    is_real = [example.kind in (CLEAN, DIFFICULT) for example in examples]
-    weights = np.where(is_real, 1.0, _AUGMENTED_WEIGHT)
-
-    kernel, bias = logistic_regression([means[~held_out]], labels[~held_out], weights[~held_out])
-    outputs = run_heads(validation_heads, dataset.store, [e for e in examples if e.held_out])
-    linear = means[held_out] @ kernel + bias
-
-    def loss(blend: Array) -> float:
-        logits = blend_logits(outputs.logits, linear, outputs.stats.occluded, blend)
-        error = cross_entropy(logits, labels[held_out], split.held_out_images, weights[held_out])
-        return error + _PULL_TO_USUAL * np.sum(np.square(blend - _USUAL_BLEND))
-
-    blend = scipy.optimize.minimize(loss, _USUAL_BLEND, bounds=[(0, 4)] * 3).x
-    layer.blend_weights.assign(blend)
-    kernel, bias = logistic_regression([means], labels, weights)
-    layer.kernel.assign(kernel)
-    layer.bias.assign(bias)
 
 
 def _mean_feature(
@@ -241,17 +205,6 @@ def _cluster_shapes(cells: Array, rng: np.random.Generator) -> Array:
         for group in range(max(count, 1))
     ]
     return np.resize(shapes, (NUM_SHAPES, BOX_CELLS, BOX_CELLS))
-
-
-def _own_means(layer: SegmentationHead, store: FeatureStore, examples: Sequence[Example]) -> Array:
-    """Return (N, depth): the mean feature of each object's own cells."""
-
-    @traced(input_signature=stored_specs(store))
-    def own_mean(features: list[Tensor], layout: CellLayout) -> Tensor:
-        cells = layer.cells(features)
-        return weighted_mean(cells, ForegroundSegmenter(cells, layout).pooling_weights())
-
-    return np.concatenate([own_mean(*batch) for _, *batch in stored_crops(store, examples)])
 
 
 def stored_crops(

@@ -14,44 +14,30 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 from sklearn.isotonic import IsotonicRegression
 
 from comp_keras.compnet.auto.augment import FROM_SIDE, OTHER_CLASS, PASTED, THIN
-from comp_keras.compnet.auto.search import Split
+from comp_keras.compnet.auto.pooling import mean_and_deviation, visibility
 from comp_keras.compnet.base_layers import Addition, value_now
-from comp_keras.compnet.examples import (
-    CLEAN,
-    HEAD_BATCH_SIZE,
-    Example,
-    FeatureDataset,
-    some_of_each_class,
-    with_augmented_share,
-)
-from comp_keras.compnet.feature_store import FeatureStore
+from comp_keras.compnet.examples import CLEAN, Example
 from comp_keras.compnet.head import (
     CompositionalHead,
     HeadScores,
     finest_first,
-    summed_logits,
     view_of_class,
 )
-from comp_keras.compnet.holding_out import HELD_OUT_EVERY
 from comp_keras.core.aliases import Array, Tensor
-from comp_keras.core.tensors import never_zero, traced, unit_length
+from comp_keras.core.tensors import never_zero, unit_length
 
 # The weights in this file were chosen on held-out crops from PASCAL VOC.
 # The points at which the two curves are stored. Saved models depend on them and on the next four.
 OCCLUDED_STEPS = np.linspace(0, 1, 21, dtype="float32")
 QUANTILE_STEPS = np.array([0, 0.005, 0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.995, 1], "float32")
-_LEAST_WEIGHT = 0.05  # Added to each position's weight, so a wholly hidden image has a mean too.
 _LEAST_EVIDENCE = 0.05  # Added to the evidence, to keep its logarithm finite.
-LEAST_VARIANCE = 1e-8  # Added before a square root, to keep its gradient finite.
 _MOST_INPAINTED = 0.25  # A thin occluder of this fraction touches every cell, so more is no worse.
 
 FEWEST_IMAGES = 15  # Per class. With fewer, under three are held out, and the user is warned.
-_MOST_EXAMPLES, _FEWEST_PER_CLASS = 20_000, 50  # These bound `at_most_per_class`.
 # The weight of each kind of example in the curve of the hidden share, where it is not 1. Whole
 # objects count more, because they are harder to notice than patches and are what photos show.
 _KIND_WEIGHTS = {FROM_SIDE: 3, OTHER_CLASS: 3, THIN: 0}
@@ -66,7 +52,6 @@ class OcclusionStats(NamedTuple):
     occluded: Tensor  # (B,): the mean probability of an occluder, in the finest layer.
     evidence: Tensor  # (B,): the class's mean lead over the occluders, summed over the layers.
     pooled: Tensor  # (B, D): the mean unit feature of the visible positions, in the coarsest layer.
-    moments: Tensor = None  # (B, 2 x depths): every layer's such mean, and then their deviations.
 
 
 def occlusion_stats(
@@ -80,19 +65,8 @@ def occlusion_stats(
     maps = [view_of_class(scores, class_id).occlusion for scores in head_scores]
     evidence = sum(ops.mean(ops.relu(-maps[layer]), axis=(1, 2)) for layer in layers)
     occluded = ops.mean(ops.sigmoid(maps[layers[0]]), axis=(1, 2))
-    means, deviations = zip(*map(_visible_moments, features, maps), strict=True)
-    moments = ops.concatenate([*means, *deviations], axis=-1)
-    return OcclusionStats(class_id, occluded, evidence, means[layers[-1]], moments)
-
-
-def _visible_moments(features: Tensor, occlusion: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the (B, D) mean and standard deviation of the unit features that are not occluded."""
-    weights = ops.stop_gradient(ops.sigmoid(-occlusion))[..., None] + _LEAST_WEIGHT
-    weights = weights / ops.sum(weights, axis=(1, 2), keepdims=True)
-    units = unit_length(ops.cast(features, "float32"))
-    mean = ops.sum(weights * units, axis=(1, 2))
-    variance = ops.sum(weights * ops.square(units - mean[:, None, None]), axis=(1, 2))
-    return mean, ops.sqrt(variance + LEAST_VARIANCE)
+    pooled, _ = mean_and_deviation(features[layers[-1]], visibility(maps[layers[-1]]))
+    return OcclusionStats(class_id, occluded, evidence, pooled)
 
 
 class Calibrator(Addition):
@@ -163,6 +137,8 @@ class HeadOutputs(NamedTuple):
     examples: list[Example]
     logits: Array  # (N, classes)
     stats: OcclusionStats  # For each example's leading class, as arrays.
+    moments: Any = None  # (N, 2 x depths) for the linear term, if the model has one.
+    votes: Any = None  # (N, classes), likewise.
 
     def column(self, field: str) -> Array:
         """Return one field of the examples, as (N,)."""
@@ -171,66 +147,24 @@ class HeadOutputs(NamedTuple):
     def where(self, chosen: Array) -> "HeadOutputs":
         """Keep the examples that (N,) booleans mark."""
         examples = [self.examples[number] for number in np.flatnonzero(chosen)]
-        stats = OcclusionStats(*(values[chosen] for values in self.stats))
-        return HeadOutputs(examples, self.logits[chosen], stats)
+        rest = keras.tree.map_structure(lambda x: x if x is None else x[chosen], self[1:])
+        return HeadOutputs(examples, *rest)
 
 
-def run_heads(
-    heads: Sequence[CompositionalHead], store: FeatureStore, examples: Sequence[Example]
-) -> HeadOutputs:
-    """Run all heads on the stored features of some examples."""
-    layers = range(len(heads))
+def calibrate(calibrator: Calibrator, outputs: HeadOutputs, held_out: HeadOutputs | None) -> None:
+    """Set the calibrator's weights, from clean and augmented examples.
 
-    @traced(input_signature=[[store.spec(layer) for layer in layers]])
-    def run(features: list[Tensor]) -> Any:
-        head_scores = [head.score(maps) for head, maps in zip(heads, features, strict=True)]
-        logits = summed_logits(heads, head_scores)
-        return logits, occlusion_stats(heads, features, head_scores, tf.argmax(logits, -1))
-
-    by_row = {example.row: example for example in examples}
-    batches = store.batches(list(by_row), HEAD_BATCH_SIZE)
-    outputs = [run([store.stack(rows, layer) for layer in layers]) for rows in batches]
-    joined = keras.tree.map_structure(lambda *pieces: np.concatenate(pieces), *outputs)
-    return HeadOutputs([by_row[row] for rows in batches for row in rows], *joined)
-
-
-def calibrate(
-    calibrator: Calibrator,
-    heads: Sequence[CompositionalHead],
-    validation_heads: Sequence[CompositionalHead],
-    dataset: FeatureDataset,
-    split: Split,
-) -> tuple[HeadOutputs, HeadOutputs] | None:
-    """Set the calibrator's weights, from a dataset that has augmented images.
-
-    Returns what the linear term needs too: the heads' outputs for the examples, and the validation
-    heads' outputs for the held-out ones. If no image could be held out, there are no validation
-    heads. Then the training images have to serve, and None is returned.
+    Args:
+        calibrator: Receives the weights.
+        outputs: Those of the final heads, for examples that are held out or not.
+        held_out: Those of the validation heads. Without any, the training images have to serve.
     """
-    _warn_if_rough([example.label for example in dataset.clean])
-    examples = with_augmented_share(dataset.examples, np.random.default_rng(0))
-    if not validation_heads:
-        everything = run_heads(heads, dataset.store, examples)
-        _fit_calibrator(calibrator, everything, everything)
-        return None
-    outputs = run_heads(heads, dataset.store, examples)
-    held_out = run_heads(validation_heads, dataset.store, split.validation)
-    _fit_calibrator(calibrator, outputs.where(~outputs.column("held_out")), held_out)
-    _set_class_directions(calibrator, outputs)  # The final means include the held-out images.
-    return outputs, held_out
-
-
-def at_most_per_class(examples: Sequence[Example], num_classes: int) -> list[Example]:
-    """Keep as many examples as the clear classifier needs, held out or not."""
-    count = max(_FEWEST_PER_CLASS, _MOST_EXAMPLES // num_classes)
-    held_out = some_of_each_class((e for e in examples if e.held_out), count // HELD_OUT_EVERY)
-    return some_of_each_class((e for e in examples if not e.held_out), count) + held_out
-
-
-def _fit_calibrator(calibrator: Calibrator, training: HeadOutputs, held_out: HeadOutputs) -> None:
-    _fit_hidden_shares(calibrator, held_out)
+    _warn_if_rough(outputs.column("label")[outputs.column("kind") == CLEAN])
+    training = outputs.where(~outputs.column("held_out")) if held_out else outputs
+    _fit_hidden_shares(calibrator, held_out or outputs)
     _set_class_directions(calibrator, training)
-    _fit_familiarity(calibrator, held_out)
+    _fit_familiarity(calibrator, held_out or outputs)
+    _set_class_directions(calibrator, outputs)  # The final means include the held-out images.
     calibrator.flag.assign(1)
 
 
@@ -272,7 +206,7 @@ def _fit_familiarity(calibrator: Calibrator, held_out: HeadOutputs) -> None:
     calibrator.quantiles.assign(quantiles)
 
 
-def _warn_if_rough(labels: list[int]) -> None:
+def _warn_if_rough(labels: Array) -> None:
     if (fewest := np.bincount(labels).min()) < FEWEST_IMAGES:
         warnings.warn(
             f"The smallest class has only {fewest} image(s), so `hidden_share` and `familiarity` "

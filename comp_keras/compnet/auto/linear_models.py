@@ -9,8 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 from comp_keras.core.aliases import Array
 
-# These were chosen on held-out images of four data sets, with ResNet-18 and DINOv2-S.
-_PENALTY = 0.01
+# The next was chosen on held-out images of four data sets, with ResNet-18 and DINOv2-S.
 _SHRINKAGE = 0.2  # How far the covariance is moved toward a multiple of the identity.
 _LEAST_SPREAD = 1e-6  # Keeps divisions finite where features never vary.
 
@@ -20,6 +19,9 @@ class Linear(NamedTuple):
 
     kernel: Array  # (D, classes)
     bias: Array  # (classes,)
+
+    def logits(self, features: Array) -> Array:
+        return features @ self.kernel + self.bias
 
 
 def _fit_standardized(blocks: Sequence[Array], fit: Callable[[Array], Linear]) -> Linear:
@@ -36,17 +38,14 @@ def _fit_standardized(blocks: Sequence[Array], fit: Callable[[Array], Linear]) -
     return Linear(kernel / spread[:, None], bias - (mean / spread) @ kernel)
 
 
-def logistic_regression(
-    blocks: Sequence[Array], labels: Array, weights: Array | None = None, penalty: float = _PENALTY
-) -> Linear:
-    """Fit weighted examples. `penalty` is on the squared kernel, against the mean loss."""
-    total = len(labels) if weights is None else weights.sum()
+def logistic_regression(blocks: Sequence[Array], labels: Array, penalty: float) -> Linear:
+    """`penalty` is on the squared kernel, against the mean loss."""
 
     def fit(features: Array) -> Linear:
         if not np.ptp(labels):
             return Linear(np.zeros((features.shape[1], 1)), np.zeros(1))
-        regression = LogisticRegression(C=1 / (2 * penalty * total), max_iter=1000)
-        regression.fit(features, labels, weights)
+        regression = LogisticRegression(C=1 / (2 * penalty * len(labels)), max_iter=1000)
+        regression.fit(features, labels)
         kernel, bias = regression.coef_.T, regression.intercept_
         if len(bias) == 1:  # For two classes, scikit-learn gives the second one's logit alone.
             return Linear(kernel * [-0.5, 0.5], bias * [-0.5, 0.5])
@@ -55,17 +54,19 @@ def logistic_regression(
     return _fit_standardized(blocks, fit)
 
 
-def discriminant_analysis(blocks: Sequence[Array], labels: Array) -> Linear:
+def discriminant_analysis(blocks: Sequence[Array], labels: Array, weights: Array) -> Linear:
     """Model the classes as equally likely Gaussians that share one covariance.
 
-    The logits are too sure of themselves, so they need a temperature.
+    Each example has a weight. The logits are too sure of themselves, so they need a temperature.
     """
 
     def fit(features: Array) -> Linear:
-        means = np.stack([features[labels == label].mean(axis=0) for label in np.unique(labels)])
-        for label, mean in enumerate(means):
-            features[labels == label] -= mean
-        covariance = features.T @ features / len(labels)
+        members = [labels == label for label in np.unique(labels)]
+        means = np.stack([np.average(features[own], 0, weights[own]) for own in members])
+        for own, mean in zip(members, means, strict=True):
+            features[own] -= mean
+        features *= np.sqrt(weights / weights.sum())[:, None]
+        covariance = features.T @ features
         variance = max(np.diagonal(covariance).mean(), _LEAST_SPREAD)
         covariance = (1 - _SHRINKAGE) * covariance + _SHRINKAGE * variance * np.eye(len(covariance))
         kernel = scipy.linalg.solve(covariance, means.T, assume_a="pos")

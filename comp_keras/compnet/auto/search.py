@@ -164,15 +164,19 @@ def fit_temperatures(layers: Sequence[Scored], num_images: int) -> tuple[Array, 
     return np.exp(found.x), float(found.fun)
 
 
-def cross_entropy(
-    logits: Array, labels: Array, num_images: int, weights: Array | None = None
-) -> float:
+def fit_scale(logits: Array, labels: Array, num_images: int) -> tuple[float, float]:
+    """Return the factor on some logits that gives the least `cross_entropy`, and that loss."""
+    spread = max(np.std(logits - logits.mean(axis=1, keepdims=True)), 1e-9)
+    factors, loss = fit_temperatures([Scored(logits / spread, labels)], num_images)
+    return factors[0] / spread, loss
+
+
+def cross_entropy(logits: Array, labels: Array, num_images: int) -> float:
     """Return the mean loss of (N, classes) logits, for examples made from `num_images` images.
 
     The labels are smoothed, the more so the fewer images there are. Otherwise a validation set
     without any error would ask for infinite logits.
     """
-    classes, smoothing = logits.shape[1], 1 / (4 * num_images + 2)
-    targets = (1 - smoothing) * np.eye(classes)[labels] + smoothing / classes
-    losses = -np.sum(targets * scipy.special.log_softmax(logits, axis=1), axis=1)
-    return np.average(losses, weights=weights)
+    smoothing = 1 / (4 * num_images + 2)
+    logs = scipy.special.log_softmax(logits, axis=1)
+    return -(1 - smoothing) * logs[np.arange(len(labels)), labels].mean() - smoothing * logs.mean()

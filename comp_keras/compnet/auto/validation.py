@@ -6,31 +6,75 @@ Both chose their settings on the held-out images, so both figures are a little t
 """
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from comp_keras.compnet.auto.augment import FROM_SIDE, PASTED
 from comp_keras.compnet.auto.calibration import HeadOutputs
-from comp_keras.compnet.auto.linear_term import Pooled, Probe
-from comp_keras.compnet.examples import CLEAN
+from comp_keras.compnet.auto.linear_models import Linear, logistic_regression
+from comp_keras.compnet.auto.search import fit_scale
+from comp_keras.compnet.examples import CLEAN, Example
+from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array
 
 Validation = dict[str, Any]  # As `CompositionalNet.validation` describes it, with class numbers.
 
 # Thin occluders are left out, because the probe would profit from our thin filter.
 _PAINTED_KINDS = (PASTED, FROM_SIDE)
+_PENALTIES = (0.01, 0.1, 0.001)  # The probe's choices, usual one first; see `logistic_regression`.
 
 
-def validate(held_out: HeadOutputs, pooled: Pooled, probe: Probe) -> Validation | None:
-    """Compare the model's logits for the held-out examples with a probe's on their features.
+class Probe(NamedTuple):
+    """A logistic regression on some layers' mean features, as a user would fit one."""
+
+    model: Linear
+    layers: Sequence[int]
+
+    def logits(self, means: Sequence[Array]) -> Array:
+        return self.model.logits(np.hstack([means[layer] for layer in self.layers]))
+
+
+def mean_features(store: FeatureStore, examples: Sequence[Example], layers: int) -> list[Array]:
+    """Return for each of the first layers the examples' (N, D) means over all positions."""
+    return [
+        np.stack([store.read(e.row, layer).mean((0, 1), dtype="float32") for e in examples])
+        for layer in range(layers)
+    ]
+
+
+def tuned_probe(means: Sequence[Array], examples: Sequence[Example]) -> Probe:
+    """Fit probes without the held-out examples, and return the best on those.
+
+    It first chooses between all layers and each one alone, and then among the penalties.
+    """
+    labels = np.array([example.label for example in examples])
+    held_out, every_layer = np.array([e.held_out for e in examples]), range(len(means))
+
+    def trial(layers: Sequence[int], penalty: float) -> tuple[float, Probe]:
+        blocks, count = [means[layer][~held_out] for layer in layers], int(held_out.sum())
+        probe = Probe(logistic_regression(blocks, labels[~held_out], penalty), layers)
+        _, loss = fit_scale(probe.logits([x[held_out] for x in means]), labels[held_out], count)
+        # One layer alone must win by more than chance, which shrinks with more held-out images.
+        return loss + (len(layers) < len(every_layer)) / np.sqrt(count), probe
+
+    choices = dict.fromkeys([tuple(every_layer), *((layer,) for layer in every_layer)])
+    first = min((trial(layers, _PENALTIES[0]) for layers in choices), key=itemgetter(0))
+    others = (trial(first[1].layers, penalty) for penalty in _PENALTIES[1:])
+    return min(first, *others, key=itemgetter(0))[1]
+
+
+def validate(held_out: HeadOutputs, probe_logits: Array) -> Validation | None:
+    """Compare the model's logits for the held-out examples with a probe's.
 
     Images that nearly repeat a training image are left out.
     """
     is_clean, counts = held_out.column("kind") == CLEAN, ~held_out.column("repeats")
     if not is_clean.any():
         return None
-    labels, probe_logits = pooled.labels, pooled.logits(probe.model)
+    labels = held_out.column("label")
     right = np.stack([held_out.logits.argmax(1), probe_logits.argmax(1)], axis=1) == labels[:, None]
     scenes = held_out.column("scene")
     repeats = int(np.sum(is_clean & ~counts))

@@ -8,7 +8,6 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 import comp_keras as ck
-from comp_keras.compnet import adapt
 from comp_keras.compnet.amodal.training_crops import CropStream, background_patches
 from tests.helpers import NAMES, disc_photo, small_cnn, small_net, write_disc_photos
 
@@ -73,21 +72,6 @@ def test_photos_train_at_the_batch_size_that_was_asked_for(disc_photos, cache):
     model = small_net(layers="pool2")
     model.fit(disc_photos[:8], batch_size=4, cache_features=cache, verbose=0)
     assert int(model.optimizer.iterations) == 8 * 3 // 4
-
-
-def test_the_blend_is_fitted_at_the_final_temperature_without_augmented_images(
-    disc_photos, monkeypatch
-):
-    seen, fit = [], adapt.fit_box_classifier
-
-    def watched(layer, heads, *others):
-        seen.extend(float(head.temperature) for head in heads)
-        return fit(layer, heads, *others)
-
-    monkeypatch.setattr(adapt, "fit_box_classifier", watched)
-    model = small_net("quick", layers="pool2", occluded_copies=0, refinement_epochs=0)
-    model.adapt(disc_photos[:5], verbose=0)
-    assert seen == [float(model.heads[0].temperature)]
 
 
 @pytest.mark.parametrize("seed", range(3))
