@@ -285,6 +285,17 @@ def with_augmented_share(
     return given + repeats * augmented
 
 
+def class_balanced(examples: Sequence[Example], rng: np.random.Generator) -> list[Example]:
+    """Draw about as many examples, the same number of each class. A small class's are repeated."""
+    by_class = defaultdict(list)
+    for example in examples:
+        by_class[example.label].append(example)
+    count = math.ceil(len(examples) / len(by_class))
+    return [
+        own[n] for own in by_class.values() for n in np.resize(rng.permutation(len(own)), count)
+    ]
+
+
 class ExampleBatch(NamedTuple):
     """Examples of one shape, as one layer sees them."""
 

@@ -15,6 +15,7 @@ from comp_keras.compnet.clustering import normalized
 from comp_keras.compnet.examples import (
     HEAD_BATCH_SIZE,
     Example,
+    class_balanced,
     example_batches,
     with_augmented_share,
 )
@@ -50,7 +51,11 @@ def refine(
     progress: Progress,
 ) -> None:
     """Train an initialised head's kernels and alpha, and its prior if `fit_prior`, in place."""
-    drawn = [with_augmented_share(examples, rng, _MOST_REPEATS) for _ in range(epochs)]
+    # Without the balance, a frequent class would learn to claim whatever is unfamiliar.
+    drawn = [
+        class_balanced(with_augmented_share(examples, rng, _MOST_REPEATS), rng)
+        for _ in range(epochs)
+    ]
     steps = sum(len(store.batches([e.row for e in own], HEAD_BATCH_SIZE)) for own in drawn)
     trainer = _Trainer(head, steps, fit_prior, int(rng.integers(2**31)))
     features = store.spec(layer)
