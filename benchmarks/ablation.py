@@ -25,12 +25,11 @@ from comp_keras.compnet.adapt import Adaptation
 from comp_keras.compnet.auto import augment, linear_term, painting
 from comp_keras.compnet.auto.calibration import HeadOutputs
 from comp_keras.compnet.auto.linear_models import Linear
-from comp_keras.compnet.auto.search import Scorer, Split, split_examples
+from comp_keras.compnet.auto.tuning import split_examples
 from comp_keras.compnet.batches import read_batches
 from comp_keras.compnet.examples import Example, FeatureDataset, ImageFormat, select_training_subset
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.initialize import Initializer
-from comp_keras.compnet.recipe import Settings, starting_settings
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import batched
@@ -64,18 +63,10 @@ class Fold(NamedTuple):
     tests: dict[str, tuple[Array, Array]]  # The images and labels of each condition.
 
 
-@dataclasses.dataclass(frozen=True)
 class _Ablation(Adaptation):
-    """Searches only once for each layer, keeps the first fit of the heads, and fits no baseline."""
+    """Keeps the first fit of the heads, and fits no baseline."""
 
-    searched: dict[int, Settings]
-
-    def _search(self, initializer: Initializer, score: Scorer, split: Split) -> Settings:
-        if initializer.layer not in self.searched:
-            self.searched[initializer.layer] = super()._search(initializer, score, split)
-        return self.searched[initializer.layer]
-
-    def _fit_on_all(self, initializer: Initializer, settings: Settings) -> None:
+    def _fit_on_all(self, initializer: Initializer) -> None:
         pass
 
     def _validate(self, held_out: HeadOutputs, clean: Sequence[Example]) -> None:
@@ -84,7 +75,7 @@ class _Ablation(Adaptation):
     def variants(self, dataset: FeatureDataset) -> Iterator[str]:
         """Fit the sublayers without each addition in turn, and yield its name."""
         split = split_examples(dataset, self.recipe, self.rng)
-        _, heads = self._fit_heads(dataset, split)
+        heads = self._fit_heads(dataset, split)
         self._calibrate(dataset, split, heads)
         yield ALL_OF_IT
         with mock.patch.object(linear_term, "_fit_classifier", _silent_classifier):
@@ -95,9 +86,6 @@ class _Ablation(Adaptation):
             sublayers = dataclasses.replace(self.sublayers, votes=None)
             dataclasses.replace(self, sublayers=sublayers)._calibrate(dataset, split, heads)
             yield "The votes"
-        fixed = dict.fromkeys(self.searched, starting_settings(self.recipe))
-        dataclasses.replace(self, searched=fixed).learn(dataset, {})
-        yield "The search"
         unrefined = dataclasses.replace(self.recipe, refinement_epochs=0)
         dataclasses.replace(self, recipe=unrefined).learn(dataset, {})
         yield "The refinement"
@@ -179,7 +167,7 @@ def accuracies(
     store, batches = FeatureStore(extract, len(model.backbone.outputs)), read_batches(*fold[:2])
     subset = select_training_subset(batches, store, fold.class_names, recipe.occluded_copies)
     inputs = subset, fold.backgrounds, ImageFormat(fold.images.shape[1:], (0, 255)), recipe
-    run = _Ablation(layers, *inputs, 0, np.random.default_rng(seed), Progress(), {})
+    run = _Ablation(layers, *inputs, 0, np.random.default_rng(seed), Progress())
     dataset, _ = run.gather_examples()
     inpaint = traced(model.inpaint, reduce_retracing=True)
 

@@ -221,7 +221,10 @@ def _upgraded_linear_term(groups: Mapping[str, dict[str, Array]], sublayers: Any
 
 
 def _prepare_for_weights(model: Any, path: PathLike) -> None:
-    """Give a model the sizes that the same call gave it when an earlier weights file was saved."""
+    """Give a model the sizes that the same call gave it when an earlier weights file was saved.
+
+    The default recipe had room for four mixtures, and before format 5 a fixed number of kernels.
+    """
     if not model.heads[0].built and not read_feeding(path):
         # A `preprocess` that resizes used to take only images of its backbone's size.
         size = model.image_size or image_shape(model.backbone)[:2]
@@ -229,12 +232,14 @@ def _prepare_for_weights(model: Any, path: PathLike) -> None:
             model.take_image_size(size)
             model.build_sublayers(None)
     recipe = model.recipe
-    grown = min(_KERNELS_PER_CLASS * model.num_classes, _MOST_KERNELS)
-    if not model.heads[0].built or not _SHARED_KERNELS < grown == recipe.num_kernels:
+    if not model.heads[0].built or not recipe.kernels_by_class or recipe.num_mixtures != 1:
         return
     mixtures, kernels = max(_sizes_of_heads(path, len(model.heads)), default=(0, 0))
-    if kernels == _SHARED_KERNELS + recipe.background_kernels:
-        sizes = {"num_kernels": _SHARED_KERNELS, "num_mixtures": 1 if mixtures == 1 else None}
+    sizes: dict[str, Any] = {"num_mixtures": None} if mixtures > 1 else {}
+    grown = min(_KERNELS_PER_CLASS * model.num_classes, _MOST_KERNELS)
+    if _SHARED_KERNELS == kernels - recipe.background_kernels < grown == recipe.num_kernels:
+        sizes["num_kernels"] = _SHARED_KERNELS
+    if sizes:
         _replace_heads(model, dataclasses.replace(recipe, **sizes))
 
 

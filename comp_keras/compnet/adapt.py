@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +13,9 @@ from comp_keras.compnet.auto.augment import add_augmented_images, augmented_imag
 from comp_keras.compnet.auto.calibration import HeadOutputs, calibrate
 from comp_keras.compnet.auto.linear_term import fit_linear_term
 from comp_keras.compnet.auto.pooling import MARGIN_DISCOUNT, NEIGHBOUR_DISCOUNT
-from comp_keras.compnet.auto.refine import refine
-from comp_keras.compnet.auto.search import (
-    Scorer,
-    Split,
-    fit_temperatures,
-    make_scorer,
-    search_settings,
-    split_examples,
-)
+from comp_keras.compnet.auto.refine import PRIOR_MARGIN, refine
 from comp_keras.compnet.auto.thin_fitting import fit_thin_filter
+from comp_keras.compnet.auto.tuning import Split, fit_temperatures, score_examples, split_examples
 from comp_keras.compnet.auto.validation import Validation, mean_features, tuned_probe, validate
 from comp_keras.compnet.auto.votes import fit_prototypes
 from comp_keras.compnet.examples import (
@@ -38,17 +31,10 @@ from comp_keras.compnet.head import CompositionalHead, copy_head
 from comp_keras.compnet.inference import Sublayers
 from comp_keras.compnet.initialize import Initializer
 from comp_keras.compnet.packing import round_mixtures
-from comp_keras.compnet.recipe import Recipe, Settings, starting_settings
+from comp_keras.compnet.recipe import Recipe
 from comp_keras.compnet.stored_outputs import run_heads
 from comp_keras.core.aliases import Array
 from comp_keras.core.progress import Progress
-
-
-class Findings(NamedTuple):
-    """What a run of `adapt` gives besides the weights."""
-
-    settings: list[Settings]  # One for each head.
-    validation: Validation | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,34 +50,33 @@ class Adaptation:
     rng: np.random.Generator  # The source of all other randomness.
     progress: Progress
 
-    def run(self) -> Findings:
-        """Set all weights of the sublayers."""
+    def run(self) -> Validation | None:
+        """Set all weights of the sublayers, and return what the held-out images show."""
         recipe = self.recipe
         additions = (
-            recipe.open_settings,
+            recipe.is_validated,
             recipe.occluded_copies,
             recipe.refinement_epochs,
             recipe.thin_occluder_steps,
-            recipe.calibrated,
             recipe.rounded,
             self.subset.has_boxes,
         )
-        return self.run_with_additions() if any(additions) else self.run_as_published()
+        if any(additions):
+            return self.run_with_additions()
+        self.run_as_published()
+        return None
 
-    def run_as_published(self) -> Findings:
+    def run_as_published(self) -> None:
         """The paper's initialisation, which is all that `"paper"` and `"reference"` do here."""
-        settings = starting_settings(self.recipe)
         # 1. Compute the features of background images. Those of the training images exist already.
         dataset = self._add_backgrounds(self.rng)
         viewpoints: dict[Any, Array] = {}  # As in the authors' code, the finest layer finds them.
         for layer in self.sublayers.finest_first:
             with self.progress.step(steps.FINAL_FIT):
                 # 2. Cluster the features into kernels, and estimate alpha and beta from them.
-                self._initializer(dataset, layer, viewpoints).initialize(dataset.clean, settings)
-                self.sublayers.heads[layer].temperature.assign(settings["temperature"])
-        return Findings([settings] * len(self.sublayers.heads))
+                self._initializer(dataset, layer, viewpoints).initialize(dataset.clean)
 
-    def run_with_additions(self) -> Findings:
+    def run_with_additions(self) -> Validation | None:
         """The same two steps, with each of our additions that the recipe or the data asks for."""
         return self.learn(*self.gather_examples())
 
@@ -118,14 +103,14 @@ class Adaptation:
                 dataset = add_augmented_images(dataset, images, thin_filter, self.sublayers.view)
         return dataset, masks
 
-    def learn(self, dataset: FeatureDataset, masks: dict[int, Array]) -> Findings:
+    def learn(self, dataset: FeatureDataset, masks: dict[int, Array]) -> Validation | None:
         """Fit the heads and all that follows them."""
         recipe, subset, rng, progress = self.recipe, self.subset, self.rng, self.progress
         sublayers, split = self.sublayers, split_examples(dataset, recipe, rng)
-        settings, validation_heads = self._fit_heads(dataset, split)
+        validation_heads = self._fit_heads(dataset, split)
         with progress.step(steps.CALIBRATING):
             validation = self._calibrate(dataset, split, validation_heads)
-        if subset.has_boxes and (heaps := heap_count(recipe.occluded_copies)):
+        if subset.has_boxes and (heaps := heap_count(recipe.occluded_copies, len(subset.clean))):
             with progress.step(steps.ORDER):
                 trainer = ProbeTrainer(
                     sublayers.probes, sublayers.segmentation_head, subset, self.image_format
@@ -134,52 +119,42 @@ class Adaptation:
                 trainer.fit(masks, heaps, rng.spawn(1)[0], progress)
         if recipe.rounded:
             round_mixtures([head.mixture.mixtures for head in sublayers.heads])
-        return Findings(settings, validation)
+        return validation
 
-    def _fit_heads(
-        self, dataset: FeatureDataset, split: Split
-    ) -> tuple[list[Settings], list[CompositionalHead]]:
-        """Search each head's open settings, initialise it and refine it.
+    def _fit_heads(self, dataset: FeatureDataset, split: Split) -> list[CompositionalHead]:
+        """Initialise each head and refine it, and fit their temperatures.
 
         Each head is fitted twice. The first fit, the validation head, leaves out the held-out
         images, so its scores on them show how new images will fare. The second uses all images.
-        Returns each head's settings, and the validation heads if calibration needs them.
+        Returns the validation heads, if calibration needs them.
         """
         recipe, step = self.recipe, self.progress.step
         # One epoch is enough to weigh the layers. Calibration needs a head like the final one.
         first_epochs = recipe.refinement_epochs if recipe.calibrated else 1
-        chosen, validation_scores, validation_heads = [], [], []
+        scores, validation_heads = [], []
         for layer, head in enumerate(self.sublayers.heads):
-            with step(steps.SEARCHING):
+            with step(steps.CLUSTERING):
                 initializer = self._initializer(dataset, layer)
-                score = make_scorer(head, dataset.store, layer)
-                chosen.append(settings := self._search(initializer, score, split))
             if split.validation:
                 with step(steps.VALIDATION_FIT):
-                    initializer.initialize(split.clean_training, settings)
+                    initializer.initialize(split.clean_training)
                     if recipe.refinement_epochs:
                         self._refine(dataset, layer, split.training, first_epochs)
-                    validation_scores.append(score(split.validation))
+                    scores.append(score_examples(head, dataset.store, layer, split.validation))
                     validation_heads += [copy_head(head)] if recipe.calibrated else []
             with step(steps.FINAL_FIT):
-                self._fit_on_all(initializer, settings)
+                self._fit_on_all(initializer)
 
-        temperatures = [settings["temperature"] for settings in chosen]
         if split.validation and recipe.temperature is None:
-            temperatures = list(fit_temperatures(validation_scores, split.held_out_images)[0])
-        for heads in filter(None, (self.sublayers.heads, validation_heads)):
-            for head, temperature in zip(heads, temperatures, strict=True):
-                head.temperature.assign(temperature)
-        return chosen, validation_heads
+            temperatures, _ = fit_temperatures(scores, split.held_out_images)
+            for heads in filter(None, (self.sublayers.heads, validation_heads)):
+                for head, temperature in zip(heads, temperatures, strict=True):
+                    head.temperature.assign(temperature)
+        return validation_heads
 
-    def _search(self, initializer: Initializer, score: Scorer, split: Split) -> Settings:
-        if not split.validation:
-            return starting_settings(self.recipe)
-        return search_settings(initializer, score, split, self.recipe, self.progress)
-
-    def _fit_on_all(self, initializer: Initializer, settings: Settings) -> None:
+    def _fit_on_all(self, initializer: Initializer) -> None:
         dataset = initializer.dataset
-        initializer.initialize(dataset.clean, settings)
+        initializer.initialize(dataset.clean)
         if epochs := self.recipe.refinement_epochs:
             self._refine(dataset, initializer.layer, dataset.examples, epochs)
 
@@ -237,3 +212,4 @@ class Adaptation:
     ) -> None:
         head, fit_prior = self.sublayers.heads[layer], self.recipe.occlusion_prior is None
         refine(head, dataset.store, layer, examples, epochs, fit_prior, self.rng, self.progress)
+        self.sublayers.prior_margin.log_odds.assign(PRIOR_MARGIN * fit_prior)

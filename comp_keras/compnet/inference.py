@@ -17,6 +17,7 @@ from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
 from comp_keras.compnet.auto.calibration import Calibrator, occlusion_stats
 from comp_keras.compnet.auto.linear_term import LinearTerm
 from comp_keras.compnet.auto.pooling import Pooling, moments
+from comp_keras.compnet.auto.refine import PriorMargin
 from comp_keras.compnet.auto.thin_filter import ThinFilter, make_thin_filter, with_thin_occluders
 from comp_keras.compnet.auto.votes import Votes
 from comp_keras.compnet.base_layers import Addition
@@ -48,6 +49,7 @@ class Sublayers:
     probes: SceneProbes
     pooling: Pooling | None
     votes: Votes | None
+    prior_margin: PriorMargin
 
     @classmethod
     def around(
@@ -74,6 +76,7 @@ class Sublayers:
             probes=SceneProbes(num_classes, sum(depths)),
             pooling=Pooling() if recipe.is_blended else None,
             votes=Votes(num_classes, (voting[0], voting[1]), voting[2]) if voting else None,
+            prior_margin=PriorMargin(),
         )
 
     @property
@@ -129,11 +132,12 @@ def blended(
     `Pooling.weights_of`.
     """
     term, calibrator, votes = sublayers.linear_term, sublayers.calibrator, sublayers.votes
-    if term is None or calibrator is None:
+    if term is None or calibrator is None or sublayers.pooling is None:
         return logits
-    stats = occlusion_stats(sublayers.heads, features, head_scores, class_id)
+    maps = occlusion_maps(sublayers, head_scores, class_id)
+    stats = occlusion_stats(sublayers.heads, features, maps, class_id)
     hidden = ops.stop_gradient(calibrator.hidden_share(stats))
-    weights = pooling_weights(sublayers, head_scores, class_id, lost)
+    weights = [sublayers.pooling.weights_of(own, sublayers.view, lost) for own in maps]
     logits = term(logits, moments(features, weights), hidden)
     if votes is None or not votes.switch:
         return logits
@@ -141,13 +145,11 @@ def blended(
     return logits + votes.logits(shares, term.clear_share(hidden))
 
 
-def pooling_weights(
-    sublayers: Sublayers, head_scores: Sequence[HeadScores], class_id: Tensor, lost: Tensor = None
+def occlusion_maps(
+    sublayers: Sublayers, head_scores: Sequence[HeadScores], class_id: Tensor
 ) -> list[Tensor]:
-    """Return (B, h, w) for each head: how much its positions count, given the (B,) classes."""
-    assert sublayers.pooling is not None
-    maps = (view_of_class(scores, class_id).occlusion for scores in head_scores)
-    return [sublayers.pooling.weights_of(occlusion, sublayers.view, lost) for occlusion in maps]
+    """Return each head's (B, h, w) log odds of an occluder, given the (B,) classes."""
+    return [sublayers.prior_margin(view_of_class(own, class_id).occlusion) for own in head_scores]
 
 
 def describe(
@@ -169,8 +171,8 @@ def describe(
     explained, finest = argmax(prediction.probabilities), sublayers.finest_first[0]
     if class_id is not None:
         explained = ops.where(class_id < 0, explained, ops.cast(class_id, explained.dtype))
-    of_class = view_of_class(prediction.head_scores[finest], explained)
-    occlusion, inpainted_fraction = of_class.occlusion, 0.0
+    maps = occlusion_maps(sublayers, prediction.head_scores, explained)
+    occlusion, inpainted_fraction = maps[finest], 0.0
     if inpainted is not None:
         cells = shrink_mask(sublayers.view.cut(inpainted), features[finest])[..., 0]
         occlusion = with_thin_occluders(occlusion, cells)
@@ -179,10 +181,10 @@ def describe(
         "probabilities": prediction.probabilities,
         "class_id": explained,
         "occlusion": sublayers.view.place(occlusion, OUT_OF_VIEW),
-        "mixture": of_class.mixture,
+        "mixture": view_of_class(prediction.head_scores[finest], explained).mixture,
     }
     if (calibrator := sublayers.calibrator) is not None and calibrator.calibrated:
-        stats = occlusion_stats(sublayers.heads, features, prediction.head_scores, explained)
+        stats = occlusion_stats(sublayers.heads, features, maps, explained)
         outputs["hidden_share"] = calibrator.hidden_share(stats, inpainted_fraction)
         outputs["familiarity"] = calibrator.familiarity(stats, inpainted_fraction)
     return outputs

@@ -8,7 +8,6 @@
 `clustering.py` has the algorithms. This file chooses their data, and sets the head's weights.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from comp_keras.compnet.examples import Example, FeatureDataset
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.head import CompositionalHead
 from comp_keras.compnet.likelihoods import fit_to_grid
-from comp_keras.compnet.recipe import Recipe, Settings, starting_settings
+from comp_keras.compnet.recipe import Recipe, starting_settings
 from comp_keras.core.aliases import Array, Size
 from comp_keras.core.progress import Progress
 from comp_keras.core.sequences import at_most
@@ -36,7 +35,6 @@ CLUSTERED_IMAGES = 250  # Per class. Further images join the viewpoints that the
 # These are enough for kernels that refinement will move anyway.
 _ROUGH_EM_STEPS = 15
 _FEWEST_ROUGH, _ROUGH_VECTORS = 500, 20  # Vectors to cluster, and further ones for each kernel.
-_KEPT_COSINES = 2**25  # The search keeps this many cosines in memory, which is 128 MB.
 
 
 class Vectors(NamedTuple):
@@ -69,9 +67,9 @@ class ClassModel(NamedTuple):
 class Initializer:
     """Sets the weights of a built head, from the features of its layer.
 
-    The search for settings calls `initialize` many times, so each call keeps whatever the next one
-    can use again. That includes `viewpoints`, each class's split. Another layer's initializer that
-    is given the same dict starts from the same splits.
+    The kernels and occluder models are clustered once, and serve each call of `initialize`.
+    `viewpoints` receives the split of each class's rows. Another layer's initializer that is given
+    the same dict starts from the same splits.
     """
 
     def __init__(
@@ -86,52 +84,46 @@ class Initializer:
     ) -> None:
         self.head, self.dataset, self.layer = head, dataset, layer
         self._recipe, self._rng, self._progress = recipe, rng, progress
-        self._vectors = sample_vectors(dataset, layer, recipe, rng)
-        self._grid = dataset.store.grid([example.row for example in dataset.clean], layer)
-        self._clusters: dict[bool, tuple[Vocabulary, list[Array]]] = {}  # By `centered`.
+        self._settings = starting_settings(recipe)
         self._viewpoints = {} if viewpoints is None else viewpoints
-        self._last_fits: dict[int, tuple[Any, ClassModel]] = {}  # By class, with their settings.
-        self._cosines: dict[int, Array] = {}  # By row, to the centred kernels.
+        self._grid = dataset.store.grid([example.row for example in dataset.clean], layer)
+        vectors = sample_vectors(dataset, layer, recipe, rng)
+        self._vocabulary = self._learn_vocabulary(vectors)
+        groups = self._group_backgrounds(vectors.backgrounds)
+        self._beta = fit_occluders(groups, self._vocabulary, self._settings["concentration"])
 
-    def initialize(self, examples: Sequence[Example], settings: Settings) -> None:
-        """Set all weights but the temperature. Alpha is learned from the given clean images."""
-        head, concentration = self.head, settings["concentration"]
-        vocabulary, occluder_groups = self._cluster_vectors(settings["centered"])
-        head.vmf.kernels.assign(vocabulary.kernels)
-        head.vmf.concentration.assign(concentration)
+    def initialize(self, examples: Sequence[Example]) -> None:
+        """Set all of the head's weights. Alpha is learned from the given clean images."""
+        head, settings = self.head, self._settings
+        head.vmf.kernels.assign(self._vocabulary.kernels)
+        head.vmf.concentration.assign(settings["concentration"])
         if head.vmf.centered:
-            head.vmf.center.assign(vocabulary.center)
-        head.mixture.set_mixtures(self._alpha(examples, vocabulary, settings))
-        head.competition.occluders.assign(fit_occluders(occluder_groups, vocabulary, concentration))
+            head.vmf.center.assign(self._vocabulary.center)
+        head.mixture.set_mixtures(self._alpha(examples))
+        head.competition.occluders.assign(self._beta)
         head.set_occlusion_prior(settings["occlusion_prior"])
+        head.temperature.assign(settings["temperature"])
 
-    def _cluster_vectors(self, centered: bool) -> tuple[Vocabulary, list[Array]]:
-        """Return the kernels, and a group of (N, D) background vectors for each occluder model."""
-        if centered not in self._clusters:
-            vocabulary = self._learn_vocabulary(centered)
-            self._clusters[centered] = vocabulary, self._group_backgrounds(vocabulary.center)
-        return self._clusters[centered]
-
-    def _learn_vocabulary(self, centered: bool) -> Vocabulary:
+    def _learn_vocabulary(self, vectors: Vectors) -> Vocabulary:
         """Cluster the objects' kernels, and after them any that the backgrounds get."""
-        (objects, labels, backgrounds), recipe = self._vectors, self._recipe
-        center, classes = objects.mean(axis=0) * centered, np.unique(labels)
+        (objects, labels, backgrounds), recipe = vectors, self._recipe
+        center, classes = objects.mean(axis=0) * self._settings["centered"], np.unique(labels)
         groups = [(objects, recipe.num_kernels)]
         if recipe.kernels_by_class and len(classes) <= recipe.num_kernels:
             counts = map(len, np.array_split(range(recipe.num_kernels), len(classes)))
             groups = list(zip((objects[labels == label] for label in classes), counts, strict=True))
         groups.append((backgrounds, recipe.background_kernels))
         kernels = [
-            self._centers(clustering.directions(vectors, center), count)
-            for vectors, count in groups
+            self._centers(clustering.directions(group, center), count)
+            for group, count in groups
             if count
         ]
         return Vocabulary(center, np.concatenate(kernels))
 
-    def _group_backgrounds(self, center: Array) -> list[Array]:
+    def _group_backgrounds(self, vectors: Array) -> list[Array]:
         """Cluster the background vectors. If that gives too few groups, some are used twice."""
-        vectors, count = self._vectors.backgrounds, self._recipe.num_occluders
-        directions = clustering.directions(vectors, center)
+        count = self._recipe.num_occluders
+        directions = clustering.directions(vectors, self._vocabulary.center)
         nearest = (directions @ self._centers(directions, count).T).argmax(axis=1)
         groups = [vectors[nearest == number] for number in np.resize(np.unique(nearest), count)]
         for rows in self.dataset.white_and_noise:
@@ -141,8 +133,7 @@ class Initializer:
 
     def _centers(self, directions: Array, count: int) -> Array:
         """Return the (count, D) centres of a vMF mixture on (N, D) unit vectors."""
-        concentration = starting_settings(self._recipe)["concentration"]
-        limit = {}
+        concentration, limit = self._settings["concentration"], {}
         if self._recipe.refinement_epochs:
             limit, most = {"max_steps": _ROUGH_EM_STEPS}, _ROUGH_VECTORS * count + _FEWEST_ROUGH
             directions = directions[self._rng.permutation(len(directions))[:most]]
@@ -151,54 +142,31 @@ class Initializer:
             directions, seeds, concentration, on_step=self._progress.refresh, **limit
         ).centers
 
-    def _alpha(
-        self, examples: Sequence[Example], vocabulary: Vocabulary, settings: Settings
-    ) -> Array:
+    def _alpha(self, examples: Sequence[Example]) -> Array:
         """Return (classes, mixtures, h, w, K). An unused mixture stays zero, and never wins."""
-        mixture = self.head.mixture
-        shape = (mixture.num_classes, mixture.num_mixtures, *mixture.grid, len(vocabulary.kernels))
+        mixture, settings = self.head.mixture, self._settings
+        shape = (mixture.num_classes, mixture.num_mixtures, *mixture.grid, self._beta.shape[1])
         alpha = np.zeros(shape, "float32")
         smoothing = (settings["spatial_smoothing"], settings["class_smoothing"])
         # EM makes alpha sharper and smoothing makes it flatter, so only one of them is done.
         rounds = 0 if any(smoothing) else MIXTURE_ROUNDS
         for label in range(mixture.num_classes):
             rows = tuple(example.row for example in examples if example.label == label)
-            model = self._class_model(label, rows, settings, rounds)
+            model = fit_class(
+                lambda row: self._vocabulary.cosines(self.dataset.store.read(row, self.layer)),
+                rows,
+                self._grid,
+                settings["num_mixtures"],
+                settings["concentration"],
+                rounds,
+                self._rng,
+                self._viewpoints.get(rows),
+            )
+            self._viewpoints[rows] = model.viewpoints
             smoothed = clustering.smooth_mixtures(model.alpha, model.sizes, *smoothing)
             alpha[label, : len(smoothed)] = fit_to_grid(smoothed, mixture.grid, first_axis=1)
             self._progress.refresh()
         return alpha
-
-    def _class_model(
-        self, label: int, rows: tuple[int, ...], settings: Settings, rounds: int
-    ) -> ClassModel:
-        count, concentration = settings["num_mixtures"], settings["concentration"]
-        viewpoint_key = (rows, count, settings["centered"])
-        fit_key = (viewpoint_key, concentration, rounds)
-        if label not in self._last_fits or self._last_fits[label][0] != fit_key:
-            model = fit_class(
-                functools.partial(self._read_cosines, settings["centered"]),
-                rows,
-                self._grid,
-                count,
-                concentration,
-                rounds,
-                self._rng,
-                self._viewpoints.get(viewpoint_key),
-            )
-            self._viewpoints[viewpoint_key] = model.viewpoints
-            self._last_fits[label] = fit_key, model
-        return self._last_fits[label][1]
-
-    def _read_cosines(self, centered: bool, row: int) -> Array:
-        """Return an image's (h, w, K) cosines. Centred ones are kept, as the search reuses them."""
-        if centered and row in self._cosines:
-            return self._cosines[row]
-        vocabulary, _ = self._cluster_vectors(centered)
-        cosines = vocabulary.cosines(self.dataset.store.read(row, self.layer))
-        if centered and len(self._cosines) * cosines.size < _KEPT_COSINES:
-            self._cosines[row] = cosines
-        return cosines
 
 
 def fit_class(

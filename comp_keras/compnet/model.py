@@ -18,8 +18,9 @@ from comp_keras.backbones.graph import Graph, image_shape
 from comp_keras.backbones.outputs import head_width
 from comp_keras.backbones.preprocessing import output_shape, preprocessing_for, scales_its_input
 from comp_keras.backbones.view import WHOLE, find_view
-from comp_keras.compnet.adapt import Adaptation, Findings
+from comp_keras.compnet.adapt import Adaptation
 from comp_keras.compnet.amodal.training_crops import CropStream, background_patches
+from comp_keras.compnet.auto.validation import Validation
 from comp_keras.compnet.batches import (
     Batch,
     expected_batches,
@@ -38,7 +39,13 @@ from comp_keras.compnet.head import blank_head
 from comp_keras.compnet.inference import Sublayers
 from comp_keras.compnet.network import NO_LABELS, CompositionalNetwork
 from comp_keras.compnet.packing import round_mixtures
-from comp_keras.compnet.recipe import OPTIMIZER_NAME, Recipe, make_recipe, settings_for_classes
+from comp_keras.compnet.recipe import (
+    OPTIMIZER_NAME,
+    Recipe,
+    make_recipe,
+    settings_for_classes,
+    starting_settings,
+)
 from comp_keras.compnet.steps import READING, planned_steps
 from comp_keras.core import distribution
 from comp_keras.core.aliases import PathLike, Shape, Size
@@ -318,19 +325,20 @@ class CompositionalNet(ReadsEarlierFiles, CompositionalNetwork):
             image_format = ImageFormat((*self.image_size, subset.channels), value_range)
             inputs = (subset, backgrounds, image_format, self.recipe)
 
-            def adapt_copies() -> tuple[Sublayers, Findings]:
+            def adapt_copies() -> tuple[Sublayers, Validation | None]:
                 heads = list(map(blank_head, self.heads, grids, depths))
                 copies = self.sublayers_around(heads)
                 return copies, Adaptation(copies, *inputs, seed, self._rng(), progress).run()
 
-            copies, findings = distribution.on_one_device(adapt_copies)
+            copies, validation = distribution.on_one_device(adapt_copies)
             if not self.heads[0].built:
                 self.build_sublayers(grids)
         with self.retracing_if_switched():
             for layer, copy in zip(self.sublayers.layers, copies.layers, strict=True):
                 layer.set_weights(copy.get_weights())
                 distribution.copy_from_chief(self.distribute_strategy, layer.weights)
-        self._chosen, self._validation = findings.settings, json.dumps(findings.validation)
+        self._chosen = [starting_settings(self.recipe)] * len(self.heads)
+        self._validation = json.dumps(validation)
         self._adapted.assign(1)
         progress.show_seconds("Adapting")
 

@@ -18,19 +18,19 @@ _OPTIMIZERS: dict[str, tuple[Any, dict[str, float]]] = {
     "adam": (keras.optimizers.Adam, {}),
 }
 
-# The settings that a recipe may leave open, and the values at which their search starts. They were
-# chosen on held-out vehicle crops with ResNet-18, for which the paper's values do poorly.
+# The settings that a recipe may leave open, and the values that they then get. `adapt` goes on to
+# fit the last two. They were chosen on held-out images of four data sets, with three backbones.
 STARTING_VALUES = {
     "centered": True,
     "concentration": 30.0,
     "num_mixtures": 1,
-    "spatial_smoothing": 0.7,
-    "class_smoothing": 0.3,
+    "spatial_smoothing": 0.3,
+    "class_smoothing": 0.0,
     "occlusion_prior": 0.4,
     "temperature": 4.0,
 }
 FITTED = tuple(STARTING_VALUES)
-MAX_FITTED_MIXTURES = 4  # The paper's number. The search tries no more.
+_OPEN_MIXTURES = 4  # The room in a head whose number is open. Saved models depend on it.
 Settings = dict[str, Any]  # A value for each of `FITTED`.
 
 
@@ -38,12 +38,13 @@ Settings = dict[str, Any]  # A value for each of `FITTED`.
 class Recipe:
     """Every setting that `compositional_net` takes by keyword. The defaults are the paper's.
 
-    None means that `adapt` fits the value on a held-out fifth of the training images.
+    None leaves a value to `adapt`. It fits the temperature on a held-out fifth of the training
+    images, and the occlusion prior during refinement. Any other gets the value of `"auto"`.
 
     Attributes:
         num_kernels: How many vMF kernels are clustered from the training images, per layer.
-            Past 64 classes, `"auto"` and `"quick"` take four per class, up to 1,024, and one
-            mixture. They do so unless you give this setting or `num_mixtures`.
+            Past 64 classes, `"auto"` and `"quick"` take four per class, up to 1,024. They do
+            so unless you give this setting or `num_mixtures`.
         kernels_by_class: Whether each class's images are clustered alone, into an equal part of
             those kernels. Otherwise, or with more classes than kernels, all are clustered together.
         background_kernels: How many more are clustered from backgrounds and occluders, so that the
@@ -62,8 +63,8 @@ class Recipe:
         keep_aspect_ratio: Whether only the short side of files is resized, so that batches may
             differ in shape. It has no effect on a base with a fixed size.
         occluded_copies: How many augmented images `adapt` makes in all, by painting occluders on
-            training images. They serve to fit the open settings and to refine the head. With
-            photos, a quarter as many heaps of objects, up to 350, teach the order and hidden share.
+            training images. They serve to refine and to calibrate the head. A small data set gets
+            fewer. With photos, up to a quarter as many heaps teach the order and hidden share.
         refinement_epochs: How many times `adapt` trains the head on the clean and augmented images.
         train_mixtures: Whether `fit` trains alpha besides the kernels. Alpha has very many weights.
         weight_decay: The weight g1 of the backbone's squared trainable weights in the loss.
@@ -133,9 +134,9 @@ class Recipe:
                 object.__setattr__(self, field.name, _checked_setting(field.name, value))
 
     @property
-    def open_settings(self) -> list[str]:
-        """The names of the settings that `adapt` fits."""
-        return [name for name in FITTED if getattr(self, name) is None]
+    def is_validated(self) -> bool:
+        """Whether `adapt` first fits the heads without the held-out images."""
+        return self.temperature is None or self.calibrated
 
     @property
     def is_blended(self) -> bool:
@@ -143,14 +144,14 @@ class Recipe:
         return self.calibrated and self.linear_term
 
     def head_arguments(self) -> dict[str, Any]:
-        """Return the arguments of a `CompositionalHead` that has room for any fitted value."""
+        """Return the arguments of a `CompositionalHead`."""
         numbers = {
             name: getattr(self, name)
             for name in ("concentration", "occlusion_prior", "temperature")
         }
         return {
             "num_kernels": self.num_kernels + self.background_kernels,
-            "num_mixtures": self.num_mixtures or MAX_FITTED_MIXTURES,
+            "num_mixtures": self.num_mixtures or _OPEN_MIXTURES,
             "num_occluders": self.num_occluders + 2 * self.white_and_noise,
             "occluder_choice": self.occluder_choice,
             "centered": self.centered is not False,
@@ -180,7 +181,9 @@ RECIPES: dict[str, dict[str, Any]] = {
         "epochs": 50,
     },
     "auto": {
-        **dict.fromkeys(FITTED),
+        **STARTING_VALUES,
+        "occlusion_prior": None,
+        "temperature": None,
         "num_kernels": 256,
         "kernels_by_class": True,
         "background_kernels": 128,
@@ -202,16 +205,10 @@ RECIPES: dict[str, dict[str, Any]] = {
         "votes": True,
     },
 }
-RECIPES["quick"] = {
-    **RECIPES["auto"],
-    **STARTING_VALUES,
-    "occlusion_prior": None,
-    "temperature": None,
-    "occluded_copies": 600,
-}
+RECIPES["quick"] = {**RECIPES["auto"], "occluded_copies": 600}
 _SHARED_KERNELS = RECIPES["auto"]["num_kernels"]
-# With more classes than those can serve, the kernels follow the classes. Each class then has one
-# mixture, so alpha is no larger for it. These were chosen on held-out photos of 81 groceries.
+# With more classes than those can serve, the kernels follow the classes. These were chosen on
+# held-out photos of 81 groceries.
 _KERNELS_PER_CLASS, _MOST_KERNELS = 4, 1024
 
 
@@ -219,7 +216,7 @@ def settings_for_classes(name: str | Recipe, num_classes: int) -> dict[str, Any]
     """Return the settings in which `"auto"` and `"quick"` differ for that many classes."""
     count = min(_KERNELS_PER_CLASS * num_classes, _MOST_KERNELS)
     follows = name in ("auto", "quick") and count > _SHARED_KERNELS
-    return {"num_kernels": count, "num_mixtures": 1} if follows else {}
+    return {"num_kernels": count} if follows else {}
 
 
 def make_recipe(name: str | Recipe, **settings: Any) -> Recipe:

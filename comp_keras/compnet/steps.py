@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from comp_keras.compnet.amodal.probe_training import heap_count
 from comp_keras.compnet.auto.augment import augmented_count
 from comp_keras.compnet.auto.refine import TRAINED_POSITIONS
-from comp_keras.compnet.auto.search import count_trials
 from comp_keras.compnet.examples import MAX_IMAGES_PER_CLASS, MOST_BACKGROUNDS
 from comp_keras.compnet.recipe import Recipe
 from comp_keras.core.aliases import Shape
@@ -17,7 +16,7 @@ FENCES = "Checking for fences"
 MASKS = "Finding the objects' masks"
 BACKGROUNDS = "Reading the backgrounds"
 PAINTING = "Painting occluders"
-SEARCHING = "Choosing the settings"
+CLUSTERING = "Finding the parts"
 VALIDATION_FIT = "Making a trial model"
 FINAL_FIT = "Learning the classes"
 CALIBRATING = "Checking the model"
@@ -27,8 +26,7 @@ ORDER = "Learning what is in front"
 _IMAGE_SECONDS = 0.03  # One image through the backbone.
 _POSITION_SECONDS = 8e-6  # One training step of a head on one position, without the classes' part.
 _CLASSES_TO_DOUBLE = 60  # With this many classes, such a step takes twice as long.
-# Other work on a head, in the examples that it could train on in the same time.
-_CLUSTERING, _TRIAL_OF_SETTINGS = 1500, 600
+_CLUSTERING = 1500  # In the examples that a head could train on in the same time.
 _USUAL_GRID = (14, 14)
 _CROPS_PER_HEAP = 5  # With the time that composing the heap takes.
 
@@ -58,14 +56,13 @@ def planned_steps(
     for cells in positions:
         trained = min(1, TRAINED_POSITIONS / cells)
         fit = 2 * images + recipe.refinement_epochs * (images + copies) * trained
-        if recipe.open_settings or recipe.calibrated:
-            search = _CLUSTERING + _TRIAL_OF_SETTINGS * count_trials(recipe)
-            steps += [on_head(SEARCHING, search, cells), on_head(VALIDATION_FIT, 0.8 * fit, cells)]
+        if recipe.is_validated:
+            steps.append(on_head(CLUSTERING, _CLUSTERING, cells))
+            steps.append(on_head(VALIDATION_FIT, 0.8 * fit, cells))
             steps.append(on_head(FINAL_FIT, fit, cells))
         else:
             steps.append(on_head(FINAL_FIT, fit + 10 * _CLUSTERING, cells))
     steps.append(on_head(CALIBRATING, (images + copies) * recipe.calibrated, sum(positions)))
-    steps.append(
-        on_backbone(ORDER, _CROPS_PER_HEAP * heap_count(recipe.occluded_copies) * has_boxes)
-    )
+    heaps = heap_count(recipe.occluded_copies, images) * has_boxes
+    steps.append(on_backbone(ORDER, _CROPS_PER_HEAP * heaps))
     return [step for step in steps if step.seconds]

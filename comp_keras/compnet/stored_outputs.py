@@ -11,7 +11,7 @@ from comp_keras.compnet.auto.pooling import moments
 from comp_keras.compnet.examples import HEAD_BATCH_SIZE, Example
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.head import score_heads, summed_logits
-from comp_keras.compnet.inference import Sublayers, pooling_weights
+from comp_keras.compnet.inference import Sublayers, occlusion_maps
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import argmax, traced
 
@@ -27,9 +27,10 @@ def run_heads(
     def run(features: list[Tensor]) -> Any:
         head_scores = score_heads(heads, features)
         logits = summed_logits(heads, head_scores)
-        outputs = [logits, occlusion_stats(heads, features, head_scores, argmax(logits))]
+        maps = occlusion_maps(sublayers, head_scores, leader := argmax(logits))
+        outputs = [logits, occlusion_stats(heads, features, maps, leader)]
         if sublayers.pooling is not None:
-            weights = pooling_weights(sublayers, head_scores, argmax(logits))
+            weights = [sublayers.pooling.weights_of(own, sublayers.view) for own in maps]
             outputs.append(moments(features, weights))
             if votes is not None:
                 outputs.append(votes(features[-1], weights[sublayers.finest_first[0]]))

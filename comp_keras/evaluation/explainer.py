@@ -221,7 +221,7 @@ class Explainer:
         return {
             "probabilities": probabilities,
             "class_id": class_id,
-            "occlusion": own.occlusion,
+            "occlusion": self._model.sublayers.prior_margin(own.occlusion),
             "mixture": own.mixture,
             "log_l": log_l,
             "share": self._share_of_lead(features, prediction, class_id, runner_up_id),

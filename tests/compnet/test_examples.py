@@ -8,8 +8,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from comp_keras.compnet import clustering, examples
+from comp_keras.compnet.amodal.probe_training import heap_count
 from comp_keras.compnet.auto import augment
-from comp_keras.compnet.auto.search import split_examples
+from comp_keras.compnet.auto.tuning import split_examples
 from comp_keras.compnet.batches import read_backgrounds, read_batches
 from comp_keras.compnet.examples import (
     Example,
@@ -103,7 +104,7 @@ def test_held_out_images_get_occluders_and_other_classes_that_training_never_see
 
 
 def test_few_images_get_a_limited_number_of_copies_each():
-    assert np.bincount([copy.source.row for copy in augmented(selected())]).tolist() == [32] * 20
+    assert np.bincount([copy.source.row for copy in augmented(selected())]).tolist() == [30] * 20
 
 
 def test_copies_keep_their_masks_and_their_side_of_the_split():
@@ -151,6 +152,19 @@ def test_augmented_images_keep_their_share_among_many_others():
         assert list(Counter(e.kind for e in drawn).values()) == counts
     pooled = Counter((e.kind, e.held_out) for e in examples.enough_to_pool(clean + copies, 100))
     assert list(pooled.values()) == [400, 1600, 20_000, 4000]
+
+
+def test_refinement_draws_each_class_equally_often():
+    given = [Example(n, int(n >= 10), False) for n in range(100)]
+    drawn = Counter(e.row for e in examples.class_balanced(given, np.random.default_rng(0)))
+    assert [drawn[row] for row in range(10)] == [5] * 10
+    assert Counter(drawn[row] for row in range(10, 100)) == {1: 50, 0: 40}
+
+
+def test_a_small_set_gets_fewer_augmented_images_and_heaps():
+    sizes, auto = (10, 30, 120, 250, 10_000), make_recipe("auto")
+    assert [augment.augmented_count(auto, n) for n in sizes] == [320, 600, 960, 2000, 2000]
+    assert [heap_count(2000, n) for n in sizes] == [120, 120, 120, 250, 350]
 
 
 def test_a_head_that_cannot_be_adapted_in_memory_is_refused_at_once(monkeypatch):

@@ -11,6 +11,7 @@ from comp_keras.compnet.auto.calibration import OCCLUDED_STEPS, HeadOutputs
 from comp_keras.compnet.auto.linear_models import discriminant_analysis
 from comp_keras.compnet.auto.linear_term import LinearTerm, fit_linear_term
 from comp_keras.compnet.auto.pooling import Pooling
+from comp_keras.compnet.auto.refine import PRIOR_MARGIN
 from comp_keras.compnet.auto.validation import tuned_probe
 from comp_keras.compnet.auto.votes import Votes
 from comp_keras.compnet.examples import Example
@@ -29,6 +30,7 @@ def test_the_probabilities_follow_the_plain_blend(adapted):
     pairs = list(zip(adapted.heads, features, strict=True))
     logits = sum(float(head.temperature) * np.asarray(head(x)["scores"]) for head, x in pairs)
     maps = [np.asarray(head(x, class_id=logits.argmax(1))["occlusion"]) for head, x in pairs]
+    maps = [occlusion - PRIOR_MARGIN for occlusion in maps]
     curve = OCCLUDED_STEPS, adapted.sublayers.calibrator.hidden_shares.numpy()
     hidden = np.interp(scipy.special.expit(maps[0]).mean(axis=(1, 2)), *curve)[:, None]
     means, deviations = [], []

@@ -8,7 +8,7 @@ import comp_keras as ck
 from comp_keras.compnet.examples import Example, FeatureDataset
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.compnet.initialize import Initializer
-from comp_keras.compnet.recipe import make_recipe, starting_settings
+from comp_keras.compnet.recipe import make_recipe
 from comp_keras.core.progress import Progress
 from comp_keras.layers import CompositionalHead
 
@@ -18,11 +18,11 @@ BASE = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(6, 4, 4)])
 @pytest.mark.parametrize(
     ("classes", "settings", "sizes"),
     [
-        (64, {}, (4, 384)),
+        (64, {}, (1, 384)),
         (81, {}, (1, 452)),
         (81, {"recipe": "quick"}, (1, 452)),
         (300, {}, (1, 1152)),
-        (81, {"num_kernels": 16}, (4, 144)),
+        (81, {"num_kernels": 16}, (1, 144)),
         (81, {"num_mixtures": 2}, (2, 384)),
         (200, {"recipe": "paper"}, (4, 512)),
     ],
@@ -45,6 +45,6 @@ def test_a_small_class_gets_its_share_of_the_kernels(by_class, expected):
     head.build((None, 1, 1, 7))
     dataset, rng = FeatureDataset(store, examples, rows[-1:], []), np.random.default_rng(0)
     initializer = Initializer(head, dataset, 0, recipe, rng, Progress())
-    initializer.initialize(examples, starting_settings(recipe))
+    initializer.initialize(examples)
     own = np.sum(head.vmf.kernels.numpy().argmax(axis=1) == 5)
     assert own == expected if by_class else own <= expected

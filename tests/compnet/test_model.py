@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import comp_keras as ck
 from comp_keras.compnet import examples, initialize
 from comp_keras.compnet.adapt import Adaptation
+from comp_keras.compnet.recipe import FITTED
 from tests.helpers import NAMES, small_cnn, small_net, stripes, two_object_scenes
 
 IMAGES, LABELS = stripes(8)
@@ -49,7 +50,15 @@ def test_the_default_recipe_classifies_and_finds_occluders(adapted):
     assert (result["occlusion"][:, :, :3] > 0).all()
     assert np.mean(result["occlusion"][:, :, 5:] < 0) > 0.95
     assert list(adapted.fitted_settings) == ["pool1", "pool2"]
-    assert set(adapted.fitted_settings["pool1"]) == set(adapted.recipe.open_settings)
+    assert set(adapted.fitted_settings["pool1"]) == set(FITTED)
+
+
+def test_the_map_is_reported_without_the_margin_of_a_fitted_prior(adapted):
+    given = ready("quick", layers="pool2", occlusion_prior=0.3)
+    for model, margin in ((adapted, 1), (given, 0)):
+        result, maps = model.explain(UNSEEN), model.features(UNSEEN.astype("float32"))[0]
+        own = model.heads[0](maps, class_id=result["class_id"])["occlusion"]
+        assert_allclose(result["occlusion"], own - margin, atol=1e-3)
 
 
 def test_explaining_a_given_class(adapted):
@@ -111,11 +120,10 @@ def test_the_quick_recipe_classifies_and_calibrates_with_one_mixture():
     assert np.isfinite(model.explain(UNSEEN)["hidden_share"]).all()
 
 
-@pytest.mark.slow
-def test_the_search_gives_the_same_model_without_room_for_cosines(monkeypatch):
-    kept = ready("auto", layers="pool2", refinement_epochs=0)
-    monkeypatch.setattr(initialize, "_KEPT_COSINES", 0)
-    assert_same_weights(kept, ready("auto", layers="pool2", refinement_epochs=0))
+def test_a_setting_that_is_left_open_gets_the_default_recipes_value():
+    model = ready("paper", layers="pool2", centered=None, num_mixtures=None)
+    settings = model.fitted_settings["pool2"]
+    assert (settings["centered"], settings["num_mixtures"], accuracy(model)) == (True, 1, 1)
 
 
 def test_recipes_hold_their_sources_settings():

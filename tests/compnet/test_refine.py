@@ -3,7 +3,7 @@ import pytest
 import scipy.special
 from numpy.testing import assert_allclose
 
-from comp_keras.compnet.auto.refine import refine, refinement_loss
+from comp_keras.compnet.auto.refine import PRIOR_MARGIN, refine, refinement_loss
 from comp_keras.compnet.examples import Example
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.progress import Progress
@@ -77,4 +77,5 @@ def test_a_sample_of_the_positions_meets_its_own_alpha_and_mask(size):
     head = CompositionalHead.from_arrays(kernels, alpha, np.float32([[0, 0, 1]]))
     refine(head, store, 0, [example], 5, True, np.random.default_rng(0), Progress())
     # Every position is explained perfectly already, so a wrong pairing alone would move the prior.
-    assert float(head.mixture.occlusion_prior) == pytest.approx(0.6, abs=0.01)
+    log_odds = scipy.special.logit(float(head.mixture.occlusion_prior)) - PRIOR_MARGIN
+    assert scipy.special.expit(log_odds) == pytest.approx(0.6, abs=0.01)

@@ -31,7 +31,7 @@ from comp_keras.compnet.amodal.overlaps import Neighbours, for_each, greatest
 from comp_keras.compnet.amodal.segmentation_head import weighted_mean
 from comp_keras.compnet.auto.calibration import occlusion_stats
 from comp_keras.compnet.head import HeadScores, compete, score_heads, summed_logits
-from comp_keras.compnet.inference import Prediction, Sublayers, blended, describe
+from comp_keras.compnet.inference import Prediction, Sublayers, blended, describe, occlusion_maps
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import BATCH_SIZE, argmax, shrink_mask, traced, unit_length
@@ -272,7 +272,8 @@ def classify_boxes(
         head_scores = list(map(_without_cells, whole, fractions))
     logits = summed_logits(heads, head_scores)
     if segmentation_head.has_classifier and sublayers.linear_term is not None:
-        stats = occlusion_stats(heads, features, whole, argmax(logits))
+        maps = occlusion_maps(sublayers, whole, leader := argmax(logits))
+        stats = occlusion_stats(heads, features, maps, leader)
         logits = segmentation_head.logits(logits, own_mean, stats.occluded)
     else:
         logits = blended(sublayers, features, whole, logits, argmax(logits), lost)

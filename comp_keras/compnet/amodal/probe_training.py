@@ -34,6 +34,7 @@ from comp_keras.data.resizing import MARGIN
 
 # These bound the time and the memory. A heap takes three passes of the backbone.
 MOST_HEAPS, _AUGMENTED_PER_HEAP = 350, 4
+_ENOUGH_HEAPS = 120  # For a small data set. A larger one gets one heap per object.
 _MOST_CUTOUTS, _FEWEST_PER_CLASS, _MOST_GROUNDS = 500, 3, 60
 _MOST_REAL_OBJECTS, _MOST_PER_PHOTO = 1200, 60
 # With fewer pairs in the heaps, or with fewer of them ordered rightly, the probes are not used.
@@ -63,9 +64,9 @@ class Scene(NamedTuple):
     infos: Sequence[BoxInfo] = ()  # For a real photo.
 
 
-def heap_count(num_augmented: int) -> int:
-    """Return how many heaps go with a recipe's number of augmented images."""
-    return min(MOST_HEAPS, num_augmented // _AUGMENTED_PER_HEAP)
+def heap_count(num_augmented: int, num_objects: int) -> int:
+    """Return how many heaps go with a recipe's `occluded_copies`, and that many objects."""
+    return min(MOST_HEAPS, num_augmented // _AUGMENTED_PER_HEAP, max(num_objects, _ENOUGH_HEAPS))
 
 
 class ProbeTrainer:

@@ -42,7 +42,8 @@ KIND_PROBABILITIES = {
     TRUNCATED: 0.12,
     DISTANT: 0.1,
 }
-_MOST_PER_IMAGE = 32  # This bounds the time on a small data set.
+# These bound the time on a small data set. A tiny one gets more per image, up to `_ENOUGH`.
+_USUAL_PER_IMAGE, _MOST_PER_IMAGE, _ENOUGH = 8, 32, 600
 
 
 class AugmentedImage(NamedTuple):
@@ -54,7 +55,8 @@ class AugmentedImage(NamedTuple):
 
 def augmented_count(recipe: Recipe, num_images: int) -> int:
     """Return how many augmented images are made from that many training images."""
-    return min(recipe.occluded_copies, _MOST_PER_IMAGE * num_images)
+    usual = max(_USUAL_PER_IMAGE * num_images, _ENOUGH)
+    return min(recipe.occluded_copies, usual, _MOST_PER_IMAGE * num_images)
 
 
 def augmented_images(

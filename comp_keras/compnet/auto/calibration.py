@@ -23,9 +23,7 @@ from comp_keras.compnet.base_layers import Addition, value_now
 from comp_keras.compnet.examples import CLEAN, Example
 from comp_keras.compnet.head import (
     CompositionalHead,
-    HeadScores,
     finest_first,
-    view_of_class,
 )
 from comp_keras.core.aliases import Array, Tensor
 from comp_keras.core.tensors import never_zero, unit_length
@@ -57,12 +55,11 @@ class OcclusionStats(NamedTuple):
 def occlusion_stats(
     heads: Sequence[CompositionalHead],
     features: Sequence[Tensor],
-    head_scores: Sequence[HeadScores],
+    maps: Sequence[Tensor],
     class_id: Tensor,
 ) -> OcclusionStats:
-    """Summarise the occlusion maps of one class per image, over all heads."""
+    """Summarise all heads' (B, h, w) occlusion maps, which are those of one class per image."""
     layers = finest_first(heads)
-    maps = [view_of_class(scores, class_id).occlusion for scores in head_scores]
     evidence = sum(ops.mean(ops.relu(-maps[layer]), axis=(1, 2)) for layer in layers)
     occluded = ops.mean(ops.sigmoid(maps[layers[0]]), axis=(1, 2))
     pooled, _ = mean_and_deviation(features[layers[-1]], visibility(maps[layers[-1]]))

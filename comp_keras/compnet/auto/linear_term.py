@@ -16,7 +16,7 @@ from keras import ops
 
 from comp_keras.compnet.auto.calibration import HeadOutputs
 from comp_keras.compnet.auto.linear_models import Linear, discriminant_analysis
-from comp_keras.compnet.auto.search import cross_entropy, fit_scale
+from comp_keras.compnet.auto.tuning import cross_entropy, fit_scale
 from comp_keras.compnet.auto.votes import Votes
 from comp_keras.compnet.base_layers import Addition
 from comp_keras.core.aliases import Array, Tensor

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from keras import ops
 
 from comp_keras.backbones.view import View
-from comp_keras.compnet.amodal.grid import GRID, IN_BOX
 from comp_keras.compnet.base_layers import Addition
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import shrink_mask, unit_length
+from comp_keras.data.resizing import MARGIN
 
 # Saved models depend on these two.
 _LEAST_WEIGHT = 0.05  # Added to each position's weight, so a wholly hidden image has a mean too.
 _LEAST_VARIANCE = 1e-8  # Added before a square root, to keep its gradient finite.
 # Both are below 1, so that some weight is always left.
 MARGIN_DISCOUNT, NEIGHBOUR_DISCOUNT = 0.95, 0.99
-_MARGIN = 1 - IN_BOX.reshape(1, GRID, GRID)
+_IN_MARGIN = 1 - np.pad(np.ones((12, 12), "float32"), round(12 * MARGIN))[None]  # Of a box's crop.
 
 
 class Pooling(Addition):
@@ -32,7 +33,7 @@ class Pooling(Addition):
 
     def frame(self, view: View) -> Tensor:
         """Return the (1, h, w) weights that the positions of any image start from."""
-        return 1 - self.margin_discount * ops.convert_to_tensor(view.cut(_MARGIN))
+        return 1 - self.margin_discount * ops.convert_to_tensor(view.cut(_IN_MARGIN))
 
     def weights_of(self, occlusion: Tensor, view: View, lost: Tensor = None) -> Tensor:
         """Map a (B, h, w) occlusion map to weights on the same grid.

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from comp_keras.compnet.base_layers import Addition
 from comp_keras.compnet.clustering import normalized
 from comp_keras.compnet.examples import (
     HEAD_BATCH_SIZE,
@@ -38,6 +39,22 @@ TRAINED_POSITIONS = 49  # A step takes at most this many of a map's positions, a
 _KERNEL_RATE, _FACTOR_RATE, _SCALAR_RATE = 1e-2, 5e-2, 2e-2
 # How often an epoch may show each augmented image. It was chosen on 30,000 pairs of digits.
 _MOST_REPEATS = 3
+# Added to the log odds of a fitted prior. Without it, a wrong class that faintly fits a large
+# occluder outweighs the few positions that fit the right one well. It was chosen on really hidden
+# objects in the training photos of a desk, with three backbones.
+PRIOR_MARGIN = 1.0
+
+
+class PriorMargin(Addition):
+    """Records by how much the heads' priors were raised, which occlusion maps leave out."""
+
+    def __init__(self) -> None:
+        super().__init__(name="prior_margin")
+        self.log_odds = self.add_table("log_odds")
+        self.built = True
+
+    def call(self, occlusion: Tensor) -> Tensor:
+        return occlusion - self.log_odds
 
 
 def refine(
@@ -151,7 +168,7 @@ class _Trainer:
         self.head.mixture.mixtures.assign(alpha)
         if self.fit_prior:
             prior = self.head.mixture.occlusion_prior
-            log_odds = ops.log(prior / (1 - prior)) + self.odds_shift
+            log_odds = ops.log(prior / (1 - prior)) + self.odds_shift + PRIOR_MARGIN
             self.head.set_occlusion_prior(ops.sigmoid(log_odds))
 
 

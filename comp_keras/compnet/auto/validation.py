@@ -15,7 +15,7 @@ import numpy as np
 from comp_keras.compnet.auto.augment import FROM_SIDE, PASTED
 from comp_keras.compnet.auto.calibration import HeadOutputs
 from comp_keras.compnet.auto.linear_models import Linear, logistic_regression
-from comp_keras.compnet.auto.search import fit_scale
+from comp_keras.compnet.auto.tuning import fit_scale
 from comp_keras.compnet.examples import CLEAN, Example
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array

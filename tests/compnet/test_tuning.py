@@ -3,19 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from comp_keras.compnet import adapt
-from comp_keras.compnet.auto.search import PUBLISHED, Scored, fit_temperatures, search
-from comp_keras.compnet.recipe import make_recipe
+from comp_keras.compnet.auto.tuning import Scored, fit_temperatures
 from tests.helpers import small_net, stripes
-
-
-def test_the_search_can_choose_the_published_settings_and_keeps_given_ones():
-    def loss(settings):
-        return 1 + sum(
-            settings[name] != PUBLISHED[name] for name in settings if name != "temperature"
-        )
-
-    assert search(make_recipe("auto"), loss) == {**PUBLISHED, "temperature": 4}
-    assert search(make_recipe("auto", concentration=12), loss)["concentration"] == 12
 
 
 def test_planted_temperatures_are_found():
