@@ -95,7 +95,7 @@ class _Ablation(Adaptation):
             yield name
 
 
-def _silent_classifier(outputs: HeadOutputs, depths: Sequence[int]) -> Linear:
+def _silent_classifier(outputs: HeadOutputs, depths: Sequence[int], layers: Any) -> Linear:
     classes = outputs.logits.shape[1]
     return Linear(np.zeros((2 * sum(depths), classes)), np.zeros(classes))
 

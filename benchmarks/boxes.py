@@ -25,6 +25,7 @@ _VOC_NAMES = {
     **{"dining table": "diningtable", "potted plant": "pottedplant"},
 }
 _MASK_IOU, _FROM_CROP = "IoU", "Same class from the crop alone"
+_RIGHT = "Right class"
 
 
 def box_model(bench: Bench, backbone: str, name: str, recipe: str = "auto") -> Any:
@@ -44,17 +45,17 @@ def box_model(bench: Bench, backbone: str, name: str, recipe: str = "auto") -> A
 
 def desk(bench: Bench, backbone: str) -> Tables:
     """Score order, hidden shares and masks against the truth keys of the desk."""
-    model, pairs, shares, ious, same = box_model(bench, backbone, "desk"), [], [], [], []
+    model, pairs, shares, ious, classes = box_model(bench, backbone, "desk"), [], [], [], []
     for photo, entries, scene in _explained(model, bench.data / "desk/test/boxes.json"):
         pairs += _pairs(scene, photo.boxes, _stated_order(entries))
-        same += _same_from_crops(model, photo, scene["class_id"]).tolist()
+        classes += _agreements(model, photo, scene["class_id"], photo.labels).tolist()
         visible = ck.paste_masks(scene["visible"], photo.boxes, photo.size)
         for row, entry in enumerate(entries):
             if entry["visible_mask"]:
                 ious.append(_iou(visible[row], mask_tools.decode(entry["visible_mask"]) > 0))
             if entry["in_frame"]:
                 shares.append((scene["hidden_share"][row], entry["hidden_share"]))
-    row = {"Objects": len(ious), _MASK_IOU: float(np.mean(ious)), _FROM_CROP: percent(same)}
+    row = {"Objects": len(ious), _MASK_IOU: float(np.mean(ious)), **_class_columns(classes)}
     return {
         "order": {"Desk": _order_row(pairs)},
         "hidden share": {"Desk": _share_row(shares)},
@@ -113,7 +114,8 @@ def masks(bench: Bench, backbone: str) -> Tables:
 
 def _mask_row(model: Any, sets: list[ck.data.Photos], least_side: int) -> dict[str, Any]:
     """Score the visible masks of the model's classes. All boxes are given, but no label."""
-    ious, same = defaultdict(list), []
+    ious, classes = defaultdict(list), []
+    numbers = {name: number for number, name in enumerate(model.class_names)}
     for photos in sets:
         names = [_VOC_NAMES.get(name, name) for name in photos.class_names]
         for photo in (photo for photo in photos if len(photo.boxes)):
@@ -123,7 +125,8 @@ def _mask_row(model: Any, sets: list[ck.data.Photos], least_side: int) -> dict[s
                 continue
             image, truths = photo.read(), photo.masks
             scene = ck.explain_photo(model, image, photo.boxes)
-            same += _same_from_crops(model, photo, scene["class_id"])[large & known].tolist()
+            labels = [numbers.get(names[label], -1) for label in photo.labels]
+            classes += _agreements(model, photo, scene["class_id"], labels)[large & known].tolist()
             for row in np.flatnonzero(large & known):
                 window, ours = enlarge_mask(scene["visible"][row], box := photo.boxes[row])
                 found = {_MASK_IOU: ours, "IoU of an ellipse": box_baselines.ellipse(ours.shape)}
@@ -132,7 +135,7 @@ def _mask_row(model: Any, sets: list[ck.data.Photos], least_side: int) -> dict[s
                 for name, values in found.items():
                     ious[name].append(_iou(values > 0.5, truths[row][window]))
     means = {name: float(np.mean(values)) for name, values in ious.items()}
-    return {"Objects": len(same), **means, _FROM_CROP: percent(same)}
+    return {"Objects": len(classes), **means, **_class_columns(classes)}
 
 
 def kitti(bench: Bench, backbone: str) -> Tables:
@@ -214,10 +217,17 @@ def _order_row(pairs: list[tuple[float, bool, bool]]) -> dict[str, Any]:
     }
 
 
-def _same_from_crops(model: Any, photo: ck.data.Photo, class_id: Array) -> Array:
-    """Compare with the classes of `predict`, which the LiteRT and ONNX files give too."""
+def _agreements(model: Any, photo: ck.data.Photo, class_id: Array, labels: Any) -> Array:
+    """Return (N, 2): whether each class is the true one, and whether it is that of `predict`.
+
+    The LiteRT and ONNX files give the classes of `predict`.
+    """
     probabilities = model.predict_on_batch(crops(photo.read(), photo.boxes, model.image_size))
-    return probabilities.argmax(axis=1) == class_id
+    return np.column_stack([labels, probabilities.argmax(axis=1)]) == class_id[:, None]
+
+
+def _class_columns(agreements: list[list[bool]]) -> dict[str, float]:
+    return dict(zip((_RIGHT, _FROM_CROP), map(percent, np.transpose(agreements)), strict=True))
 
 
 def _iou(first: Array, second: Array) -> float:

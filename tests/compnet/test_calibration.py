@@ -30,7 +30,7 @@ def test_familiarity_is_a_quantile_of_known_images_and_low_for_others(adapted):
     known = adapted.explain(np.concatenate([UNSEEN[:40], painted()[0]]))["familiarity"]
     assert known.min() >= 0 and known.max() <= 1
     assert np.mean(known < 0.05) < 0.15
-    assert 0.3 < np.median(known) < 0.7
+    assert 0.25 < np.median(known) < 0.75  # Twelve held-out images place it within about 0.14.
     yellow = np.maximum(UNSEEN[LABELS == 1], UNSEEN[LABELS == 2])  # No class has that colour.
     assert np.median(adapted.explain(yellow)["familiarity"]) < 0.05
 

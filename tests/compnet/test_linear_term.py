@@ -125,3 +125,16 @@ def test_under_occlusion_each_member_counts_only_if_it_helps():
     assert fitted(5, heads_know=0, features_tell=4, hidden=0.5)[0] > 0.9
     assert fitted(5, heads_know=3, features_tell=0, hidden=0.5)[0] > 0.9
     assert fitted(5, heads_know=0, features_tell=0, hidden=0.5, votes_know=3)[0] > 0.9
+
+
+@pytest.mark.parametrize("telling", [(1, 0), (0, 1), (1, 1)])
+def test_the_classifier_leaves_out_a_layer_that_only_adds_noise(telling):
+    rng, labels = np.random.default_rng(0), np.arange(400) % 20
+    signals = np.repeat([*telling, *telling], 30) * rng.normal(size=(20, 120))
+    moments = 0.5 * signals[labels] + rng.normal(size=(400, 120))
+    examples = [Example(row, labels[row], row >= 100) for row in range(400)]
+    outputs, term = HeadOutputs(examples, np.zeros((400, 20)), None, moments), LinearTerm(20, 60)
+    fit_linear_term(
+        term, None, [30, 30], outputs, outputs.where(np.arange(400) >= 100), np.zeros(300)
+    )
+    assert [block.any() for block in np.vsplit(term.kernel.numpy(), 4)] == [*telling, *telling]

@@ -8,6 +8,7 @@ So the heads, the classifier and any votes each have one weight for a clear imag
 occluded image. The gate moves from the first weights to the second as the hidden share rises.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from keras import ops
 
 from comp_keras.compnet.auto.calibration import HeadOutputs
 from comp_keras.compnet.auto.linear_models import Linear, discriminant_analysis
-from comp_keras.compnet.auto.tuning import cross_entropy, fit_scale
+from comp_keras.compnet.auto.tuning import best_layers, cross_entropy, fit_scale
 from comp_keras.compnet.auto.votes import Votes
 from comp_keras.compnet.base_layers import Addition
 from comp_keras.core.aliases import Array, Tensor
@@ -80,14 +81,24 @@ def fit_linear_term(
     Returns:
         The blended logits of the held-out examples, from before the refit.
     """
-    trial = _fit_classifier(outputs.where(~outputs.column("held_out")), depths)
-    members = [held_out.logits, trial.logits(held_out.moments)]
+    labels, training = held_out.column("label"), outputs.where(~outputs.column("held_out"))
+    images = len({e.row if e.original is None else e.original for e in held_out.examples})
+    judged = _is_given(held_out) | ~_is_given(held_out).any()
+
+    @functools.cache
+    def trial(layers: tuple[int, ...]) -> Array:
+        return _fit_classifier(training, depths, layers).logits(held_out.moments)
+
+    def loss(layers: tuple[int, ...]) -> float:
+        return fit_scale(trial(layers)[judged], labels[judged], images)[1]
+
+    layers = best_layers(loss, len(depths), images)
+    members = [held_out.logits, trial(layers)]
     members += [] if votes is None else [held_out.votes]
     term.gate.assign(_GATE)
     clear = np.asarray(term.clear_share(hidden.astype("float32")))
-    images = len({e.row if e.original is None else e.original for e in held_out.examples})
-    weights, logits = _fit_blend(members, clear, held_out.column("label"), images)
-    kernel, bias = _fit_classifier(outputs, depths)
+    weights, logits = _fit_blend(members, clear, labels, images)
+    kernel, bias = _fit_classifier(outputs, depths, layers)
     term.kernel.assign(np.kron(weights[:, 1], kernel))
     term.bias.assign(np.kron(weights[:, 1], bias))
     term.blend_weights.assign([*(1 - weights[:, 0]), 0])
@@ -96,12 +107,22 @@ def fit_linear_term(
     return logits
 
 
-def _fit_classifier(outputs: HeadOutputs, depths: Sequence[int]) -> Linear:
-    is_given = np.array([example.original is None for example in outputs.examples])
+def _is_given(outputs: HeadOutputs) -> Array:
+    return np.array([example.original is None for example in outputs.examples])
+
+
+def _fit_classifier(outputs: HeadOutputs, depths: Sequence[int], layers: Sequence[int]) -> Linear:
+    """Fit on the moments of some layers. The result takes all, and gives the rest no weight."""
+    is_given = _is_given(outputs)
     augmented_weight = _AUGMENTED_WEIGHT * is_given.sum() / max(np.sum(~is_given), 1)
-    blocks = np.hsplit(outputs.moments, np.cumsum([*depths, *depths])[:-1])
     weights = np.where(is_given, 1, min(augmented_weight, 1))
-    return discriminant_analysis(blocks, outputs.column("label"), weights)
+    rows = np.split(np.arange(2 * sum(depths)), np.cumsum([*depths, *depths])[:-1])
+    rows = [own for block, own in enumerate(rows) if block % len(depths) in layers]
+    blocks = [outputs.moments[:, own] for own in rows]
+    model = discriminant_analysis(blocks, outputs.column("label"), weights)
+    kernel = np.zeros((2 * sum(depths), len(model.bias)))
+    kernel[np.concatenate(rows)] = model.kernel
+    return Linear(kernel, model.bias)
 
 
 def _fit_blend(

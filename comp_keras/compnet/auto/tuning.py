@@ -1,6 +1,6 @@
 """The held-out examples, and the fitting of temperatures on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -94,6 +94,17 @@ def fit_scale(logits: Array, labels: Array, num_images: int) -> tuple[float, flo
     spread = max(np.std(logits - logits.mean(axis=1, keepdims=True)), 1e-9)
     factors, loss = fit_temperatures([Scored(logits / spread, labels)], num_images)
     return factors[0] / spread, loss
+
+
+def best_layers(
+    loss: Callable[[tuple[int, ...]], float], num_layers: int, num_images: int
+) -> tuple[int, ...]:
+    """Choose between all layers and each one alone, by a loss on that many held-out images.
+
+    One layer alone must win by more than chance, which shrinks with more images.
+    """
+    choices = dict.fromkeys([tuple(range(num_layers)), *((n,) for n in range(num_layers))])
+    return min(choices, key=lambda own: loss(own) + (len(own) < num_layers) / np.sqrt(num_images))
 
 
 def cross_entropy(logits: Array, labels: Array, num_images: int) -> float:

@@ -5,6 +5,7 @@ logistic regression on the mean features of the same layers, trained on the same
 Both chose their settings on the held-out images, so both figures are a little too good.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from operator import itemgetter
@@ -15,7 +16,7 @@ import numpy as np
 from comp_keras.compnet.auto.augment import FROM_SIDE, PASTED
 from comp_keras.compnet.auto.calibration import HeadOutputs
 from comp_keras.compnet.auto.linear_models import Linear, logistic_regression
-from comp_keras.compnet.auto.tuning import fit_scale
+from comp_keras.compnet.auto.tuning import best_layers, fit_scale
 from comp_keras.compnet.examples import CLEAN, Example
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array
@@ -51,19 +52,18 @@ def tuned_probe(means: Sequence[Array], examples: Sequence[Example]) -> Probe:
     It first chooses between all layers and each one alone, and then among the penalties.
     """
     labels = np.array([example.label for example in examples])
-    held_out, every_layer = np.array([e.held_out for e in examples]), range(len(means))
+    held_out = np.array([example.held_out for example in examples])
+    count = int(held_out.sum())
 
-    def trial(layers: Sequence[int], penalty: float) -> tuple[float, Probe]:
-        blocks, count = [means[layer][~held_out] for layer in layers], int(held_out.sum())
+    @functools.cache
+    def trial(layers: tuple[int, ...], penalty: float) -> tuple[float, Probe]:
+        blocks = [means[layer][~held_out] for layer in layers]
         probe = Probe(logistic_regression(blocks, labels[~held_out], penalty), layers)
         _, loss = fit_scale(probe.logits([x[held_out] for x in means]), labels[held_out], count)
-        # One layer alone must win by more than chance, which shrinks with more held-out images.
-        return loss + (len(layers) < len(every_layer)) / np.sqrt(count), probe
+        return loss, probe
 
-    choices = dict.fromkeys([tuple(every_layer), *((layer,) for layer in every_layer)])
-    first = min((trial(layers, _PENALTIES[0]) for layers in choices), key=itemgetter(0))
-    others = (trial(first[1].layers, penalty) for penalty in _PENALTIES[1:])
-    return min(first, *others, key=itemgetter(0))[1]
+    layers = best_layers(lambda own: trial(own, _PENALTIES[0])[0], len(means), count)
+    return min((trial(layers, penalty) for penalty in _PENALTIES), key=itemgetter(0))[1]
 
 
 def validate(held_out: HeadOutputs, probe_logits: Array) -> Validation | None:
