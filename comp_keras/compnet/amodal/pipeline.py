@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from keras import ops
 
@@ -44,6 +45,7 @@ LEAST_SIDE = 0.25  # In pixels. A narrower box counts as empty.
 # lower than real occluders.
 _OCCLUDER_THRESHOLD = 1.5
 _TRUST_IN_HEADS = 0.4  # Scales the probability of an occluder that only the heads have found.
+_DOUBT_IN_OVERLAP = 0.7  # For the classifier, a cell in another box counts as lost by this much.
 _MASK, _CELLS = tf.TensorSpec((MASK_SIDE, MASK_SIDE)), tf.TensorSpec((GRID * GRID,))
 
 
@@ -54,6 +56,7 @@ class BoxPredictions(NamedTuple):
     mask: Tensor  # (B, S, S)
     order_scores: Tensor  # What `depth_order` needs of each crop.
     occluder: Tensor  # (B, S, S): the probability of an occluder, according to the heads.
+    shared: Tensor  # (B, grid, grid): 1 where another box covers the cell too.
     pooling_weights: Tensor  # (B, cells), for the box classifier of an earlier format.
     features: list[Tensor]  # Per layer, (B, h, w, D) float16 of unit length.
     inpainted: Tensor  # (B, grid, grid): the fraction of each cell that the thin filter inpainted.
@@ -196,7 +199,8 @@ def segment_boxes(
         features, inpainted = run_backbone(runner.crops(image, boxes, 0))
     segmenter = ForegroundSegmenter(cells, layout)
     weights = segmenter.pooling_weights()
-    prediction = classify_boxes(sublayers, features, weighted_mean(cells, weights))
+    shared = tf.reshape(layout.in_other_box, (-1, GRID, GRID))
+    prediction = classify_boxes(sublayers, features, weighted_mean(cells, weights), shared)
     outputs = describe(sublayers, features, prediction, None, class_id)
     class_id = tf.cast(outputs["class_id"], "int32")
     mask = segmenter.mask(pixels, segmentation_head.class_scores(cells, class_id))
@@ -206,6 +210,7 @@ def segment_boxes(
         mask=mask * (1 - thin),
         order_scores=_reasoning(sublayers).order_scores(cells, segmenter),
         occluder=tf.maximum(tf.sigmoid(occlusion - _OCCLUDER_THRESHOLD), thin),
+        shared=shared,
         pooling_weights=weights,
         features=[tf.cast(maps, "float16") for maps in features],
         inpainted=_resized(inpainted, GRID),
@@ -254,7 +259,11 @@ def resolve_overlaps(
 
 
 def classify_boxes(
-    sublayers: Sublayers, features: Sequence[Tensor], own_mean: Tensor, lost: Tensor = None
+    sublayers: Sublayers,
+    features: Sequence[Tensor],
+    own_mean: Tensor,
+    shared: Tensor,
+    lost: Tensor = None,
 ) -> Prediction:
     """As `inference.classify`, with what a photo tells about the crops of its boxes.
 
@@ -263,11 +272,17 @@ def classify_boxes(
         features: As for `inference.classify`.
         own_mean: (B, depth), the mean feature of each object's own cells. Only the box classifier
             of an earlier format uses it.
-        lost: (B, h, w) on any grid, the fraction of each cell that shows a neighbour.
+        shared: As in `BoxPredictions`.
+        lost: (B, grid, grid), the fraction of each cell that shows a neighbour.
     """
     heads, segmentation_head = sublayers.heads, sublayers.segmentation_head
     head_scores = whole = score_heads(heads, features)
+    # A model that knows no boxes has the features of a tight crop.
+    window = np.s_[:] if segmentation_head.knows_boxes else np.s_[:, BORDER:-BORDER, BORDER:-BORDER]
+    doubtful = _DOUBT_IN_OVERLAP * shared[window]
     if lost is not None:
+        lost = lost[window]
+        doubtful = 1 - (1 - doubtful) * (1 - lost)
         fractions = (shrink_mask(sublayers.view.cut(lost), maps)[..., 0] for maps in features)
         head_scores = list(map(_without_cells, whole, fractions))
     logits = summed_logits(heads, head_scores)
@@ -276,7 +291,7 @@ def classify_boxes(
         stats = occlusion_stats(heads, features, maps, leader)
         logits = segmentation_head.logits(logits, own_mean, stats.occluded)
     else:
-        logits = blended(sublayers, features, whole, logits, argmax(logits), lost)
+        logits = blended(sublayers, features, whole, logits, argmax(logits), doubtful)
     return Prediction(tf.nn.softmax(logits), head_scores)
 
 
@@ -330,9 +345,7 @@ def _reclassify(
         # A lost cell keeps a hundredth of its weight, so a wholly hidden object still has a mean.
         weights = alone.pooling_weights * (1.01 - tf.reshape(lost, (-1, GRID * GRID)))
         own_mean = weighted_mean(sublayers.segmentation_head.cells(features), weights)
-    if not sublayers.segmentation_head.knows_boxes:  # The features are those of a tight crop.
-        lost = lost[:, BORDER:-BORDER, BORDER:-BORDER]
-    prediction = classify_boxes(sublayers, features, own_mean, lost)
+    prediction = classify_boxes(sublayers, features, own_mean, alone.shared, lost)
     outputs = describe(sublayers, features, prediction, alone.inpainted, class_id)
     kept: dict[str, Tensor] = {
         key: outputs[key] for key in ("probabilities", "familiarity") if key in outputs
