@@ -16,7 +16,7 @@ from comp_keras.compnet.auto.pooling import MARGIN_DISCOUNT, NEIGHBOUR_DISCOUNT
 from comp_keras.compnet.auto.refine import PRIOR_MARGIN, refine
 from comp_keras.compnet.auto.thin_fitting import fit_thin_filter
 from comp_keras.compnet.auto.tuning import Split, fit_temperatures, score_examples, split_examples
-from comp_keras.compnet.auto.validation import Validation, mean_features, tuned_probe, validate
+from comp_keras.compnet.auto.validation import Validation, tuned_probe, validate
 from comp_keras.compnet.auto.votes import fit_prototypes
 from comp_keras.compnet.examples import (
     CLEAN,
@@ -26,6 +26,7 @@ from comp_keras.compnet.examples import (
     TrainingSubset,
     add_backgrounds,
     enough_to_pool,
+    mean_features,
 )
 from comp_keras.compnet.head import CompositionalHead, copy_head
 from comp_keras.compnet.inference import Sublayers
@@ -192,9 +193,11 @@ class Adaptation:
             fit_prototypes(votes, self.subset.store, examples, frame, self.rng)
 
     def _validate(self, held_out: HeadOutputs, clean: Sequence[Example]) -> Validation | None:
-        store, layers = self.subset.store, len(self.sublayers.heads)
-        probe = tuned_probe(mean_features(store, clean, layers), clean)
-        return validate(held_out, probe.logits(mean_features(store, held_out.examples, layers)))
+        def means(examples: Sequence[Example]) -> list[Array]:
+            layers = range(len(self.sublayers.heads))
+            return [mean_features(self.subset.store, examples, layer) for layer in layers]
+
+        return validate(held_out, tuned_probe(means(clean), clean).logits(means(held_out.examples)))
 
     def _add_backgrounds(self, rng: np.random.Generator) -> FeatureDataset:
         with self.progress.step(steps.BACKGROUNDS):

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 from keras import ops
 
-from comp_keras.core.aliases import Shape
+from comp_keras.core.aliases import Array, Shape
 
 
 class Float32Layer(keras.layers.Layer):
@@ -59,13 +59,12 @@ class Addition(Float32Layer):
         """The model does this."""
 
 
-def value_now(weight: keras.Variable) -> int:
-    """Read a weight that holds a whole number, even while a graph is being traced."""
+def value_now(weight: keras.Variable) -> Array:
+    """Read a weight, even while a graph is being traced."""
     with tf.init_scope():
-        return int(weight.numpy())
+        return weight.numpy()
 
 
 def is_set(weight: keras.Variable) -> bool:
-    """Tell whether a weight has any value but zero, even while a graph is being traced."""
-    with tf.init_scope():
-        return bool(weight.numpy().any())
+    """Tell whether a weight has any value but zero."""
+    return bool(value_now(weight).any())

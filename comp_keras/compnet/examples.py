@@ -31,6 +31,7 @@ MAX_IMAGES_PER_CLASS = 1000  # This limit bounds the time and the disk space tha
 _FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
 MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
 _MOST_GIVEN, _FEWEST_GIVEN_PER_CLASS = 8000, 20  # For `with_augmented_share`. Set by hand.
+_MOST_REPEATS = 3  # Likewise. It was chosen on 30,000 pairs of digits.
 _MOST_POOLED, _FEWEST_POOLED_PER_CLASS = 20_000, 50  # For `enough_to_pool`. Set by hand.
 _NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
 # The authors' code learns white and noise from this many photos, with a box of about this side.
@@ -205,12 +206,17 @@ def with_held_out_marks(
     last_of = {e.box.photo.path: index for index, e in enumerate(examples) if e.box}
     photos = np.array([last_of[e.box.photo.path] if e.box else n for n, e in enumerate(examples)])
     layer = min(range(store.columns), key=lambda n: math.prod(store.shape(examples[0].row, n)[:2]))
-    means = np.stack([store.read(e.row, layer).mean((0, 1), dtype="float32") for e in examples])
+    means = mean_features(store, examples, layer)
     marks = with_repeats_together(first, labels, photos, order, small, means)
     return [
         dataclasses.replace(example, held_out=bool(held), repeats=bool(repeats), scene=int(scene))
         for example, held, repeats, scene in zip(examples, *marks, strict=True)
     ]
+
+
+def mean_features(store: FeatureStore, examples: Sequence[Example], layer: int) -> Array:
+    """Return the examples' (N, D) means over all positions."""
+    return np.stack([store.read(e.row, layer).mean((0, 1), dtype="float32") for e in examples])
 
 
 def add_backgrounds(
@@ -248,13 +254,18 @@ def batches_of_one_shape(
     return read_ahead(batch for _, run in runs for batch in batched(run, BATCH_SIZE))
 
 
+def by_class(examples: Iterable[Example]) -> dict[int, list[Example]]:
+    groups = defaultdict(list)
+    for example in examples:
+        groups[example.label].append(example)
+    return groups
+
+
 def some_of_each_class(examples: Iterable[Example], count: int) -> list[Example]:
     """Keep at most `count` of each class, evenly spread and in their order."""
-    examples, by_class = list(examples), defaultdict(list)
-    for index, example in enumerate(examples):
-        by_class[example.label].append(index)
-    kept = sorted(index for own in by_class.values() for index in at_most(count, own))
-    return [examples[index] for index in kept]
+    examples = list(examples)
+    kept = {e.row for own in by_class(examples).values() for e in at_most(count, own)}
+    return [example for example in examples if example.row in kept]
 
 
 def enough_to_pool(examples: Sequence[Example], num_classes: int) -> list[Example]:
@@ -267,18 +278,16 @@ def enough_to_pool(examples: Sequence[Example], num_classes: int) -> list[Exampl
     return kept
 
 
-def with_augmented_share(
-    examples: Sequence[Example], rng: np.random.Generator, most_repeats: int
-) -> list[Example]:
+def with_augmented_share(examples: Sequence[Example], rng: np.random.Generator) -> list[Example]:
     """Draw the examples so that the images as given do not drown the augmented ones.
 
-    Those are listed once for every 8,000 given images. Past `most_repeats`, given ones are dropped.
+    Those are listed once for every 8,000 given images. Past three times, given ones are dropped.
     """
     given = [example for example in examples if example.original is None]
     augmented = [example for example in examples if example.original is not None]
     if not augmented or len(given) <= (room := max(len(augmented), _MOST_GIVEN)):
         return list(examples)
-    repeats = min(math.ceil(len(given) / room), most_repeats)
+    repeats = min(math.ceil(len(given) / room), _MOST_REPEATS)
     if len(given) > repeats * room:
         count = max(repeats * room // len({e.label for e in given}), _FEWEST_GIVEN_PER_CLASS)
         given = some_of_each_class((given[index] for index in rng.permutation(len(given))), count)
@@ -287,13 +296,9 @@ def with_augmented_share(
 
 def class_balanced(examples: Sequence[Example], rng: np.random.Generator) -> list[Example]:
     """Draw about as many examples, the same number of each class. A small class's are repeated."""
-    by_class = defaultdict(list)
-    for example in examples:
-        by_class[example.label].append(example)
-    count = math.ceil(len(examples) / len(by_class))
-    return [
-        own[n] for own in by_class.values() for n in np.resize(rng.permutation(len(own)), count)
-    ]
+    groups = by_class(examples).values()
+    count = math.ceil(len(examples) / len(groups))
+    return [own[n] for own in groups for n in np.resize(rng.permutation(len(own)), count)]
 
 
 class ExampleBatch(NamedTuple):

@@ -14,7 +14,7 @@ from keras import ops
 from comp_keras.backbones.view import View
 from comp_keras.compnet.amodal.probes import SceneProbes
 from comp_keras.compnet.amodal.segmentation_head import SegmentationHead
-from comp_keras.compnet.auto.calibration import Calibrator, occlusion_stats
+from comp_keras.compnet.auto.calibration import Calibrator, OcclusionStats, occlusion_stats
 from comp_keras.compnet.auto.linear_term import LinearTerm
 from comp_keras.compnet.auto.pooling import Pooling, moments
 from comp_keras.compnet.auto.refine import PriorMargin
@@ -110,6 +110,14 @@ class Prediction(NamedTuple):
     head_scores: list[HeadScores]  # One per feature layer.
 
 
+class Evidence(NamedTuple):
+    """What the layers after the heads read of a batch. None stands for a layer that is missing."""
+
+    stats: OcclusionStats  # For the calibrator.
+    moments: Tensor = None  # (B, 2 x depths), for the linear term.
+    votes: Tensor = None  # (B, classes)
+
+
 def classify(sublayers: Sublayers, features: Sequence[Tensor]) -> Prediction:
     """Classify a batch, from one batch of (B, h, w, D) maps per head, and one for any votes."""
     head_scores = score_heads(sublayers.heads, features)
@@ -128,21 +136,39 @@ def blended(
 ) -> Tensor:
     """Blend the heads' logits with the linear term and the votes, as far as the model has those.
 
-    Both read the positions that the heads find visible for the (B,) classes. `lost` is as for
-    `Pooling.weights_of`.
+    The arguments but `logits` are those of `visible_evidence`.
     """
     term, calibrator, votes = sublayers.linear_term, sublayers.calibrator, sublayers.votes
-    if term is None or calibrator is None or sublayers.pooling is None:
+    if term is None or calibrator is None:
         return logits
-    maps = occlusion_maps(sublayers, head_scores, class_id)
+    if votes is not None and not votes.switch:
+        sublayers = dataclasses.replace(sublayers, votes=None)
+    evidence = visible_evidence(sublayers, features, head_scores, class_id, lost)
+    hidden = ops.stop_gradient(calibrator.hidden_share(evidence.stats))
+    logits = term(logits, evidence.moments, hidden)
+    if votes is None or evidence.votes is None:
+        return logits
+    return logits + votes.logits(evidence.votes, term.clear_share(hidden))
+
+
+def visible_evidence(
+    sublayers: Sublayers,
+    features: Sequence[Tensor],
+    head_scores: Sequence[HeadScores],
+    class_id: Tensor,
+    lost: Tensor = None,
+) -> Evidence:
+    """Read the positions that the heads find visible for the (B,) classes.
+
+    Both fitting and inference call this. `lost` is as for `Pooling.weights_of`.
+    """
+    maps, votes = occlusion_maps(sublayers, head_scores, class_id), sublayers.votes
     stats = occlusion_stats(sublayers.heads, features, maps, class_id)
-    hidden = ops.stop_gradient(calibrator.hidden_share(stats))
+    if sublayers.pooling is None:
+        return Evidence(stats)
     weights = [sublayers.pooling.weights_of(own, sublayers.view, lost) for own in maps]
-    logits = term(logits, moments(features, weights), hidden)
-    if votes is None or not votes.switch:
-        return logits
-    shares = votes(features[-1], weights[sublayers.finest_first[0]])
-    return logits + votes.logits(shares, term.clear_share(hidden))
+    shares = None if votes is None else votes(features[-1], weights[sublayers.finest_first[0]])
+    return Evidence(stats, moments(features, weights), shares)
 
 
 def occlusion_maps(

@@ -17,7 +17,7 @@ from comp_keras.backbones.graph import image_shape
 from comp_keras.backbones.preprocessing import output_shape
 from comp_keras.backbones.view import View, find_view
 from comp_keras.compnet import inference, losses
-from comp_keras.compnet.base_layers import value_now
+from comp_keras.compnet.base_layers import is_set
 from comp_keras.compnet.batches import read_batches, with_class_ids
 from comp_keras.compnet.head import CompositionalHead, check_head_size
 from comp_keras.compnet.inference import CALIBRATED_OUTPUTS, Prediction, Sublayers
@@ -97,7 +97,7 @@ class CompositionalNetwork(Wrapper):
     @property
     def adapted(self) -> bool:
         """Whether the model was adapted, or got the weights of one that was."""
-        return bool(value_now(self._adapted))
+        return is_set(self._adapted)
 
     @property
     def calibrated(self) -> bool:

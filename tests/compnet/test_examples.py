@@ -143,13 +143,12 @@ def test_augmented_images_keep_their_share_among_many_others():
     copies = [Example(-n, n % 100, n % 5 == 0, augment.PASTED, original=n) for n in range(2000)]
     split = split_examples(FeatureDataset(None, clean, [], [], copies), make_recipe("auto"), rng)
     assert Counter(e.kind for e in split.validation) == {"clean": 600, augment.PASTED: 400}
-    drawn = examples.with_augmented_share(clean + copies, rng, most_repeats=1)
-    assert Counter(e.kind for e in drawn) == {"clean": 8000, augment.PASTED: 2000}
+    drawn = examples.with_augmented_share(clean + copies, rng)
+    assert Counter(e.kind for e in drawn) == {"clean": 24_000, augment.PASTED: 6000}
     assert np.ptp(np.bincount([e.label for e in drawn])) == 0
     assert max(e.row % 300 for e in drawn) > 250
-    for given, counts in ((clean, [24_000, 6000]), (clean[::3], [10_000, 4000])):
-        drawn = examples.with_augmented_share(given + copies, rng, most_repeats=3)
-        assert list(Counter(e.kind for e in drawn).values()) == counts
+    drawn = examples.with_augmented_share(clean[::3] + copies, rng)
+    assert list(Counter(e.kind for e in drawn).values()) == [10_000, 4000]
     pooled = Counter((e.kind, e.held_out) for e in examples.enough_to_pool(clean + copies, 100))
     assert list(pooled.values()) == [400, 1600, 20_000, 4000]
 

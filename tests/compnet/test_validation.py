@@ -11,8 +11,8 @@ from comp_keras.cli.before_after import hold_out
 from comp_keras.cli.verdict import comparison, verdict
 from comp_keras.compnet.auto.augment import PASTED, THIN
 from comp_keras.compnet.auto.calibration import HeadOutputs
-from comp_keras.compnet.auto.validation import compare, mean_features, tuned_probe, validate
-from comp_keras.compnet.examples import Example, with_held_out_marks
+from comp_keras.compnet.auto.validation import compare, tuned_probe, validate
+from comp_keras.compnet.examples import Example, mean_features, with_held_out_marks
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.data.repeats import thumbnails
 from tests.helpers import NAMES, small_net, stripes, write_images
@@ -39,8 +39,8 @@ def planted(repeats):
     examples = clean[60:] + copies
     logits = np.eye(2)[[e.label for e in examples]]
     logits[[0, 19]] = logits[[0, 19], ::-1]  # The model is wrong on two clean images.
-    probe = tuned_probe(mean_features(store, clean, 1), clean)
-    answers = probe.logits(mean_features(store, examples, 1))
+    probe = tuned_probe([mean_features(store, clean, 0)], clean)
+    answers = probe.logits([mean_features(store, examples, 0)])
     return validate(HeadOutputs(examples, logits, None), answers)
 
 

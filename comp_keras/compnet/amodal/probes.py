@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from comp_keras.compnet.amodal.grid import GRID, IN_BOX, cells_of
 from comp_keras.compnet.amodal.overlaps import Neighbours, for_each, greatest, perspective
-from comp_keras.compnet.base_layers import Addition, value_now
+from comp_keras.compnet.base_layers import Addition, is_set
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import unit_length
 
@@ -57,7 +57,7 @@ class SceneProbes(Addition):
 
     @property
     def switch(self) -> int:
-        return value_now(self.flag)
+        return is_set(self.flag)
 
     @property
     def fitted(self) -> bool:

@@ -19,7 +19,7 @@ from sklearn.isotonic import IsotonicRegression
 
 from comp_keras.compnet.auto.augment import FROM_SIDE, OTHER_CLASS, PASTED, THIN
 from comp_keras.compnet.auto.pooling import mean_and_deviation, visibility
-from comp_keras.compnet.base_layers import Addition, value_now
+from comp_keras.compnet.base_layers import Addition, is_set
 from comp_keras.compnet.examples import CLEAN, Example
 from comp_keras.compnet.head import (
     CompositionalHead,
@@ -88,7 +88,7 @@ class Calibrator(Addition):
 
     @property
     def switch(self) -> int:
-        return value_now(self.flag)
+        return is_set(self.flag)
 
     @property
     def calibrated(self) -> bool:

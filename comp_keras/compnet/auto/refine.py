@@ -37,8 +37,6 @@ FEATURE_DROPOUT = 0.2  # The fraction of an image's channels that a step sets to
 TRAINED_POSITIONS = 49  # A step takes at most this many of a map's positions, at random.
 # Adam's first learning rates: for the kernels, for alpha's factors, and for prior and temperature.
 _KERNEL_RATE, _FACTOR_RATE, _SCALAR_RATE = 1e-2, 5e-2, 2e-2
-# How often an epoch may show each augmented image. It was chosen on 30,000 pairs of digits.
-_MOST_REPEATS = 3
 # Added to the log odds of a fitted prior. Without it, a wrong class that faintly fits a large
 # occluder outweighs the few positions that fit the right one well. It was chosen on really hidden
 # objects in the training photos of a desk, with three backbones.
@@ -69,10 +67,7 @@ def refine(
 ) -> None:
     """Train an initialised head's kernels and alpha, and its prior if `fit_prior`, in place."""
     # Without the balance, a frequent class would learn to claim whatever is unfamiliar.
-    drawn = [
-        class_balanced(with_augmented_share(examples, rng, _MOST_REPEATS), rng)
-        for _ in range(epochs)
-    ]
+    drawn = [class_balanced(with_augmented_share(examples, rng), rng) for _ in range(epochs)]
     steps = sum(len(store.batches([e.row for e in own], HEAD_BATCH_SIZE)) for own in drawn)
     trainer = _Trainer(head, steps, fit_prior, int(rng.integers(2**31)))
     features = store.spec(layer)

@@ -51,7 +51,7 @@ class ThinFilter(Addition):
 
     @property
     def switch(self) -> int:
-        return value_now(self.alarm_margin)
+        return int(value_now(self.alarm_margin))
 
     @property
     def convolutions(self) -> list[keras.Variable]:

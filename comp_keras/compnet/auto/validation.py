@@ -18,7 +18,6 @@ from comp_keras.compnet.auto.calibration import HeadOutputs
 from comp_keras.compnet.auto.linear_models import Linear, logistic_regression
 from comp_keras.compnet.auto.tuning import best_layers, fit_scale
 from comp_keras.compnet.examples import CLEAN, Example
-from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array
 
 Validation = dict[str, Any]  # As `CompositionalNet.validation` describes it, with class numbers.
@@ -36,14 +35,6 @@ class Probe(NamedTuple):
 
     def logits(self, means: Sequence[Array]) -> Array:
         return self.model.logits(np.hstack([means[layer] for layer in self.layers]))
-
-
-def mean_features(store: FeatureStore, examples: Sequence[Example], layers: int) -> list[Array]:
-    """Return for each of the first layers the examples' (N, D) means over all positions."""
-    return [
-        np.stack([store.read(e.row, layer).mean((0, 1), dtype="float32") for e in examples])
-        for layer in range(layers)
-    ]
 
 
 def tuned_probe(means: Sequence[Array], examples: Sequence[Example]) -> Probe:

@@ -14,7 +14,7 @@ from keras import ops
 
 from comp_keras.compnet.base_layers import Addition, is_set
 from comp_keras.compnet.clustering import directions, fit_vmf_mixture
-from comp_keras.compnet.examples import HEAD_BATCH_SIZE, Example
+from comp_keras.compnet.examples import HEAD_BATCH_SIZE, Example, by_class
 from comp_keras.compnet.feature_store import FeatureStore
 from comp_keras.core.aliases import Array, Size, Tensor
 from comp_keras.core.sequences import at_most
@@ -92,12 +92,10 @@ def fit_prototypes(
 
     `frame` is as from `Pooling`. The positions to which it gives little weight are left out.
     """
-    rows: list[list[int]] = [[] for _ in range(layer.num_classes)]
-    for example in examples:
-        rows[example.label].append(example.row)
-    count = max(_FEWEST_PER_CLASS, _MOST_IMAGES // layer.num_classes)
+    count, groups = max(_FEWEST_PER_CLASS, _MOST_IMAGES // layer.num_classes), by_class(examples)
+    rows = ([e.row for e in at_most(count, groups[label])] for label in range(layer.num_classes))
     samples, means = zip(
-        *(_sample_cells(layer, store, at_most(count, own), frame, rng) for own in rows), strict=True
+        *(_sample_cells(layer, store, own, frame, rng) for own in rows), strict=True
     )
     center, projection = _discriminant_projection(samples, means)
     projection = projection[:, : layer.projection.shape[1]].astype("float32")

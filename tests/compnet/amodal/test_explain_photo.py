@@ -9,8 +9,10 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import comp_keras as ck
-from comp_keras.compnet.amodal.grid import enlarge_mask, paste_mask
+from comp_keras.compnet.amodal.grid import GRID, enlarge_mask, paste_mask
 from comp_keras.compnet.amodal.overlaps import where_touching
+from comp_keras.compnet.amodal.pipeline import classify_boxes
+from comp_keras.data.resizing import crops
 from tests.helpers import FIXTURES, NAMES, disc_photo
 
 KEYS = {"class_id", "probabilities", "familiarity", "visible", "shape", "hidden_share", "in_front"}
@@ -36,6 +38,21 @@ def test_boxes_alone_give_classes_masks_hidden_shares_and_order(box_model, order
     assert_array_equal(scene["in_front"][apart], 0.5)
     assert scene["hidden_share"][back] == pytest.approx(0.33, abs=0.12)
     assert scene["hidden_share"][[front, apart]].max() < 0.12
+
+
+def test_cells_in_another_box_count_less_for_the_class(box_model):
+    image, _ = disc_photo(BOXES[1:], [0, 1], np.random.default_rng(5))
+    first, second = crops(image, BOXES[1:], box_model.image_size)
+    halves = np.hstack([first[:, :32], second[:, 32:]])[None].astype("float32")
+    features = box_model.backbone_features(halves)
+    left = np.float32(np.arange(GRID) < GRID // 2) * np.ones((1, GRID, 1), "float32")
+    found = [
+        classify_boxes(box_model.sublayers, features, None, shared).probabilities[0]
+        for shared in (left, 0 * left, 1 - left)
+    ]
+    assert_allclose(found[1], box_model.predict_on_batch(halves)[0], atol=1e-4)
+    leads_of_first = np.log(found) @ [1, -1, 0]
+    assert (np.diff(leads_of_first) > 0.1).all()
 
 
 def test_given_masks_stand_in_for_the_models_own(box_model):
