@@ -57,7 +57,7 @@ def coarse_cnn(side, *_, top=(), **__):
 
 
 @pytest.fixture
-def readers_files(tmp_path, monkeypatch, page):
+def readers_files(tmp_path, monkeypatch, page, without_serve_boxes):
     """Makes the files that samples name, and returns the variables that they assume."""
     monkeypatch.chdir(tmp_path)
     side = 224 if "dataset(224" in page.read_text("utf-8") else 64

@@ -28,6 +28,8 @@ if "tests.quick_tracing" not in sys.modules:
     trace_quickly(optimize=True)
 small = dict(num_kernels=32, background_kernels=16, thin_occluder_steps=0)
 RECIPES["auto"] = RECIPES["quick"] | small
+from comp_keras.serving import signatures
+signatures.CompositionalNet = ()  # As the fixture `without_serve_boxes`.
 os.chdir({folder!r})
 %reset -f
 """
@@ -100,7 +102,7 @@ def test_occlusion_wraps_vgg16_on_a_users_folder(run, tmp_path):
 
 
 def test_teaching_cures_a_model_that_its_backgrounds_fool(run):
-    text, pictures = run("2_teaching", "", "print(*unusual_accuracy.values())")
+    text, pictures = run("2_teaching", "EPOCHS = 5", "print(*unusual_accuracy.values())")
     plain, taught = map(float, text.splitlines()[-1].split())
     assert plain < 0.6 and taught > plain + 0.25
     assert text.count("Backgrounds alone give the class") == 2

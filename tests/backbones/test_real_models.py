@@ -12,16 +12,13 @@ from tests.helpers import stripes, tiny_classifier, tiny_cnn, tiny_net, with_mas
 
 IMAGES, LABELS = stripes(1, (16, 16))
 IMAGES = IMAGES.astype("float32")
-# Close relatives of these are left out. `test_backbones.py` has NASNet and Inception-ResNet.
+# Close relatives of these are left out. `test_backbones.py` has ResNet, NASNet and Inception.
 FAMILIES = {
     "convnext": "ConvNeXtTiny",
     "densenet": "DenseNet121",
     "efficientnet": "EfficientNetB0",
-    "inception_v3": "InceptionV3",
-    "mobilenet": "MobileNet",
     "mobilenet_v2": "MobileNetV2",
     "mobilenet_v3": "MobileNetV3Small",
-    "resnet": "ResNet50",
     "vgg16": "VGG16",
     "xception": "Xception",
 }
