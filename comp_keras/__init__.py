@@ -16,7 +16,7 @@ from comp_keras.models.runtimes import warn_of_two_tensorflows
 from comp_keras.serving.export import export
 from comp_keras.teaching.model import TaughtModel, teach_compositionality
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"
 
 warn_of_two_tensorflows()
 
