@@ -69,7 +69,7 @@ def test_the_discriminant_matches_scikit_learn():
     rng, labels = np.random.default_rng(0), np.arange(90) % 3
     features = 7 + rng.normal(size=(90, 6)) @ rng.normal(size=(6, 6)) + labels[:, None]
     kernel, bias = discriminant_analysis([features], labels, np.ones(90))
-    oracle = LinearDiscriminantAnalysis("lsqr", shrinkage=0.2).fit(features, labels)
+    oracle = LinearDiscriminantAnalysis("lsqr", shrinkage=0.1).fit(features, labels)
     found = scipy.special.softmax(features @ kernel + bias, axis=1)
     assert_allclose(found, oracle.predict_proba(features), atol=1e-5)
 

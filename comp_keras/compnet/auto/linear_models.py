@@ -9,8 +9,8 @@ from sklearn.linear_model import LogisticRegression
 
 from comp_keras.core.aliases import Array
 
-# The next was chosen on held-out images of four data sets, with ResNet-18 and DINOv2-S.
-_SHRINKAGE = 0.2  # How far the covariance is moved toward a multiple of the identity.
+# The next was chosen on held-out images of five data sets, with ResNet-18 and DINOv2-S.
+_SHRINKAGE = 0.1  # How far the covariance is moved toward a multiple of the identity.
 _LEAST_SPREAD = 1e-6  # Keeps divisions finite where features never vary.
 
 

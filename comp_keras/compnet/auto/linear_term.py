@@ -27,6 +27,9 @@ from comp_keras.core.tensors import never_zero
 _GATE = (0.4, 0.4, 1.0)  # An image counts as occluded from this hidden share on; see `clear_share`.
 _AUGMENTED_WEIGHT = 0.3  # The weight of all augmented images together, against all given ones.
 _PULL_TO_USUAL = 5.0  # Keeps the blend near its usual weights, the more so the fewer are held out.
+# The loss for each unit of the heads' weight on a clear image. They help on painted images that
+# count as clear, but cost accuracy on clean ones whose classes are much alike.
+_COST_OF_HEADS = 0.1
 
 
 class LinearTerm(Addition):
@@ -147,6 +150,7 @@ def _fit_blend(
 
     def loss(values: Array) -> float:
         penalty = _PULL_TO_USUAL / num_images * np.sum(np.square(values - usual))
+        penalty += _COST_OF_HEADS * values[0]
         return cross_entropy(blended(values), labels, num_images) + penalty
 
     values = scipy.optimize.minimize(loss, usual, bounds=[(0, None)] * len(usual)).x
