@@ -26,7 +26,7 @@ def _compiled(function: Callable[..., Any], xla: bool, *arguments: Any) -> Calla
 def _adapted(features: Array, backgrounds: Array) -> ck.CompositionalNet:
     """Return a model whose weights are as sharp as real ones, most of them tiny."""
     base = keras.Sequential([keras.Input(features.shape[1:]), keras.layers.ReLU()])
-    model = ck.compositional_net(base, CLASSES, recipe="paper", seed=0)
+    model = ck.compositional_net(base, CLASSES, layers=base.layers[-1].name, recipe="paper", seed=0)
     model.adapt(features, np.arange(len(features)) % CLASSES, backgrounds=backgrounds, verbose=0)
     model.optimizer.build(model.trainable_variables)
     return model

@@ -64,7 +64,8 @@ def report(bench: Bench) -> Tables:
         identity = keras.Sequential(
             [keras.Input((SIDE, SIDE, maps.shape[-1])), keras.layers.ReLU()]
         )
-        model = ck.compositional_net(identity, count, recipe="paper", seed=0, **SETTINGS)
+        options = {"layers": identity.layers[-1].name, "recipe": "paper", "seed": 0, **SETTINGS}
+        model = ck.compositional_net(identity, count, **options)
         batches = (
             (windows(maps, y, rng), y) for y in np.arange(count).repeat(VIEWS).reshape(-1, VIEWS)
         )
