@@ -12,7 +12,7 @@ from tests.helpers import stripes, tiny_classifier, tiny_cnn, tiny_net, with_mas
 
 IMAGES, LABELS = stripes(1, (16, 16))
 IMAGES = IMAGES.astype("float32")
-# Close relatives of these are left out. `test_backbones.py` has ResNet, NASNet and Inception.
+# Close relatives of these are left out. `test_backbones.py` has ResNet, NASNet, Inception-ResNet.
 FAMILIES = {
     "convnext": "ConvNeXtTiny",
     "densenet": "DenseNet121",
