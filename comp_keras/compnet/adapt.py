@@ -168,7 +168,8 @@ class Adaptation:
             return None
         if (pooling := sublayers.pooling) is not None:
             pooling.margin_discount.assign(MARGIN_DISCOUNT * self.subset.has_boxes)
-            pooling.neighbour_discount.assign(NEIGHBOUR_DISCOUNT)
+            # Without held-out images the heads decide alone, and leave the neighbours out.
+            pooling.neighbour_discount.assign(NEIGHBOUR_DISCOUNT * bool(validation_heads))
         examples = enough_to_pool(dataset.examples, sublayers.heads[0].mixture.num_classes)
         outputs = run_heads(dataclasses.replace(sublayers, votes=None), store, examples)
         if not validation_heads:

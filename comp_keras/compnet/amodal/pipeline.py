@@ -30,9 +30,8 @@ from comp_keras.compnet.amodal.grid import (
 )
 from comp_keras.compnet.amodal.overlaps import Neighbours, for_each, greatest
 from comp_keras.compnet.amodal.segmentation_head import weighted_mean
-from comp_keras.compnet.auto.calibration import occlusion_stats
 from comp_keras.compnet.head import HeadScores, compete, score_heads, summed_logits
-from comp_keras.compnet.inference import Prediction, Sublayers, blended, describe, occlusion_maps
+from comp_keras.compnet.inference import Prediction, Sublayers, blended, describe, visible_evidence
 from comp_keras.compnet.model import CompositionalNet
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import BATCH_SIZE, argmax, shrink_mask, traced, unit_length
@@ -45,7 +44,9 @@ LEAST_SIDE = 0.25  # In pixels. A narrower box counts as empty.
 # lower than real occluders.
 _OCCLUDER_THRESHOLD = 1.5
 _TRUST_IN_HEADS = 0.4  # Scales the probability of an occluder that only the heads have found.
-_DOUBT_IN_OVERLAP = 0.7  # For the classifier, a cell in another box counts as lost by this much.
+# For the classifier, a cell in another box counts as lost by this much. On the same photos, more
+# changes more classes and mends hardly any, with ResNet-18 too.
+_DOUBT_IN_OVERLAP = 0.5
 _MASK, _CELLS = tf.TensorSpec((MASK_SIDE, MASK_SIDE)), tf.TensorSpec((GRID * GRID,))
 
 
@@ -285,10 +286,11 @@ def classify_boxes(
         doubtful = 1 - (1 - doubtful) * (1 - lost)
         fractions = (shrink_mask(sublayers.view.cut(lost), maps)[..., 0] for maps in features)
         head_scores = list(map(_without_cells, whole, fractions))
-    logits = summed_logits(heads, head_scores)
+    # Where the pooling leaves the neighbours out, the class gains nothing if the heads do so too.
+    pooling_does = sublayers.pooling is not None and sublayers.pooling.switch
+    logits = summed_logits(heads, whole if pooling_does else head_scores)
     if segmentation_head.has_classifier and sublayers.linear_term is not None:
-        maps = occlusion_maps(sublayers, whole, leader := argmax(logits))
-        stats = occlusion_stats(heads, features, maps, leader)
+        stats = visible_evidence(sublayers, features, whole, argmax(logits)).stats
         logits = segmentation_head.logits(logits, own_mean, stats.occluded)
     else:
         logits = blended(sublayers, features, whole, logits, argmax(logits), doubtful)

@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops
 
 from comp_keras.backbones.view import View
-from comp_keras.compnet.base_layers import Addition
+from comp_keras.compnet.base_layers import Addition, is_set
 from comp_keras.core.aliases import Tensor
 from comp_keras.core.tensors import shrink_mask, unit_length
 from comp_keras.data.resizing import MARGIN
@@ -30,6 +30,10 @@ class Pooling(Addition):
         self.margin_discount = self.add_table("margin_discount")
         self.neighbour_discount = self.add_table("neighbour_discount")
         self.built = True
+
+    @property
+    def switch(self) -> int:
+        return is_set(self.neighbour_discount)
 
     def frame(self, view: View) -> Tensor:
         """Return the (1, h, w) weights that the positions of any image start from."""

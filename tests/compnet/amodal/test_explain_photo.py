@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import types
 import weakref
@@ -12,6 +13,7 @@ import comp_keras as ck
 from comp_keras.compnet.amodal.grid import GRID, enlarge_mask, paste_mask
 from comp_keras.compnet.amodal.overlaps import where_touching
 from comp_keras.compnet.amodal.pipeline import classify_boxes
+from comp_keras.compnet.inference import classify
 from comp_keras.data.resizing import crops
 from tests.helpers import FIXTURES, NAMES, disc_photo
 
@@ -40,17 +42,22 @@ def test_boxes_alone_give_classes_masks_hidden_shares_and_order(box_model, order
     assert scene["hidden_share"][[front, apart]].max() < 0.12
 
 
-def test_cells_in_another_box_count_less_for_the_class(box_model):
+@pytest.mark.parametrize(
+    ("argument", "heads_alone"), [("shared", False), ("lost", False), ("lost", True)]
+)
+def test_a_neighbours_cells_count_less_for_the_class(box_model, argument, heads_alone):
     image, _ = disc_photo(BOXES[1:], [0, 1], np.random.default_rng(5))
     first, second = crops(image, BOXES[1:], box_model.image_size)
     halves = np.hstack([first[:, :32], second[:, 32:]])[None].astype("float32")
-    features = box_model.backbone_features(halves)
+    features, sublayers = box_model.backbone_features(halves), box_model.sublayers
+    if heads_alone:
+        sublayers = dataclasses.replace(sublayers, linear_term=None, pooling=None, votes=None)
     left = np.float32(np.arange(GRID) < GRID // 2) * np.ones((1, GRID, 1), "float32")
     found = [
-        classify_boxes(box_model.sublayers, features, None, shared).probabilities[0]
-        for shared in (left, 0 * left, 1 - left)
+        classify_boxes(sublayers, features, None, **{"shared": 0 * left, argument: cells})[0][0]
+        for cells in (left, 0 * left, 1 - left)
     ]
-    assert_allclose(found[1], box_model.predict_on_batch(halves)[0], atol=1e-4)
+    assert_allclose(found[1], classify(sublayers, features).probabilities[0], atol=1e-4)
     leads_of_first = np.log(found) @ [1, -1, 0]
     assert (np.diff(leads_of_first) > 0.1).all()
 
