@@ -31,7 +31,7 @@ MAX_IMAGES_PER_CLASS = 1000  # This limit bounds the time and the disk space tha
 _FEWEST_BOXES_WITH_PIXELS = 100  # Per class. The box method needs pixels to find their masks.
 MOST_BACKGROUNDS, _FEWEST_GENERATED_BACKGROUNDS = 200, 16  # Set by hand, to bound the time.
 _MOST_GIVEN, _FEWEST_GIVEN_PER_CLASS = 8000, 20  # For `with_augmented_share`. Set by hand.
-_MOST_REPEATS = 3  # Likewise. It was chosen on 30,000 pairs of digits.
+_MOST_REPEATS = 3  # For `with_augmented_share` too. Chosen on 30,000 pairs of digits.
 _MOST_POOLED, _FEWEST_POOLED_PER_CLASS = 20_000, 50  # For `enough_to_pool`. Set by hand.
 _NOISE_IMAGES = 4  # For the occluder model of noise. Set by hand.
 # The authors' code learns white and noise from this many photos, with a box of about this side.

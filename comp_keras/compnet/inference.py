@@ -138,15 +138,15 @@ def blended(
 
     The arguments but `logits` are those of `visible_evidence`.
     """
-    term, calibrator, votes = sublayers.linear_term, sublayers.calibrator, sublayers.votes
+    term, calibrator = sublayers.linear_term, sublayers.calibrator
     if term is None or calibrator is None:
         return logits
-    if votes is not None and not votes.switch:
-        sublayers = dataclasses.replace(sublayers, votes=None)
-    evidence = visible_evidence(sublayers, features, head_scores, class_id, lost)
+    votes = sublayers.votes if sublayers.votes is not None and sublayers.votes.switch else None
+    in_use = dataclasses.replace(sublayers, votes=votes)
+    evidence = visible_evidence(in_use, features, head_scores, class_id, lost)
     hidden = ops.stop_gradient(calibrator.hidden_share(evidence.stats))
     logits = term(logits, evidence.moments, hidden)
-    if votes is None or evidence.votes is None:
+    if votes is None:
         return logits
     return logits + votes.logits(evidence.votes, term.clear_share(hidden))
 

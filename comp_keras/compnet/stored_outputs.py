@@ -27,10 +27,11 @@ def run_heads(
         head_scores = score_heads(heads, features)
         logits = summed_logits(heads, head_scores)
         evidence = visible_evidence(sublayers, features, head_scores, argmax(logits))
-        return [logits, *(entry for entry in evidence if entry is not None)]
+        fields = {"logits": logits, **evidence._asdict()}
+        return {name: value for name, value in fields.items() if value is not None}
 
     by_row = {example.row: example for example in examples}
     batches = store.batches(list(by_row), HEAD_BATCH_SIZE)
     outputs = [run([store.stack(rows, column) for column in columns]) for rows in batches]
     joined = keras.tree.map_structure(lambda *pieces: np.concatenate(pieces), *outputs)
-    return HeadOutputs([by_row[row] for rows in batches for row in rows], *joined)
+    return HeadOutputs([by_row[row] for rows in batches for row in rows], **joined)

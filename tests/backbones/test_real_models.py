@@ -27,7 +27,7 @@ FAMILIES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_wraps_as_the_transfer_learning_guide_builds_it(family):
-    side = 75 if "ception" in family else 64
+    side = 75 if family == "xception" else 64
     network = getattr(keras.applications, FAMILIES[family])
     backbone = network(include_top=False, weights=None, input_shape=(side, side, 3))
     backbone.trainable = False

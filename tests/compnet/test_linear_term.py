@@ -127,6 +127,20 @@ def test_under_occlusion_each_member_counts_only_if_it_helps():
     assert fitted(5, heads_know=0, features_tell=0, hidden=0.5, votes_know=3)[0] > 0.9
 
 
+@pytest.mark.parametrize(("hidden", "have_a_say"), [(0, False), (0.5, True)])
+def test_heads_that_add_little_have_a_say_only_on_occluded_images(hidden, have_a_say):
+    rng, labels = np.random.default_rng(0), np.arange(2000) % 5
+    logits, means = (rng.normal(size=(2000, 5)) + lead * np.eye(5)[labels] for lead in (0.5, 3))
+    examples = [Example(row, labels[row], row >= 1000) for row in range(2000)]
+    outputs, term = HeadOutputs(examples, logits, None, np.tile(means, 2)), LinearTerm(5, 5)
+    shares = np.full(1000, hidden, "float32")
+    fit_linear_term(term, None, [5], outputs, outputs.where(np.arange(2000) >= 1000), shares)
+    with_heads, without = (
+        term(x[:1000], outputs.moments[:1000], shares) for x in (logits, 0 * logits)
+    )
+    assert np.allclose(with_heads, without, atol=1e-4) != have_a_say
+
+
 @pytest.mark.parametrize("telling", [(1, 0), (0, 1), (1, 1)])
 def test_the_classifier_leaves_out_a_layer_that_only_adds_noise(telling):
     rng, labels = np.random.default_rng(0), np.arange(400) % 20
