@@ -44,8 +44,8 @@ LEAST_SIDE = 0.25  # In pixels. A narrower box counts as empty.
 # lower than real occluders.
 _OCCLUDER_THRESHOLD = 1.5
 _TRUST_IN_HEADS = 0.4  # Scales the probability of an occluder that only the heads have found.
-# For the classifier, a cell in another box counts as lost by this much. On the same photos, more
-# changes more classes and mends hardly any, with ResNet-18 too.
+# For the classifier, a cell in another box counts as lost by this much. On those photos, a higher
+# value gains at most half a point, and makes the class differ from that of `predict` more often.
 _DOUBT_IN_OVERLAP = 0.5
 _MASK, _CELLS = tf.TensorSpec((MASK_SIDE, MASK_SIDE)), tf.TensorSpec((GRID * GRID,))
 
@@ -286,9 +286,9 @@ def classify_boxes(
         doubtful = 1 - (1 - doubtful) * (1 - lost)
         fractions = (shrink_mask(sublayers.view.cut(lost), maps)[..., 0] for maps in features)
         head_scores = list(map(_without_cells, whole, fractions))
-    # Where the pooling leaves the neighbours out, the class gains nothing if the heads do so too.
-    pooling_does = sublayers.pooling is not None and sublayers.pooling.switch
-    logits = summed_logits(heads, whole if pooling_does else head_scores)
+    # The neighbours are left out of the class once: by the pooling, or else by the heads.
+    by_pooling = sublayers.pooling is not None and sublayers.pooling.switch
+    logits = summed_logits(heads, whole if by_pooling else head_scores)
     if segmentation_head.has_classifier and sublayers.linear_term is not None:
         stats = visible_evidence(sublayers, features, whole, argmax(logits)).stats
         logits = segmentation_head.logits(logits, own_mean, stats.occluded)

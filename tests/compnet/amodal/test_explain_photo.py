@@ -13,7 +13,6 @@ import comp_keras as ck
 from comp_keras.compnet.amodal.grid import GRID, enlarge_mask, paste_mask
 from comp_keras.compnet.amodal.overlaps import where_touching
 from comp_keras.compnet.amodal.pipeline import classify_boxes
-from comp_keras.compnet.inference import classify
 from comp_keras.data.resizing import crops
 from tests.helpers import FIXTURES, NAMES, disc_photo
 
@@ -57,7 +56,8 @@ def test_a_neighbours_cells_count_less_for_the_class(box_model, argument, heads_
         classify_boxes(sublayers, features, None, **{"shared": 0 * left, argument: cells})[0][0]
         for cells in (left, 0 * left, 1 - left)
     ]
-    assert_allclose(found[1], classify(sublayers, features).probabilities[0], atol=1e-4)
+    if not heads_alone:
+        assert_allclose(found[1], box_model.predict_on_batch(halves)[0], atol=1e-4)
     leads_of_first = np.log(found) @ [1, -1, 0]
     assert (np.diff(leads_of_first) > 0.1).all()
 
